@@ -1,0 +1,132 @@
+"""The element-wise functions and their exact meaning, on NumPy arrays.
+
+Constant folding, the host and the emulator all compute with this one table.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warploom.ir.dtypes import DType, bool_
+
+Array = NDArray[Any]
+Number = bool | int | float
+
+FLOAT = ("float",)
+INTEGER = ("int", "uint")
+NUMBER = FLOAT + INTEGER
+BITS = (*INTEGER, "bool")
+ALL = (*NUMBER, "bool")
+
+
+class Function(NamedTuple):
+    arity: int
+    kinds: tuple[str, ...]
+    """The kinds of dtype that it takes. All operands have one dtype, but for a condition."""
+    compute: Callable[..., Any]
+    gives: Literal["same", "bool", "any"] = "same"
+
+    def result_dtype(self, operand: DType) -> DType | None:
+        """The result's dtype, unless the op is free to name one."""
+        return {"same": operand, "bool": bool_, "any": None}[self.gives]
+
+
+def _fma(a: Array, b: Array, c: Array) -> Array:
+    wide = np.longdouble if a.dtype == np.float64 else np.float64
+    return np.asarray(a.astype(wide) * b + c)
+
+
+def _identity(x: Array) -> Array:
+    return x
+
+
+FUNCTIONS = {
+    # Integers wrap around.
+    "add": Function(2, NUMBER, np.add),
+    "sub": Function(2, NUMBER, np.subtract),
+    "mul": Function(2, NUMBER, np.multiply),
+    "neg": Function(1, NUMBER, np.negative),
+    "abs": Function(1, NUMBER, np.abs),
+    "fma": Function(3, FLOAT, _fma),
+    "div": Function(2, FLOAT, np.divide),
+    # Division through the reciprocal, which a GPU gets right to two units in the last place.
+    "fastdiv": Function(2, FLOAT, np.divide),
+    # These round towards minus infinity, and give 0 for an integer divisor of 0.
+    "floordiv": Function(2, NUMBER, np.floor_divide),
+    "mod": Function(2, NUMBER, np.mod),
+    # NaN goes through.
+    "max": Function(2, NUMBER, np.maximum),
+    "min": Function(2, NUMBER, np.minimum),
+    "and": Function(2, BITS, np.bitwise_and),
+    "or": Function(2, BITS, np.bitwise_or),
+    "xor": Function(2, BITS, np.bitwise_xor),
+    "not": Function(1, BITS, np.invert),
+    # A count outside 0 to the width - 1 shifts every bit out.
+    "shl": Function(2, INTEGER, np.left_shift),
+    "shr": Function(2, INTEGER, np.right_shift),
+    "lt": Function(2, NUMBER, np.less, "bool"),
+    "le": Function(2, NUMBER, np.less_equal, "bool"),
+    "eq": Function(2, ALL, np.equal, "bool"),
+    "ne": Function(2, ALL, np.not_equal, "bool"),
+    "select": Function(3, ALL, np.where),
+    "floor": Function(1, FLOAT, np.floor),
+    "round": Function(1, FLOAT, np.rint),
+    "sqrt": Function(1, FLOAT, np.sqrt),
+    "rsqrt": Function(1, FLOAT, lambda x: 1 / np.sqrt(x)),
+    "exp2": Function(1, FLOAT, np.exp2),
+    "exp": Function(1, FLOAT, np.exp),
+    "log": Function(1, FLOAT, np.log),
+    "pow": Function(2, FLOAT, np.power),
+    "tanh": Function(1, FLOAT, np.tanh),
+    "erf": Function(1, FLOAT, np.vectorize(math.erf, otypes=[np.float64])),
+    "sin": Function(1, FLOAT, np.sin),
+    "cos": Function(1, FLOAT, np.cos),
+    # A float becomes an integer by truncation, saturates, and gives 0 for NaN.
+    "cast": Function(1, ALL, _identity, "any"),
+    "bitcast": Function(1, NUMBER, _identity, "any"),
+}
+
+
+def _widened(x: Array) -> Array:
+    """16-bit floats compute in float32 and round once."""
+    return x.astype(np.float32) if x.dtype.itemsize == 2 and x.dtype.kind not in "iu" else x
+
+
+def _truncated(x: Array, dtype: DType) -> Array:
+    low, high = (dtype.numpy.type(bound) for bound in dtype.bounds)
+    x = np.nan_to_num(x.astype(np.float64))
+    return np.where(x >= float(high), high, np.where(x <= float(low), low, x.astype(dtype.numpy)))
+
+
+def apply(function: str, operands: Sequence[Array], dtype: DType) -> Array:
+    """A function's result, in `dtype`. The operands broadcast as NumPy's do."""
+    if function == "bitcast":
+        return operands[0].view(dtype.numpy)
+    with np.errstate(all="ignore"):
+        result = np.asarray(FUNCTIONS[function].compute(*map(_widened, operands)))
+        if result.dtype.kind == "f" and dtype.is_integer:
+            return _truncated(result, dtype)
+        return result.astype(dtype.numpy, copy=False)
+
+
+def exact(number: Number, dtype: DType) -> Number:
+    """The Python number that `number` becomes in a dtype."""
+    if dtype.is_float:
+        with np.errstate(all="ignore"):
+            return float(np.asarray(float(number)).astype(dtype.numpy))
+    if not dtype.is_integer:
+        return bool(number)
+    if isinstance(number, float):
+        return int(apply("cast", [np.asarray(number)], dtype))
+    low = int(dtype.bounds[0])
+    return (int(number) - low) % 2**dtype.bits + low
+
+
+def identity(combiner: str, dtype: DType) -> Number:
+    """The value that a reduction ignores."""
+    return exact({"add": 0, "max": dtype.bounds[0], "min": dtype.bounds[1]}[combiner], dtype)

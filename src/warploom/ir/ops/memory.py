@@ -1,0 +1,90 @@
+"""Tile-level accesses to global memory."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from warploom.ir.core import (
+    Effect,
+    Index,
+    MaskValue,
+    Op,
+    SharedValue,
+    TensorValue,
+    TileValue,
+    Value,
+)
+from warploom.ir.dtypes import int64
+from warploom.ir.ops.values import misfit
+from warploom.ir.types import Tile
+
+AtomicFunction = Literal["add", "min", "max", "and", "or", "exchange", "cas", "load", "store"]
+Order = Literal["relaxed", "acquire", "release", "acq_rel"]
+Vector = tuple[str, int]
+"""An axis, and how many neighbouring elements along it move in one instruction."""
+
+
+class Access(Op):
+    """An access to the elements of `tensor` at `indices`, one for each dimension."""
+
+    tensor: TensorValue
+    indices: tuple[Index, ...]
+
+    @property
+    def tile(self) -> Tile:
+        """The type of what moves. Its axes are exactly those of the indices."""
+        return self.result.tile
+
+    def check(self) -> str | None:
+        if len(self.indices) != self.tensor.tensor.rank:
+            return f"{self.tensor.type} takes {self.tensor.tensor.rank} indices"
+        if any(index.origin.dtype != int64 for index in self.indices):
+            return "indices must be i64"
+        names = {name for index in self.indices for name, _ in (*index.steps, *index.origin.axes)}
+        if names != set(self.tile.sizes) or self.tile.dtype != self.tensor.dtype:
+            return f"{self.tile} does not have the indices' axes and the tensor's dtype"
+        tiles: list[Value] = [value for value in self.operands if value.axes]
+        if not self.tile.layout:
+            tiles = [value for value in tiles if not value.tile.layout]
+        return next(filter(None, (misfit(value, self.tile) for value in tiles)), None)
+
+
+class Load(Access, name="load", returns="tile", effects=Effect.READ, level="tiles"):
+    """A tile from a tensor. Positions that are masked or outside read `fill`, or else 0."""
+
+    mask: MaskValue | None = None
+    fill: TileValue | None = None
+    clipped: bool = False
+    """The mask says no more than the tensor's own bounds do."""
+    vector: Vector | None = None
+
+
+class Store(Access, name="store", effects=Effect.WRITE, level="tiles"):
+    """A tile to a tensor."""
+
+    value: TileValue
+    mask: MaskValue | None = None
+    clipped: bool = False
+    """The mask says no more than the tensor's own bounds do, and no index is negative."""
+    vector: Vector | None = None
+
+    @property
+    def tile(self) -> Tile:
+        return self.value.tile
+
+
+class Atomic(
+    Access, name="atomic", returns="tile", effects=Effect.READ | Effect.WRITE, level="tiles"
+):
+    """An atomic update for each position. It gives the old values, and 0 where it is masked.
+
+    `load` has no value, `cas` alone has `expected`, and the result of `store` means nothing. The
+    threads that hold copies of a position get its old value through `scratch`.
+    """
+
+    function: AtomicFunction
+    value: TileValue | None = None
+    expected: TileValue | None = None
+    mask: MaskValue | None = None
+    order: Order = "relaxed"
+    scratch: SharedValue | None = None

@@ -1,0 +1,174 @@
+"""Thread-level ops for NVIDIA's matrix and copy units. Each is the PTX instruction it names.
+
+A fragment is a tile with one axis, whose registers are in the order that the PTX manual numbers
+its elements. Addresses are int32 bytes of shared memory.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from warploom.ir.core import (
+    Effect,
+    MaskValue,
+    Op,
+    ScalarValue,
+    TensorMapValue,
+    TensorValue,
+    TileValue,
+)
+
+STATE = Effect.STATE
+Queue = Literal["copy", "bulk", "matrix"]
+"""What a group is made of: `cp.async` copies, TMA stores, or wgmma."""
+
+
+class Elect(Op, name="elect", returns="scalar", effects=STATE, level="threads"):
+    """`elect.sync`: true in one lane of a warp, and always the same one."""
+
+
+class SetRegisters(Op, name="set_registers", effects=STATE, level="threads"):
+    """`setmaxnreg`, for a whole warpgroup."""
+
+    change: Literal["inc", "dec"]
+    count: int
+
+
+class LoadMatrix(Op, name="ldmatrix", returns="tile", effects=STATE, level="threads"):
+    """`ldmatrix.m8n8.b16`. A fragment of 2, 4 or 8 elements makes it `.x1`, `.x2` or `.x4`."""
+
+    address: ScalarValue
+    transpose: bool = False
+
+
+class StoreMatrix(Op, name="stmatrix", effects=STATE, level="threads"):
+    """`stmatrix.m8n8.b16`, the reverse of `ldmatrix`."""
+
+    address: ScalarValue
+    fragment: TileValue
+    transpose: bool = False
+
+
+class Mma(Op, name="mma", returns="tile", effects=STATE, level="threads"):
+    """`mma.sync.aligned.m16n8k{k}.row.col`. Operands of float32 are read as tf32."""
+
+    k: int
+    a: TileValue
+    b: TileValue
+    accumulator: TileValue
+
+
+class WgmmaFence(Op, name="wgmma_fence", returns="many", effects=STATE, level="threads"):
+    """`wgmma.fence`. It gives back `tiles`, so that they are computed before it."""
+
+    tiles: tuple[TileValue, ...]
+
+
+class Wgmma(Op, name="wgmma", returns="tile", effects=STATE, level="threads"):
+    """`wgmma.mma_async.m64n{N}k16.f32`, where the result has N / 2 registers.
+
+    `b` is a uint64 descriptor, and `a` is one too or a fragment. Without an accumulator it
+    overwrites. The result is in flight until an `await` covers its group. Until then it may only
+    be accumulated into, renamed by `pick`, fenced, or carried round a loop.
+    """
+
+    dtype: Literal["f16", "bf16"]
+    a: TileValue
+    b: ScalarValue
+    accumulator: TileValue | None = None
+    transpose_a: bool = False
+    """M, not K, is contiguous in shared memory."""
+    transpose_b: bool = False
+    """N, not K, is contiguous in shared memory."""
+
+
+class CommitGroup(Op, name="commit_group", effects=STATE, level="threads"):
+    """Closes a group of asynchronous operations."""
+
+    queue: Queue
+
+
+class WaitGroup(Op, name="wait_group", effects=STATE, level="threads"):
+    """Waits until at most `pending` groups are unfinished. For wgmma, `await` does this.
+
+    A group of TMA stores counts as finished once it has read its shared memory.
+    """
+
+    queue: Literal["copy", "bulk"]
+    pending: int
+
+
+class CopyAsync(Op, name="cp_async", effects=Effect.READ | STATE, level="threads"):
+    """`cp.async` of 4, 8 or 16 `bytes` for each element of `address`. A masked one writes zeros."""
+
+    address: TileValue
+    tensor: TensorValue
+    offset: TileValue
+    bytes: int
+    mask: MaskValue | None = None
+
+
+class MbarrierInit(Op, name="mbarrier_init", effects=STATE, level="threads"):
+    """`mbarrier.init`."""
+
+    address: ScalarValue
+    count: int
+
+
+class MbarrierArrive(Op, name="mbarrier_arrive", effects=STATE, level="threads"):
+    """`mbarrier.arrive` where `mask` is true, with `.expect_tx` if there are `bytes`.
+
+    With `block` (int32), it goes to the same address in the cluster's block of that rank.
+    """
+
+    address: ScalarValue
+    bytes: int = 0
+    mask: ScalarValue | None = None
+    block: ScalarValue | None = None
+
+
+class MbarrierWait(Op, name="mbarrier_wait", effects=STATE, level="threads"):
+    """`mbarrier.try_wait.parity` until it succeeds. The parity is int32."""
+
+    address: ScalarValue
+    parity: ScalarValue
+
+
+class TensorMap(Op, name="tensor_map", returns="tensor_map", level="threads"):
+    """`cuTensorMapEncodeTiled`, on the host. It fills with zeros and does not interleave.
+
+    `dimensions` lists all of the tensor's, innermost first, and `box` the sides in that order.
+    """
+
+    tensor: TensorValue
+    dimensions: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int
+    """In bytes: 0, 32, 64 or 128."""
+
+
+class PrefetchMap(Op, name="prefetch_map", effects=STATE, level="threads"):
+    """`prefetch.tensormap`."""
+
+    map: TensorMapValue
+
+
+class TmaLoad(Op, name="tma_load", effects=Effect.READ | STATE, level="threads"):
+    """`cp.async.bulk.tensor` into shared memory. Coordinates are int32, innermost first.
+
+    Each set bit of `multicast` names a block of the cluster that gets the box and the signal.
+    """
+
+    map: TensorMapValue
+    coordinates: tuple[ScalarValue, ...]
+    address: ScalarValue
+    mbarrier: ScalarValue
+    multicast: int = 0
+
+
+class TmaStore(Op, name="tma_store", effects=Effect.WRITE | STATE, level="threads"):
+    """`cp.async.bulk.tensor` out of shared memory, as part of a `bulk` group."""
+
+    map: TensorMapValue
+    coordinates: tuple[ScalarValue, ...]
+    address: ScalarValue

@@ -1,0 +1,187 @@
+"""Tile-level ops on shared memory: buffers, the rings that pipeline them, and roles."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from warploom.ir.core import (
+    Block,
+    Effect,
+    MaskValue,
+    Op,
+    RingValue,
+    ScalarValue,
+    SharedValue,
+    TileValue,
+)
+from warploom.ir.ops.memory import Access
+from warploom.ir.types import Tile
+
+STATE = Effect.STATE
+
+
+class Allocate(Op, name="allocate", returns="shared", effects=STATE, level="tiles"):
+    """Uninitialised shared memory, `offset` bytes into the block's once that is chosen."""
+
+    offset: int | None = None
+
+
+class Slot(Op, name="slot", returns="shared", level="tiles"):
+    """One of a buffer's slots, by its int32 number."""
+
+    buffer: SharedValue
+    number: ScalarValue
+
+
+class Write(Op, name="write", effects=STATE, level="tiles"):
+    """A tile to a buffer with the same axes, where `mask` is true."""
+
+    buffer: SharedValue
+    tile: TileValue
+    mask: MaskValue | None = None
+
+    def check(self) -> str | None:
+        same = self.buffer.tile == Tile(self.tile.dtype, self.tile.axes)
+        return None if same else f"{self.tile.type} does not fit {self.buffer.type}"
+
+
+class Read(Op, name="read", returns="tile", effects=STATE, level="tiles"):
+    """A buffer's tile, into registers."""
+
+    buffer: SharedValue
+
+    def check(self) -> str | None:
+        same = self.buffer.tile == Tile(self.result.dtype, self.result.axes)
+        return None if same else f"{self.buffer.type} does not hold {self.result.type}"
+
+
+class Ring(Op, name="ring", returns="ring", effects=STATE, level="tiles"):
+    """A queue of slot numbers. Each slot goes through acquire, commit, wait and release in turn.
+
+    A `tma` ring joins two roles through mbarriers, which lie at `offset`. A `copy` ring is filled
+    with `cp.async` by the threads that read it.
+    """
+
+    engine: Literal["tma", "copy"]
+    slots: int
+    multicast: bool = False
+    """The other blocks of the cluster fill its slots too, so they must hear of each release."""
+    offset: int | None = None
+
+
+class Acquire(Op, name="acquire", returns="scalar", effects=STATE, level="tiles"):
+    """Waits for the next slot to be free, and gives its int32 number. TMA will bring `bytes`."""
+
+    ring: RingValue
+    bytes: int = 0
+
+
+class Commit(Op, name="commit", effects=STATE, level="tiles"):
+    """Says that all copies into the slot last acquired have started."""
+
+    ring: RingValue
+
+
+class Wait(Op, name="wait", returns="scalar", effects=STATE, level="tiles"):
+    """Waits for the copies of the next committed slot to land, and gives its int32 number."""
+
+    ring: RingValue
+
+
+class Release(Op, name="release", effects=STATE, level="tiles"):
+    """Frees the oldest slot that has been waited for, if there is no `when` or it is true."""
+
+    ring: RingValue
+    when: ScalarValue | None = None
+
+
+class Drain(Op, name="drain", effects=STATE, level="tiles"):
+    """Leaves a ring empty. A `tma` ring waits for its releases; a `copy` ring drops its slots."""
+
+    ring: RingValue
+
+
+class CopyIn(Access, name="copy_in", effects=Effect.READ | STATE, level="tiles"):
+    """Starts to copy a tile into the slot last acquired from `ring`.
+
+    Positions that are masked become 0. TMA takes no mask, and zeroes those outside the tensor.
+    """
+
+    buffer: SharedValue
+    ring: RingValue
+    mask: MaskValue | None = None
+    multicast: bool = False
+    """Every block of the cluster wants this tile, so each fetches a part for all."""
+
+    @property
+    def tile(self) -> Tile:
+        return self.buffer.tile
+
+
+class CopyOut(Access, name="copy_out", effects=Effect.WRITE | STATE, level="tiles"):
+    """Stores a tile with TMA, which drops positions outside the tensor.
+
+    Each warp sends its own rows, a panel at a time, through its own slots of `staging`.
+    """
+
+    value: TileValue
+    staging: SharedValue
+
+    @property
+    def tile(self) -> Tile:
+        return self.value.tile
+
+
+class Roles(Op, name="roles", effects=STATE, level="tiles"):
+    """Two blocks that run side by side in different warps, and meet only through rings."""
+
+    loader: Block
+    compute: Block
+
+
+class Turn(Op, name="turn", effects=STATE, level="tiles"):
+    """Makes warpgroups use the tensor cores one after the other. It changes no result.
+
+    Each use lies between `take` and `pass`, and all of them between `open` and `close`.
+    """
+
+    action: Literal["open", "take", "pass", "close"]
+
+
+class Await(Op, name="await", returns="many", effects=STATE):
+    """Waits until at most `pending` groups of asynchronous multiplies are unfinished.
+
+    It gives back `tiles`, which may then be read. At the tile level each dot is a group. At the
+    thread level it is `wgmma.wait_group`.
+    """
+
+    tiles: tuple[TileValue, ...]
+    pending: int = 0
+
+    def check(self) -> str | None:
+        same = [value.type for value in self.tiles] == [value.type for value in self.results]
+        return None if same else "it must give back the types that it takes"
+
+
+class Barrier(Op, name="barrier", effects=STATE):
+    """Waits for the other threads of the scope, and orders their memory accesses.
+
+    At the tile level a block's barrier takes in the warps that compute. At the thread level it
+    is named barrier `number` (int32, 0 by default) and counts `threads` (all by default).
+    """
+
+    scope: Literal["warp", "block", "cluster"] = "block"
+    number: ScalarValue | None = None
+    threads: int = 0
+    part: Literal["both", "arrive", "wait"] = "both"
+    """`arrive` does not wait. Only a cluster's barrier has a separate `wait`."""
+
+
+class Fence(Op, name="fence", effects=STATE):
+    """Orders this thread's earlier accesses before later ones of another kind.
+
+    `proxy`: ordinary shared-memory accesses before those of TMA and wgmma.
+    `mbarrier`: the initialisation of mbarriers before their use from the rest of the cluster.
+    """
+
+    kind: Literal["proxy", "mbarrier"]

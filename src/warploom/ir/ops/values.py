@@ -1,0 +1,171 @@
+"""Ops that compute values, at either level."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from warploom.ir.arithmetic import FUNCTIONS
+from warploom.ir.core import MatrixValue, Op, SharedValue, TensorValue, TileValue, Value
+from warploom.ir.dtypes import bool_
+from warploom.ir.layout import Pattern
+from warploom.ir.types import Tile
+
+Combiner = Literal["add", "max", "min"]
+
+
+def misfit(operand: Value, whole: Tile) -> str | None:
+    """Why an operand does not broadcast to `whole`, if it does not."""
+    if not set(operand.axes) <= set(whole.axes):
+        return f"{operand.type} has an axis that {whole} lacks"
+    if operand.tile != Tile.of(operand.dtype, operand.axes, whole.layout):
+        return f"the layout of {operand.type} does not agree with {whole}"
+    return None
+
+
+class Constant(Op, name="constant", returns="scalar"):
+    """A number. It is exact in the result's dtype."""
+
+    value: bool | int | float
+
+    def check(self) -> str | None:
+        dtype = self.result.dtype
+        expected = float if dtype.is_float else int if dtype.is_integer else bool
+        if type(self.value) is not expected or not (
+            dtype.is_float or dtype.bounds[0] <= self.value <= dtype.bounds[1]
+        ):
+            return f"{self.value!r} is no {dtype}"
+        return None
+
+
+class Measure(Op):
+    """One of a tensor's int64 measures."""
+
+    tensor: TensorValue
+    dimension: int
+
+    def check(self) -> str | None:
+        known = 0 <= self.dimension < self.tensor.tensor.rank
+        return None if known else f"{self.tensor.type} has no dimension {self.dimension}"
+
+
+class Size(Measure, name="size", returns="scalar"):
+    """The size of a dimension."""
+
+
+class Stride(Measure, name="stride", returns="scalar"):
+    """The stride of a dimension, in elements."""
+
+
+class Iota(Op, name="iota", returns="tile"):
+    """0, 1, 2, ... along the result's one axis, or the integers of `pattern` if it is given."""
+
+    pattern: Pattern = ()
+
+    def check(self) -> str | None:
+        right = len(self.result.axes) == 1 and self.result.dtype.is_integer
+        return None if right else "the result must be integers along one axis"
+
+
+class Apply(Op, name="apply", returns="tile"):
+    """One of `FUNCTIONS`, element by element. The operands broadcast by axis name.
+
+    It is printed under the function's name, as in `add(%x, %y)`.
+    """
+
+    function: str
+    arguments: tuple[TileValue, ...]
+
+    def check(self) -> str | None:
+        function = FUNCTIONS.get(self.function)
+        if function is None or function.arity != len(self.arguments):
+            return f"no function {self.function} takes {len(self.arguments)} operands"
+        result, dtypes = self.result.tile, [value.dtype for value in self.arguments]
+        if self.function == "select" and dtypes.pop(0) != bool_:
+            return "the condition must be bool"
+        if len(set(dtypes)) > 1 or dtypes[0].kind not in function.kinds:
+            return f"it does not take {', '.join(map(str, dtypes))}"
+        if self.function == "bitcast" and dtypes[0].bytes != result.dtype.bytes:
+            return f"{dtypes[0]} and {result.dtype} differ in width"
+        if function.result_dtype(dtypes[0]) not in (None, result.dtype):
+            return f"it does not give {result.dtype}"
+        if {axis for value in self.arguments for axis in value.axes} != set(result.axes):
+            return "the result must have the axes of all operands together"
+        return next(filter(None, (misfit(value, result) for value in self.arguments)), None)
+
+
+class Broadcast(Op, name="broadcast", returns="tile"):
+    """A tile repeated along the axes that the result adds."""
+
+    tile: TileValue
+
+    def check(self) -> str | None:
+        if self.tile.dtype != self.result.dtype:
+            return "it cannot change the dtype"
+        return misfit(self.tile, self.result.tile)
+
+
+class Reduce(Op, name="reduce", returns="tile"):
+    """A tile combined along one axis. At the thread level, a thread's own registers are.
+
+    The dtype is never bool or a 16-bit float. Warps exchange partial results through `scratch`.
+    """
+
+    combiner: Combiner
+    tile: TileValue
+    axis: str
+    scratch: SharedValue | None = None
+
+    def check(self) -> str | None:
+        tile = self.tile.tile
+        right = self.axis in tile.sizes and self.result.type == tile.without(self.axis)
+        return None if right else f"{tile} along {self.axis} does not give {self.result.type}"
+
+
+class Scan(Op, name="scan", returns="tile"):
+    """The inclusive running sum along one axis. The notes on `reduce` hold here too."""
+
+    tile: TileValue
+    axis: str
+    scratch: SharedValue | None = None
+
+    def check(self) -> str | None:
+        right = self.axis in self.tile.tile.sizes and self.result.type == self.tile.type
+        return None if right else f"{self.tile.type} along {self.axis} gives no {self.result.type}"
+
+
+class Dot(Op, name="dot", returns="tile"):
+    """`accumulator + sum(a * b, axis)`, with the products formed in the result's dtype.
+
+    At the thread level it is fused multiply-adds on a thread's own registers, and all dtypes are
+    the result's. The result of an `asynchronous` dot may only go to an `await`, to the next dot
+    as its accumulator, or round a loop.
+    """
+
+    a: MatrixValue
+    b: MatrixValue
+    axis: str
+    accumulator: TileValue | None = None
+    precision: Literal["full", "tf32"] = "full"
+    instruction: str = ""
+    """The name of the target's matrix instruction, or nothing for fused multiply-adds."""
+    asynchronous: bool = False
+
+    def check(self) -> str | None:
+        a, b = self.a.tile, self.b.tile
+        if self.axis not in a.sizes or self.axis not in b.sizes or a.dtype != b.dtype:
+            return f"both operands need the axis {self.axis} and the same dtype"
+        if {axis for axis in a.axes + b.axes if axis.name != self.axis} != set(self.result.axes):
+            return f"the result must have the operands' axes but for {self.axis}"
+        if self.accumulator and self.accumulator.type != self.result.type:
+            return "the accumulator must have the result's type"
+        return None
+
+
+class Convert(Op, name="convert", returns="tile", level="tiles"):
+    """The same tile in another layout."""
+
+    tile: TileValue
+
+    def check(self) -> str | None:
+        same = (self.tile.dtype, self.tile.axes) == (self.result.dtype, self.result.axes)
+        return None if same else "it can change only the layout"

@@ -1,0 +1,74 @@
+"""Matrix instructions, and which lane and register holds each element of their operands.
+
+The axes are called `m`, `n` and `k`. NVIDIA's fragments follow the PTX manual's figures, and
+AMD's follow its matrix instruction calculator.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from warploom.ir import Digit, DType
+from warploom.ir.dtypes import bfloat16, float16, float32, int8, uint8
+
+
+class Fragment(NamedTuple):
+    """The digits of a lane's number and of a register's number, each fastest first."""
+
+    lanes: tuple[Digit, ...]
+    registers: tuple[Digit, ...]
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """One warp's share of `c += a @ b`. Operands of float32 are read as tf32."""
+
+    family: Literal["mma", "wgmma", "wmma", "mfma"]
+    dtype: DType
+    m: int
+    n: int
+    k: int
+    a: Fragment
+    b: Fragment
+    c: Fragment
+    warps: int = 1
+    """The warps that issue it together, one above the other along `m`."""
+    widest: int = 0
+    """It comes in every multiple of `n` up to this one."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}_{self.dtype.short}"
+
+
+def _nvidia(
+    family: Literal["mma", "wgmma"], dtype: DType, k: int, warps: int = 1, widest: int = 0
+) -> MatrixInstruction:
+    packed = 4 // dtype.bytes
+    word, quad = Digit("k", packed, 1), Digit("k", 4, packed)
+    words = Digit("k", k // (4 * packed), 4 * packed)
+    a = Fragment((quad, Digit("m", 8, 1)), (word, Digit("m", 2, 8), words))
+    b = Fragment((quad, Digit("n", 8, 1)), (word, words))
+    c = Fragment((Digit("n", 4, 2), Digit("m", 8, 1)), (Digit("n", 2, 1), Digit("m", 2, 8)))
+    return MatrixInstruction(family, dtype, 16, 8, k, a, b, c, warps, widest)
+
+
+def _rdna3(dtype: DType) -> MatrixInstruction:
+    a, b = (Fragment((Digit(x, 16, 1), Digit(None, 2)), (Digit("k", 16, 1),)) for x in "mn")
+    c = Fragment((Digit("n", 16, 1), Digit("m", 2, 1)), (Digit("m", 8, 2),))
+    return MatrixInstruction("wmma", dtype, 16, 16, 16, a, b, c)
+
+
+def _cdna3(dtype: DType) -> MatrixInstruction:
+    a, b = (Fragment((Digit(x, 16, 1), Digit("k", 4, 4)), (Digit("k", 4, 1),)) for x in "mn")
+    c = Fragment((Digit("n", 16, 1), Digit("m", 4, 4)), (Digit("m", 4, 1),))
+    return MatrixInstruction("mfma", dtype, 16, 16, 16, a, b, c)
+
+
+_HALVES = (float16, bfloat16)
+TURING = (_nvidia("mma", float16, 8),)
+AMPERE = tuple(_nvidia("mma", d, 32 // d.bytes) for d in (*_HALVES, float32, int8, uint8))
+HOPPER = (*(_nvidia("wgmma", dtype, 16, warps=4, widest=256) for dtype in _HALVES), *AMPERE)
+RDNA3 = tuple(map(_rdna3, _HALVES))
+CDNA3 = tuple(map(_cdna3, _HALVES))

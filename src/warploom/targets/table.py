@@ -1,0 +1,92 @@
+"""The device table: what each chip can do, and its limits.
+
+NVIDIA's limits are those of the CUDA programming guide's table of compute capabilities. The count
+of multiprocessors is a typical card's, until a driver says otherwise.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from warploom.errors import ArgumentError
+from warploom.targets import matrix
+from warploom.targets.matrix import MatrixInstruction
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """One kind of chip. Passes ask it what it can do, and never test its name."""
+
+    name: str
+    vendor: Literal["nvidia", "amd"]
+    multiprocessors: int
+    shared_per_block: int
+    shared_per_multiprocessor: int
+    threads_per_multiprocessor: int
+    blocks_per_multiprocessor: int
+    matrix: tuple[MatrixInstruction, ...]
+    """Best first."""
+    lanes: int = 32
+    threads_per_block: int = 1024
+    registers_per_thread: int = 255
+    registers_per_multiprocessor: int = 64 * KIB
+    shared_reserved: int = KIB
+    """Shared memory that the system takes for each resident block."""
+    blocks_per_grid: int = 2**31 - 1
+    blocks_per_cluster: int = 1
+    async_copy: bool = False
+    ldmatrix: bool = False
+    stmatrix: bool = False
+    tma: bool = False
+    """It has TMA, mbarriers and `setmaxnreg`, so a kernel can have a loader role."""
+
+    def instruction(self, name: str) -> MatrixInstruction:
+        return next(instruction for instruction in self.matrix if instruction.name == name)
+
+
+def _nvidia(name: str, count: int, shared_kib: int, threads: int, blocks: int) -> Target:
+    shared = shared_kib * KIB
+    chip = Target(name, "nvidia", count, shared - KIB, shared, threads, blocks, matrix.AMPERE)
+    return replace(chip, async_copy=True, ldmatrix=True)
+
+
+def _clustered(chip: Target) -> Target:
+    return replace(chip, blocks_per_cluster=8, stmatrix=True)
+
+
+_TURING = Target("sm_75", "nvidia", 40, 64 * KIB, 64 * KIB, 1024, 16, matrix.TURING)
+_HOPPER = _clustered(_nvidia("sm_90", 132, 228, 2048, 32))
+_RDNA3 = Target("gfx1101", "amd", 60, 64 * KIB, 64 * KIB, 1024, 16, matrix.RDNA3)
+_CDNA3 = Target("gfx942", "amd", 304, 64 * KIB, 64 * KIB, 2048, 32, matrix.CDNA3, lanes=64)
+
+TARGETS = {
+    chip.name: chip
+    for chip in (
+        replace(_TURING, shared_reserved=0, ldmatrix=True),
+        _nvidia("sm_80", 108, 164, 2048, 32),
+        _nvidia("sm_86", 84, 100, 1536, 16),
+        _nvidia("sm_89", 128, 100, 1536, 24),
+        _HOPPER,
+        replace(_HOPPER, name="sm_90a", matrix=matrix.HOPPER, tma=True),
+        _clustered(_nvidia("sm_100", 148, 228, 2048, 32)),
+        _clustered(_nvidia("sm_120", 170, 100, 1536, 24)),
+        *(
+            replace(
+                chip,
+                shared_reserved=0,
+                registers_per_thread=most,
+                registers_per_multiprocessor=all_,
+            )
+            for chip, most, all_ in ((_RDNA3, 256, 96 * KIB), (_CDNA3, 512, 128 * KIB))
+        ),
+    )
+}
+
+
+def get_target(name: str) -> Target:
+    if name not in TARGETS:
+        raise ArgumentError(f"unknown target {name!r}", hint=f"use one of {', '.join(TARGETS)}")
+    return TARGETS[name]
