@@ -124,7 +124,7 @@ def exact(number: Number, dtype: DType) -> Number:
     if isinstance(number, float):
         return int(apply("cast", [np.asarray(number)], dtype))
     low = int(dtype.bounds[0])
-    return (int(number) - low) % 2**dtype.bits + low
+    return (int(number) - low) % (1 << dtype.bits) + low
 
 
 def identity(combiner: str, dtype: DType) -> Number:
