@@ -1,0 +1,15 @@
+"""The library: seven functions whose kernels are written in the language alone.
+
+Each takes NumPy, PyTorch, CuPy or DLPack arrays of float32, float16 or bfloat16 with any strides,
+writes to `out` or to a new array of the input's framework, and returns that.
+"""
+
+from warploom.kernels.attention import attention
+from warploom.kernels.fused_gelu import fused_gelu
+from warploom.kernels.gemm import gemm
+from warploom.kernels.layernorm import layernorm
+from warploom.kernels.scan import scan
+from warploom.kernels.softmax import softmax
+from warploom.kernels.vecadd import vecadd
+
+__all__ = ["attention", "fused_gelu", "gemm", "layernorm", "scan", "softmax", "vecadd"]

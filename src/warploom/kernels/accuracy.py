@@ -1,0 +1,67 @@
+"""The one measure of whether a result is right.
+
+An element's error is `|result - reference| / (|reference| + typical)`. `typical` is the root mean
+square of the reference, over the element's row or over the whole array, whichever is greater: a sum
+that cancels to almost nothing still carries the rounding of terms of that size. The worst element
+decides, so one wrong value among millions fails.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from warploom.errors import ArgumentError
+from warploom.kernels.samples import Host
+
+TOLERANCES = {
+    # Four roundings to the dtype. Attention needs more than one, as it narrows its weights too.
+    "bfloat16": 2.0**-6,
+    "float16": 2.0**-9,
+    # Room for sums of many thousands of terms, and a sixteenth of one rounding to tf32.
+    "float32": 2.0**-15,
+    "float64": 2.0**-44,
+}
+"""By the result's dtype. Integers and bools must be exact."""
+
+
+class Comparison(NamedTuple):
+    error: float
+    """That of the worst element. For integers and bools it is the plain difference."""
+    tolerance: float
+    passed: bool
+
+
+def compare(result: Host, reference: Host) -> Comparison:
+    """Judge a result by a reference computed in float64, or exactly for integers."""
+    result, reference = np.asarray(result), np.asarray(reference)
+    if result.shape != reference.shape:
+        raise ArgumentError(
+            f"the result has shape {result.shape}, but the reference has {reference.shape}"
+        )
+    tolerance = TOLERANCES.get(result.dtype.name, 0.0)
+    measure = _float_error if tolerance else _integer_error
+    with np.errstate(all="ignore"):
+        error = measure(np.atleast_1d(result), np.atleast_1d(reference)) if result.size else 0.0
+    return Comparison(error, tolerance, error <= tolerance)
+
+
+def _float_error(result: Host, reference: Host) -> float:
+    got, wanted = result.astype(np.float64), reference.astype(np.float64)
+    squares = np.where(np.isfinite(wanted), wanted, 0) ** 2
+    typical = np.sqrt(np.maximum(squares.mean(axis=-1, keepdims=True), squares.mean()))
+    # Below the least normal number, a dtype's spacing stops shrinking.
+    typical = np.maximum(typical, float(ml_dtypes.finfo(result.dtype).smallest_normal))
+    errors = np.abs(got - wanted) / (np.abs(wanted) + typical)
+    same_infinity = np.isinf(got) & (got == wanted.astype(result.dtype).astype(np.float64))
+    errors[same_infinity | (np.isnan(got) & np.isnan(wanted))] = 0
+    return float(np.where(np.isnan(errors), np.inf, errors).max())
+
+
+def _integer_error(result: Host, reference: Host) -> float:
+    # Python's integers compare exactly, where float64 would round those beyond 2**53.
+    suspect = (result != reference) | (result != reference.astype(result.dtype))
+    differences = np.abs(result[suspect].astype(object) - reference[suspect].astype(object))
+    return float(np.nan_to_num(differences.astype(np.float64), nan=np.inf).max(initial=0))

@@ -1,0 +1,91 @@
+"""What the library's functions do with their arrays before a launch: check, allocate, regroup."""
+
+from __future__ import annotations
+
+from functools import cache
+from math import prod
+from typing import Any
+
+from warploom import runtime
+from warploom.errors import ArgumentError
+from warploom.ir.dtypes import DTYPES, DType, bfloat16, float16, float32
+
+Array = Any
+"""An array of NumPy, PyTorch or CuPy, or any other that speaks DLPack."""
+Shape = tuple[int, ...]
+
+FLOATS = (float32, float16, bfloat16)
+
+
+@cache
+def _translated(dtype: object) -> DType | None:
+    return DTYPES.get(str(dtype).rpartition(".")[2])
+
+
+def describe(function: str, name: str, array: Array) -> tuple[Shape, DType]:
+    """An argument's shape and dtype."""
+    dtype = _translated(getattr(array, "dtype", None))
+    if dtype is None:
+        raise ArgumentError(f"{function}: {name} is no array of a supported dtype")
+    return array.shape, dtype
+
+
+def floats(function: str, name: str, array: Array) -> tuple[Shape, DType]:
+    """The shape and dtype of an argument that must be of one of the library's three dtypes."""
+    shape, dtype = describe(function, name, array)
+    if dtype not in FLOATS:
+        hint = "convert it to float32, float16 or bfloat16"
+        raise ArgumentError(f"{function}: {name} is {dtype}", hint=hint)
+    return shape, dtype
+
+
+def rows(function: str, x: Array) -> tuple[Shape, DType]:
+    """The shape and dtype of an argument whose last axis the function works along."""
+    shape, dtype = floats(function, "x", x)
+    if not shape:
+        raise ArgumentError(f"{function}: x has no axis to work along", hint="give it one or more")
+    return shape, dtype
+
+
+def expect_rank(function: str, name: str, shape: Shape, *axes: str) -> None:
+    if len(shape) != len(axes):
+        raise ArgumentError(
+            f"{function}: {name} has shape {tuple(shape)}, but must be ({', '.join(axes)})"
+        )
+
+
+def expect(function: str, name: str, array: Array, shape: Shape, dtype: DType | None) -> None:
+    """Refuse an argument of another shape or dtype. None allows any of the three floats."""
+    found_shape, found_dtype = (describe if dtype else floats)(function, name, array)
+    if found_shape != shape:
+        raise ArgumentError(
+            f"{function}: {name} has shape {tuple(found_shape)}, but must have {tuple(shape)}"
+        )
+    if dtype and found_dtype is not dtype:
+        raise ArgumentError(f"{function}: {name} is {found_dtype}, but must be {dtype}")
+
+
+def output(function: str, out: Array | None, like: Array, shape: Shape, dtype: DType) -> Array:
+    """`out` once it is checked, or else a new array of the framework and device of `like`."""
+    if out is None:
+        return runtime.empty_like(like, tuple(shape), dtype)
+    expect(function, "out", out, shape, dtype)
+    return out
+
+
+def _reshapes_freely(array: Array) -> bool:
+    if hasattr(array, "is_contiguous"):
+        return bool(array.is_contiguous())
+    return hasattr(array, "flags") and bool(array.flags.c_contiguous)
+
+
+def merged(arrays: tuple[Array, ...], shape: Shape, kept: int) -> tuple[Array, ...]:
+    """Views in which all axes before the last `kept` are one, if no array needs a copy for that.
+
+    Fewer axes make fuller tiles, and let arrays of every rank share one compiled kernel.
+    """
+    leading = len(shape) - kept
+    if leading == 1 or not all(map(_reshapes_freely, arrays)):
+        return arrays
+    new_shape = (prod(shape[:leading]), *shape[leading:])
+    return tuple(array.reshape(new_shape) for array in arrays)

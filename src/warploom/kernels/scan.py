@@ -1,0 +1,113 @@
+"""The inclusive running sum along the last axis.
+
+Long rows take one pass with decoupled look-back (Merrill and Garland, 2016). A block sums one
+chunk and publishes that total. It then adds up its predecessors' totals, back to the nearest one
+that already knows its whole prefix, and publishes its own prefix in turn.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import warploom as wl
+from warploom.kernels import arguments
+from warploom.kernels.arguments import Array
+from warploom.kernels.samples import Host, normal, widened
+
+CHUNK = 8192
+WINDOW = 32
+"""The predecessors that a block polls at once."""
+EMPTY, TOTAL, PREFIX = 0, 1, 2
+"""What a chunk's word holds. The flag shares the word with the value, so no fence is needed."""
+
+
+def publish(words: wl.Tensor, ticket: Any, flag: Any, value: Any) -> None:
+    word = value.bitcast(wl.uint32).astype(wl.int64) | (flag << 32)
+    wl.atomic_store(words, (ticket,), word)
+
+
+def look_back(words: wl.Tensor, ticket: Any, chunk: Any, window: Any) -> Any:
+    """The sum of the chunks before this one in its row, whose first chunk is always a PREFIX."""
+    before = wl.zeros((), wl.float32)
+    start = ticket - WINDOW
+    searching = chunk > 0
+    while searching:
+        word = wl.atomic_load(words, (start + wl.index(window),))
+        flag, value = word >> 32, word.astype(wl.uint32).bitcast(wl.float32)
+        nearest = wl.max(wl.where(flag == PREFIX, wl.index(window), -1), window)
+        needed = wl.index(window) >= nearest
+        if wl.min(wl.where(needed, flag, TOTAL), window) != EMPTY:
+            before += wl.sum(wl.where(needed, value, 0.0), window)
+            start -= WINDOW
+            searching = nearest < 0
+    return before
+
+
+def unravel(number: Any, extents: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The indices of the element with that number, in row-major order."""
+    if len(extents) == 1:
+        return (number,)
+    return (*unravel(number // extents[-1], extents[:-1]), number % extents[-1])
+
+
+@wl.kernel
+def scan_kernel(x: wl.Tensor, y: wl.Tensor, size: wl.Const) -> None:
+    extents = (*x.shape[:-1], (x.shape[-1] + size - 1) // size)
+    count = 1
+    for extent in extents:
+        count = count * extent
+    words = wl.temporary((count + 1,), wl.int64, fill=EMPTY)
+    i, window = wl.whole(size), wl.whole(WINDOW)
+    for _ in wl.grid(count):
+        # The last word hands out the chunks in order, so each predecessor has already started.
+        ticket = wl.atomic_add(words, (count,), 1)
+        *row, chunk = unravel(ticket, extents)
+        values = x[*row, chunk * size + i].astype(wl.float32)
+        total = wl.sum(values, i)
+        publish(words, ticket, wl.where(chunk == 0, PREFIX, TOTAL).astype(wl.int64), total)
+        running = wl.cumsum(values, i)
+        before = look_back(words, ticket, chunk, window)
+        publish(words, ticket, PREFIX, before + total)
+        y[*row, chunk * size + i] = before + running
+
+
+@wl.kernel
+def scan_rows_kernel(x: wl.Tensor, y: wl.Tensor) -> None:
+    n = wl.whole(x.shape[-1])
+    for (*m,) in wl.parallel(*x.shape[:-1]):
+        y[*m, n] = wl.cumsum(x[*m, n].astype(wl.float32), n)
+
+
+def scan(x: Array, *, out: Array | None = None) -> Array:
+    """The inclusive running sum along the last axis, computed in float32."""
+    shape, dtype = arguments.rows("scan", x)
+    out = arguments.output("scan", out, x, shape, dtype)
+    if shape[-1] <= CHUNK:
+        scan_rows_kernel(*arguments.merged((x, out), shape, kept=1))
+    elif len(shape) == 1:
+        scan_kernel(x, out, CHUNK)
+    else:
+        scan_kernel(*arguments.merged((x, out), shape, kept=1), CHUNK)
+    return out
+
+
+@scan_kernel.inputs
+def inputs(dtype: DTypeLike, n: int = 100_000) -> tuple[Host | int, ...]:
+    return *normal(dtype, (n,)), np.zeros(n, dtype), CHUNK
+
+
+@scan_rows_kernel.inputs
+def rows_inputs(dtype: DTypeLike, m: int = 64, n: int = 1024) -> tuple[Host, ...]:
+    return *normal(dtype, (m, n)), np.zeros((m, n), dtype)
+
+
+def reference(x: Host, y: Host, size: int = CHUNK) -> Host:
+    (x,) = widened(x)
+    return np.cumsum(x, axis=-1)
+
+
+scan_kernel.reference(reference)
+scan_rows_kernel.reference(reference)
