@@ -1,0 +1,169 @@
+"""The CUDA driver's C interface, as `cuda.h` declares it.
+
+It is called through ctypes, which takes no time to import and launches from prebuilt arguments.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from enum import IntEnum
+from typing import Any
+
+from warploom.errors import DeviceError, NoDeviceError
+
+LIBRARY = "libcuda.so.1"
+
+FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
+POINTER_DEVICE_ORDINAL = 9
+LAUNCH_CLUSTER_DIMENSION = 4
+POOL_RELEASE_THRESHOLD = 4
+ALLOCATION_PINNED = 1
+LOCATION_DEVICE = 1
+EVENT_DISABLE_TIMING = 2
+CAPTURE_MODE_RELAXED = 2
+MAP_TYPE_BY_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}
+MAP_SWIZZLE_BY_BYTES = {0: 0, 32: 1, 64: 2, 128: 3}
+MAP_NO_INTERLEAVE = 0
+MAP_L2_PROMOTION_128B = 2
+MAP_FILL_ZEROS = 0
+
+
+class Attribute(IntEnum):
+    """`CUdevice_attribute`, less its prefix."""
+
+    MAX_THREADS_PER_BLOCK = 1
+    MAX_GRID_DIM_X = 5
+    MULTIPROCESSOR_COUNT = 16
+    MAX_THREADS_PER_MULTIPROCESSOR = 39
+    COMPUTE_CAPABILITY_MAJOR = 75
+    COMPUTE_CAPABILITY_MINOR = 76
+    MAX_SHARED_MEMORY_PER_MULTIPROCESSOR = 81
+    MAX_REGISTERS_PER_MULTIPROCESSOR = 82
+    MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
+    MAX_BLOCKS_PER_MULTIPROCESSOR = 106
+    RESERVED_SHARED_MEMORY_PER_BLOCK = 111
+    CLUSTER_LAUNCH = 120
+
+
+class LaunchAttribute(ctypes.Structure):
+    """`CUlaunchAttribute`. Its value is a union of 64 bytes."""
+
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint * 16))
+
+
+class LaunchConfig(ctypes.Structure):
+    """`CUlaunchConfig`."""
+
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+class PoolProperties(ctypes.Structure):
+    """`CUmemPoolProps`. The fields that are not named here must be zero."""
+
+    _fields_ = (
+        ("allocation_type", c_int),
+        ("handle_types", c_int),
+        ("location_type", c_int),
+        ("location", c_int),
+        ("rest", c_uint64 * 9),
+    )
+
+
+_HANDLE, _ADDRESS = c_void_p, c_uint64
+_INT_OUT, _HANDLE_OUT, _ADDRESS_OUT = POINTER(c_int), POINTER(_HANDLE), POINTER(_ADDRESS)
+
+SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "cuInit": (c_uint,),
+    "cuDriverGetVersion": (_INT_OUT,),
+    "cuGetErrorName": (c_int, POINTER(c_char_p)),
+    "cuGetErrorString": (c_int, POINTER(c_char_p)),
+    "cuDeviceGetCount": (_INT_OUT,),
+    "cuDeviceGet": (_INT_OUT, c_int),
+    "cuDeviceGetName": (c_char_p, c_int, c_int),
+    "cuDeviceGetAttribute": (_INT_OUT, c_int, c_int),
+    "cuDeviceTotalMem_v2": (POINTER(c_size_t), c_int),
+    "cuDevicePrimaryCtxRetain": (_HANDLE_OUT, c_int),
+    "cuCtxGetCurrent": (_HANDLE_OUT,),
+    "cuCtxPushCurrent_v2": (_HANDLE,),
+    "cuCtxPopCurrent_v2": (_HANDLE_OUT,),
+    "cuPointerGetAttribute": (c_void_p, c_int, _ADDRESS),
+    "cuModuleLoadData": (_HANDLE_OUT, c_char_p),
+    "cuModuleGetFunction": (_HANDLE_OUT, _HANDLE, c_char_p),
+    "cuFuncSetAttribute": (_HANDLE, c_int, c_int),
+    "cuOccupancyMaxActiveBlocksPerMultiprocessor": (_INT_OUT, _HANDLE, c_int, c_size_t),
+    "cuOccupancyMaxActiveClusters": (_INT_OUT, _HANDLE, POINTER(LaunchConfig)),
+    "cuLaunchKernelEx": (POINTER(LaunchConfig), _HANDLE, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuTensorMapEncodeTiled": (
+        *(c_void_p, c_int, c_uint, c_void_p),
+        *(POINTER(c_uint64), POINTER(c_uint64), POINTER(c_uint), POINTER(c_uint)),
+        *(c_int, c_int, c_int, c_int),
+    ),
+    "cuTensorMapReplaceAddress": (c_void_p, c_void_p),
+    "cuMemAlloc_v2": (_ADDRESS_OUT, c_size_t),
+    "cuMemFree_v2": (_ADDRESS,),
+    "cuMemPoolCreate": (_HANDLE_OUT, POINTER(PoolProperties)),
+    "cuMemPoolSetAttribute": (_HANDLE, c_int, c_void_p),
+    "cuMemAllocFromPoolAsync": (_ADDRESS_OUT, c_size_t, _HANDLE, _HANDLE),
+    "cuMemFreeAsync": (_ADDRESS, _HANDLE),
+    "cuMemcpyHtoD_v2": (_ADDRESS, c_void_p, c_size_t),
+    "cuMemcpyDtoH_v2": (c_void_p, _ADDRESS, c_size_t),
+    "cuStreamSynchronize": (_HANDLE,),
+    "cuStreamIsCapturing": (_HANDLE, _INT_OUT),
+    "cuStreamWaitEvent": (_HANDLE, _HANDLE, c_uint),
+    "cuThreadExchangeStreamCaptureMode": (_INT_OUT,),
+    "cuEventCreate": (_HANDLE_OUT, c_uint),
+    "cuEventDestroy_v2": (_HANDLE,),
+    "cuEventRecord": (_HANDLE, _HANDLE),
+    "cuEventSynchronize": (_HANDLE,),
+    "cuEventElapsedTime": (POINTER(c_float), _HANDLE, _HANDLE),
+}
+"""The parameters of each function, by its symbol. All return a `CUresult`."""
+
+
+class Driver:
+    """The loaded and initialised driver."""
+
+    def __init__(self) -> None:
+        try:
+            self._library = ctypes.CDLL(LIBRARY)
+        except OSError:
+            raise NoDeviceError(f"the NVIDIA driver ({LIBRARY}) is not installed") from None
+        self._functions = {}
+        for name, parameters in SIGNATURES.items():
+            if not hasattr(self._library, name):
+                raise NoDeviceError(f"the NVIDIA driver is too old: it has no {name}")
+            self._functions[name] = self._library[name]
+            self._functions[name].argtypes = parameters
+        self.call("cuInit", 0)
+
+    def call(self, name: str, *arguments: object) -> None:
+        """Call a function, and raise DeviceError if it fails."""
+        if status := self._functions[name](*arguments):
+            raise self.error(name, status)
+
+    def get(self, name: str, *arguments: object) -> Any:
+        """Call a function whose first parameter points at its result, and give that."""
+        result = SIGNATURES[name][0]._type_()
+        self.call(name, result, *arguments)
+        return result.value
+
+    def bare(self, name: str) -> Callable[..., int]:
+        """A function that converts no arguments and checks no status, for the warm path."""
+        return self._library[name]
+
+    def error(self, name: str, status: int) -> DeviceError:
+        label, meaning = c_char_p(), c_char_p()
+        self._functions["cuGetErrorName"](status, label)
+        self._functions["cuGetErrorString"](status, meaning)
+        if not (label.value and meaning.value):
+            return DeviceError(f"{name} failed with status {status}")
+        return DeviceError(f"{name} failed: {meaning.value.decode()} ({label.value.decode()})")

@@ -1,0 +1,126 @@
+"""A call's launches with their parameters laid out, so that repeating it costs almost nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warploom.errors import LimitError
+from warploom.ir import host, ops
+from warploom.runtime.device import TENSOR_MAP_BYTES, BlockShape, Device
+from warploom.targets import limits
+
+_TEMPORARY_ALIGNMENT = 256
+
+
+class Plan:
+    """The work of a call, ready to launch with any addresses and floats, from any thread.
+
+    Each parameter has a fixed place in host memory that the driver reads at a launch. A call
+    rewrites only those places whose contents differ from the last call's.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        work: host.Work,
+        image: bytes,
+        names: Mapping[ops.Launch, str],
+        tensors: int,
+    ) -> None:
+        """`names` has the kernel in `image` for each launch, and `tensors` counts the arguments."""
+        self._device, self._work = device, work
+        self._lock, self._current = threading.Lock(), device.current()
+
+        sizes = [size + -size % _TEMPORARY_ALIGNMENT for size in work.temporaries]
+        *self._offsets, self._workspace_bytes = accumulate(sizes, initial=0)
+        if self._workspace_bytes > device.memory_bytes:
+            raise LimitError(
+                f"the kernel needs {self._workspace_bytes} bytes of temporaries, but {device} "
+                f"has {device.memory_bytes}"
+            )
+        self._buffers = (ctypes.c_uint64 * (tensors + len(sizes)))()
+        self._addresses: list[int] | None = None
+
+        maps = work.tensor_maps
+        self._map_memory = ctypes.create_string_buffer((len(maps) + 1) * TENSOR_MAP_BYTES)
+        first = ctypes.addressof(self._map_memory)
+        first += -first % TENSOR_MAP_BYTES
+        self._maps = [(item, first + n * TENSOR_MAP_BYTES) for n, item in enumerate(maps)]
+
+        self._cells: list[NDArray[Any]] = []
+        self._varying: list[tuple[NDArray[Any], int]] = []
+        self._floats: Sequence[float] = ()
+
+        self._launchers = []
+        with self._current:
+            for op, grid, parameters in work.launches:
+                block = BlockShape(op.warps * device.target.lanes, op.shared_bytes, op.cluster)
+                function = device.load(image, names[op], op.shared_bytes)
+                resident = device.resident_blocks(function, block) if op.persistent else 0
+                blocks = limits.blocks_to_start(op, device.target, grid, resident)
+                places = [self._place(parameter) for parameter in parameters]
+                self._launchers.append(device.launcher(function, blocks, block, places))
+
+    def _place(self, parameter: host.Parameter) -> int:
+        if isinstance(parameter, host.Tensor):
+            return ctypes.addressof(self._buffers) + 8 * parameter.buffer
+        if isinstance(parameter, host.TensorMap):
+            return dict(self._maps)[parameter]
+        cell = np.array([parameter.number], parameter.dtype.numpy)
+        self._cells.append(cell)
+        if parameter.slot is not None:
+            self._varying.append((cell, parameter.slot))
+        return cell.ctypes.data
+
+    def launch(self, addresses: list[int], floats: Sequence[float], stream: int) -> None:
+        """Start the work on a stream. The caller must not change the two sequences afterwards."""
+        with self._lock, self._current:
+            # 0.0 equals -0.0, so equality does not show that a zero is unchanged.
+            if self._varying and (floats != self._floats or 0.0 in floats):
+                self._set_floats(floats)
+            if self._offsets:
+                self._launch_with_temporaries(addresses, stream)
+                return
+            if addresses != self._addresses:
+                self._set_addresses(addresses)
+            for launch in self._launchers:
+                launch(stream)
+
+    def _launch_with_temporaries(self, addresses: list[int], stream: int) -> None:
+        if not self._launchers:
+            return
+        workspace = self._device.allocate_on(stream, self._workspace_bytes)
+        try:
+            addresses = addresses + [workspace + offset for offset in self._offsets]
+            if addresses != self._addresses:
+                self._set_addresses(addresses)
+            for launch in self._launchers:
+                launch(stream)
+        finally:
+            self._device.free_on(stream, workspace)
+
+    def _set_floats(self, floats: Sequence[float]) -> None:
+        self._floats = ()
+        slots = self._work.recompute(floats)
+        for cell, slot in self._varying:
+            cell[0] = slots[slot]
+        self._floats = floats
+
+    def _set_addresses(self, addresses: list[int]) -> None:
+        # Should the driver refuse a map, the next call must start afresh.
+        before, self._addresses = self._addresses, None
+        self._buffers[:] = addresses
+        for tensor_map, place in self._maps:
+            buffer = tensor_map.tensor.buffer
+            if before is None:
+                self._device.encode_map(place, tensor_map, addresses[buffer])
+            elif before[buffer] != addresses[buffer]:
+                self._device.move_map(place, addresses[buffer])
+        self._addresses = addresses
