@@ -1,0 +1,71 @@
+"""The arguments and options that several commands share, and how their text is read."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated
+
+import typer
+
+from warploom.errors import ArgumentError, ScheduleError
+from warploom.files import read_text
+from warploom.ir.dtypes import DTYPES, DType
+from warploom.schedule import Schedule
+
+KernelArgument = Annotated[
+    str, typer.Argument(metavar="KERNEL", help="A library kernel's name, or file.py:name.")
+]
+ShapeOption = Annotated[
+    str,
+    typer.Option(
+        "--shape", metavar="SIZES", show_default=False, help="Sizes, as in m=512,n=512,k=512."
+    ),
+]
+DTypeOption = Annotated[
+    str, typer.Option("--dtype", metavar="DTYPE", help="The element type of the inputs.")
+]
+ScheduleOption = Annotated[
+    str | None,
+    typer.Option("--schedule", metavar="JSON|FILE", help="A schedule, or a file that holds one."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
+
+DEFAULT_DTYPE = "float32"
+DEFAULT_TARGET = "sm_90a"
+"""Where neither the user nor a GPU names one."""
+
+
+def split_list(text: str) -> list[str]:
+    """The items of `a,b, c`."""
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def read_shape(text: str) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for item in split_list(text):
+        name, _, number = (part.strip() for part in item.partition("="))
+        if not name.isidentifier() or not re.fullmatch(r"[0-9]{1,18}", number):
+            hint = "give each size a name and a whole number of 0 or more: --shape m=512,n=512"
+            raise ArgumentError(f"cannot read {item[:60]!r} as a size", hint=hint)
+        if name in sizes:
+            raise ArgumentError(f"--shape gives {name} twice")
+        sizes[name] = int(number)
+    return sizes
+
+
+def read_dtype(name: str) -> DType:
+    if name not in DTYPES:
+        raise ArgumentError(f"unknown dtype {name!r}", hint=f"use one of {', '.join(DTYPES)}")
+    return DTYPES[name]
+
+
+def read_schedule(text: str | None) -> Schedule | None:
+    """Text that starts with a brace is the JSON itself, and any other names a file."""
+    if text is None:
+        return None
+    if text.lstrip().startswith("{"):
+        return Schedule.from_json(text)
+    try:
+        return Schedule.from_json(read_text(text))
+    except ScheduleError as error:
+        raise ScheduleError(f"{text}: {error.message}", hint=error.hint) from None
