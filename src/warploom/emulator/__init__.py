@@ -1,0 +1,46 @@
+"""Runs a program on the CPU after any pass, and reports what would go wrong on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+# Importing a module of ops registers its handlers.
+from warploom.emulator import control, staging, tensors, tiles, values  # noqa: F401
+from warploom.emulator.arguments import Argument, accept
+from warploom.emulator.interpreter import Frame, Run, execute
+from warploom.emulator.waiting import finish
+from warploom.errors import ArgumentError
+from warploom.ir import Program, ops
+
+__all__ = ["run"]
+
+
+def run(
+    program: Program,
+    arguments: Sequence[Argument],
+    *,
+    lanes: int = 32,
+    tile: int = 32,
+    resident: int = 2,
+) -> None:
+    """Run a program on NumPy arrays, which it updates in place, and numbers.
+
+    A warp has `lanes` threads, an axis whose size is not chosen yet has tiles of `tile`, and a
+    persistent launch starts at most `resident` clusters. A fault raises `EmulationError`.
+    """
+    parameters = program.body.arguments
+    if len(arguments) != len(parameters):
+        raise ArgumentError(
+            f"{program.name} takes {len(parameters)} arguments, and got {len(arguments)}"
+        )
+    call = Run(program.level, program.masked, lanes, tile, resident)
+    host = Frame(call, program.name, {})
+    for parameter, argument in zip(parameters, arguments, strict=True):
+        host.values[parameter] = accept(call, parameter, argument)
+    for check in program.body.find(ops.SameSize):
+        if check.source in host.values and check.tensor in host.values:
+            tensors.same_size(host, check)
+    with np.errstate(all="ignore"):
+        finish(execute(host, program.body))

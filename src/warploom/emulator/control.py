@@ -1,0 +1,113 @@
+"""Axes, loops and branches, at either level."""
+
+from __future__ import annotations
+
+from itertools import product
+
+import numpy as np
+
+from warploom.emulator.interpreter import Fault, Frame, execute, handles
+from warploom.emulator.values import scalar
+from warploom.emulator.waiting import Coroutine, interleave
+from warploom.ir import Value, ops
+
+PATIENCE = 64
+"""How often a `while` may come back to an earlier state before it counts as stuck. Once is not
+proof, since its barriers may be letting other threads get on."""
+
+
+@handles(ops.TileSize)
+def _tile_size(frame: Frame, op: ops.TileSize) -> None:
+    frame.give(scalar(frame.run.tile, op.result))
+
+
+@handles(ops.Whole)
+def _whole(frame: Frame, op: ops.Whole) -> None:
+    frame.extents[op.axis] = op.extent
+
+
+def _range(frame: Frame, *bounds: Value) -> range:
+    start, stop, step = (frame.uniform(bound, "a loop's bound") for bound in bounds)
+    if step <= 0:
+        raise Fault(f"a loop's step is {step}, and must be positive")
+    return range(start, stop, step)
+
+
+def _enter(frame: Frame, counter: Value, axis: str | None, start: int, starts: range) -> None:
+    frame.values[counter] = scalar(start, counter)
+    if axis:
+        frame.extents[axis] = min(starts.step, starts.stop - start)
+
+
+@handles(ops.For)
+def _for(frame: Frame, op: ops.For) -> Coroutine:
+    carried, starts = frame.held(op.initial), _range(frame, op.start, op.stop, op.step)
+    for start in starts:
+        _enter(frame, op.counter, op.axis, start, starts)
+        frame.bind(op.carried, carried)
+        yield from execute(frame, op.body)
+        carried = frame.held(op.body.yields)
+    frame.bind(op.results, carried)
+
+
+@handles(ops.Parallel)
+def _parallel(frame: Frame, op: ops.Parallel) -> Coroutine:
+    ranges = [_range(frame, *each) for each in zip(op.starts, op.stops, op.steps, strict=True)]
+    for corner in product(*ranges):
+        for dimension in zip(op.body.arguments, op.axes, corner, ranges, strict=True):
+            _enter(frame, *dimension)
+        yield from execute(frame, op.body)
+
+
+@handles(ops.While)
+def _while(frame: Frame, op: ops.While) -> Coroutine:
+    carried, watch = frame.held(op.initial), _Watch(frame)
+    while True:
+        frame.bind(op.test.arguments, carried)
+        yield from execute(frame, op.test)
+        if not frame.uniform(op.test.yields[0], "a loop's condition"):
+            break
+        frame.bind(op.body.arguments, carried)
+        yield from execute(frame, op.body)
+        carried = frame.held(op.body.yields)
+        yield from watch.iteration(tuple(tile.tobytes() for tile in carried))
+    frame.bind(op.results, carried)
+
+
+class _Watch:
+    """Stops a loop that goes round in circles, until someone else changes global memory."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.changes, self.repeats = frame, frame.run.changes, 0
+        self.seen: set[int] = set()
+
+    def iteration(self, carried: tuple[bytes, ...]) -> Coroutine:
+        run = self.frame.run
+        if run.changes != self.changes:
+            self.changes, self.seen = run.changes, set()
+        state = hash((carried, self.frame.private_state()))
+        self.repeats = self.repeats + 1 if state in self.seen else 0
+        self.seen.add(state)
+        if self.repeats < PATIENCE:
+            return self.frame.pause()
+        return self.frame.until(
+            lambda: run.changes != self.changes, lambda: "in a while loop that changes nothing"
+        )
+
+
+@handles(ops.If)
+def _if(frame: Frame, op: ops.If) -> Coroutine:
+    condition = frame[op.condition]
+    if len(condition) > 1 and not op.results:
+        running = np.True_ if frame.active is None else frame.active
+        taken, skipped = condition & running, ~condition & running
+        if taken.any() and skipped.any():
+            branches = (taken, op.then), (skipped, op.otherwise)
+            yield from interleave(
+                execute(frame.narrowed(active), block) for active, block in branches if block.ops
+            )
+            return
+    chosen = frame.uniform(op.condition, "the condition of an if with results")
+    block = op.then if chosen else op.otherwise
+    yield from execute(frame, block)
+    frame.bind(op.results, frame.held(block.yields))

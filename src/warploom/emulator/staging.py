@@ -1,0 +1,160 @@
+"""The tile level's shared buffers, rings and roles. Copies and multiplies finish at once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from warploom.emulator import tensors
+from warploom.emulator.interpreter import Fault, Frame, execute, handles
+from warploom.emulator.tiles import locate
+from warploom.emulator.values import scalar
+from warploom.emulator.waiting import Coroutine, interleave
+from warploom.ir import Op, ops
+from warploom.ir.arithmetic import Array
+
+
+@dataclass
+class _Slot:
+    tile: Array | None = None
+    written: Array | np.bool_ = np.False_
+
+
+@dataclass
+class _Buffer:
+    """Shared memory for tiles. Used as one tile, it is its first slot."""
+
+    slots: list[_Slot]
+
+    def read(self) -> Array:
+        slot = self.slots[0]
+        if slot.tile is None or not slot.written.all():
+            raise Fault("uninitialised: it reads a shared buffer that has not been written in full")
+        return slot.tile
+
+    def write(self, tile: Array, mask: Array | None = None) -> None:
+        slot = self.slots[0]
+        if mask is None:
+            slot.tile, slot.written = tile, np.True_
+        else:
+            slot.tile = tile if slot.tile is None else np.where(mask, tile, slot.tile)
+            slot.written = slot.written | mask
+
+
+@dataclass
+class _Ring:
+    """How many slots have been through each of the four steps."""
+
+    op: ops.Ring
+    acquired: int = 0
+    committed: int = 0
+    waited: int = 0
+    released: int = 0
+
+    def __str__(self) -> str:
+        return (
+            f"a {self.op.engine} ring of {self.op.slots} ({self.acquired} acquired, "
+            f"{self.committed} committed, {self.waited} waited for, {self.released} released)"
+        )
+
+
+@handles(ops.Allocate)
+def _allocate(frame: Frame, op: ops.Allocate) -> None:
+    frame.give(_Buffer([_Slot() for _ in range(op.result.shared.slots)]))
+
+
+@handles(ops.Slot)
+def _slot(frame: Frame, op: ops.Slot) -> None:
+    slots, number = frame.values[op.buffer].slots, frame.uniform(op.number, "a slot's number")
+    if not 0 <= number < len(slots):
+        raise Fault(f"out of bounds: a buffer of {len(slots)} slots has no slot {number}")
+    frame.give(_Buffer([slots[number]]))
+
+
+@handles(ops.Write)
+def _write(frame: Frame, op: ops.Write) -> None:
+    mask = frame.aligned(op.mask, op.tile.axes) if op.mask else None
+    frame.values[op.buffer].write(frame[op.tile], mask)
+
+
+@handles(ops.Read)
+def _read(frame: Frame, op: ops.Read) -> None:
+    frame.give(frame[op.buffer])
+
+
+@handles(ops.Ring)
+def _ring(frame: Frame, op: ops.Ring) -> None:
+    frame.give(_Ring(op))
+
+
+@handles(ops.Acquire)
+def _acquire(frame: Frame, op: ops.Acquire) -> Coroutine:
+    ring: _Ring = frame.values[op.ring]
+    yield from frame.until(
+        lambda: ring.acquired - ring.released < ring.op.slots, lambda: f"for a free slot of {ring}"
+    )
+    frame.give(scalar(ring.acquired % ring.op.slots, op.result))
+    ring.acquired += 1
+
+
+@handles(ops.CopyIn)
+def _copy_in(frame: Frame, op: ops.CopyIn) -> None:
+    ring: _Ring = frame.values[op.ring]
+    if ring.acquired == ring.committed:
+        raise Fault(f"it copies with no slot acquired from {ring}")
+    offsets, live = locate(frame, op, op.mask, clips=ring.op.engine == "tma")
+    frame.values[op.buffer].write(tensors.load(frame, frame.values[op.tensor], offsets, live, None))
+
+
+@handles(ops.Commit)
+def _commit(frame: Frame, op: ops.Commit) -> None:
+    ring: _Ring = frame.values[op.ring]
+    if ring.acquired == ring.committed:
+        raise Fault(f"it commits with no slot acquired from {ring}")
+    ring.committed += 1
+
+
+@handles(ops.Wait)
+def _wait(frame: Frame, op: ops.Wait) -> Coroutine:
+    ring: _Ring = frame.values[op.ring]
+    yield from frame.until(lambda: ring.waited < ring.committed, lambda: f"for a commit to {ring}")
+    frame.give(scalar(ring.waited % ring.op.slots, op.result))
+    ring.waited += 1
+
+
+@handles(ops.Release)
+def _release(frame: Frame, op: ops.Release) -> None:
+    ring: _Ring = frame.values[op.ring]
+    if op.when and not frame.uniform(op.when, "a release's condition"):
+        return
+    if ring.released == ring.waited:
+        raise Fault(f"it releases a slot that it has not waited for, of {ring}")
+    ring.released += 1
+
+
+@handles(ops.Drain)
+def _drain(frame: Frame, op: ops.Drain) -> Coroutine:
+    ring: _Ring = frame.values[op.ring]
+    if ring.op.engine == "copy":
+        ring.waited = ring.released = ring.committed
+    yield from frame.until(lambda: ring.released == ring.committed, lambda: f"to drain {ring}")
+
+
+@handles(ops.Roles)
+def _roles(frame: Frame, op: ops.Roles) -> Coroutine:
+    roles = {"loader": op.loader, "compute": op.compute}
+    return interleave(
+        execute(frame.fork(f"the {name} role of {frame.name}"), block)
+        for name, block in roles.items()
+    )
+
+
+@handles(ops.Await, level="tiles")
+def _await(frame: Frame, op: ops.Await) -> None:
+    frame.bind(op.results, frame.held(op.tiles))
+
+
+@handles(ops.Barrier, ops.Fence, ops.Turn, level="tiles")
+def _order(frame: Frame, op: Op) -> None:
+    """A block has one thread of control for each role, so there is nothing to order."""
