@@ -1,0 +1,31 @@
+# Every path here is relative, so the checkout may live in a directory with spaces in its name.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+DEMO := gemm --shape m=256,n=256,k=256 --dtype bfloat16
+
+.PHONY: demo test lint setup clean
+
+demo: $(READY)
+	$(BIN)/warploom compile $(DEMO) --target sm_90a --stages --out build/demo
+	$(BIN)/warploom run $(DEMO)
+
+test: lint
+	$(BIN)/python -m pytest -n auto
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@"$(PYTHON)" -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Warploom needs Python 3.11 or later: try make PYTHON=python3.12")'
+	"$(PYTHON)" -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+clean:
+	rm -rf .venv build .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache
