@@ -1,0 +1,207 @@
+"""The arguments of one call: bound to parameters, checked, and turned into views and numbers."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import operator
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from warploom.errors import ArgumentError
+from warploom.ir import DType, host
+from warploom.ir.arithmetic import Number
+from warploom.ir.dtypes import bfloat16, int64
+from warploom.jit.facts import normalised
+from warploom.language import Parameter
+from warploom.runtime import View, frameworks
+from warploom.runtime.arrays import as_dtype, row_major
+
+_SPEC_SPACING = 1 << 128
+"""Specs get addresses this far apart, so that they overlap nothing."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A stand-in for a contiguous, aligned array that shares memory with no other."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+def spec(shape: Iterable[int] | int, dtype: object) -> Spec:
+    """A stand-in for an array in `Kernel.compile`.
+
+    The dtype may be Warploom's, NumPy's, PyTorch's or a name.
+    """
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    except TypeError:
+        raise ArgumentError(f"the shape {shape!r} is not made of integers") from None
+    if not all(0 <= size <= int64.bounds[1] for size in sizes):
+        raise ArgumentError(f"the shape {sizes} has a size below 0 or beyond int64")
+    return Spec(sizes, as_dtype(dtype, "the spec"))
+
+
+def bind(
+    kernel: str, parameters: Sequence[Parameter], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    """One value for each parameter, by Python's rules."""
+
+    def refusal(problem: str) -> ArgumentError:
+        names = ", ".join(parameter.name for parameter in parameters)
+        return ArgumentError(f"{kernel}({names}) {problem}")
+
+    if len(args) > len(parameters):
+        raise refusal(f"takes {len(parameters)} arguments, but got {len(args)}")
+    unused = dict(kwargs)
+    rest = [unused.pop(each.name, each.default) for each in parameters[len(args) :]]
+    for name in unused:
+        known = any(parameter.name == name for parameter in parameters)
+        raise refusal(f"got two values for {name}" if known else f"has no parameter {name}")
+    for parameter, value in zip(parameters[len(args) :], rest, strict=True):
+        if value is inspect.Parameter.empty:
+            raise refusal(f"got no value for {parameter.name}")
+    return (*args, *rest)
+
+
+def exact_key(value: Any) -> Hashable:
+    """A key that tells 1, 1.0 and True apart, and 0.0 and -0.0, inside containers too."""
+    kind = type(value)
+    if kind is int or kind is bool or kind is str:
+        return kind, value
+    if isinstance(value, float | complex | np.generic):
+        return kind, repr(value)
+    if isinstance(value, tuple):
+        return kind, tuple(map(exact_key, value))
+    if isinstance(value, frozenset):
+        return kind, frozenset(map(exact_key, value))
+    if dataclasses.is_dataclass(kind) and kind is not DType:
+        fields = (getattr(value, each.name) for each in dataclasses.fields(value) if each.compare)
+        return value, tuple(exact_key(item) for item in fields if isinstance(item, Hashable))
+    return kind, value
+
+
+def _integer(name: str, value: object) -> int:
+    if not isinstance(value, Integral):
+        raise ArgumentError(f"{name} must be an int, not {type(value).__name__}")
+    if not int64.bounds[0] <= int(value) <= int64.bounds[1]:
+        raise ArgumentError(f"{name} does not fit int64", hint="pass from -2**63 to 2**63 - 1")
+    return int(value)
+
+
+def _real(name: str, value: Any) -> float:
+    if not isinstance(value, Real | bfloat16.numpy.type):
+        raise ArgumentError(f"{name} must be a float, not {type(value).__name__}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ArgumentError(f"{name} does not fit float64") from None
+
+
+def _constant(name: str, value: object) -> object:
+    try:
+        hash(value)
+    except TypeError:
+        raise ArgumentError(
+            f"{name} is a Const and must be hashable, but this {type(value).__name__} is not",
+            hint="pass a number, a string, a tuple or a function",
+        ) from None
+    return value
+
+
+_CHECKS = {"int": _integer, "float": _real, "const": _constant}
+
+
+class Call:
+    """Checked arguments. Specs may stand for arrays only where `specs` allows it."""
+
+    def __init__(
+        self, parameters: Sequence[Parameter], args: Sequence[Any], specs: bool = False
+    ) -> None:
+        self.parameters = parameters
+        given = {parameter.name: value for parameter, value in zip(parameters, args, strict=True)}
+        arrays = {name: given[name] for name in self.named("tensor")}
+        real = {name: array for name, array in arrays.items() if not isinstance(array, Spec)}
+        found, self.stream = frameworks.views(real)
+        self.device = found[0].device if found else None
+        views = dict(zip(real, found, strict=True))
+        for number, (name, array) in enumerate(arrays.items(), 1):
+            if name in real:
+                continue
+            if not specs:
+                hint = "pass an array; a spec only serves to compile"
+                raise ArgumentError(f"{name} is a spec, which has no elements", hint=hint)
+            strides = row_major(array.shape)
+            views[name] = View(number * _SPEC_SPACING, array.shape, strides, array.dtype, None)
+
+        self.views = {name: normalised(views[name]) for name in arrays}
+        self.values: dict[str, Any] = {
+            each.name: self.views[each.name]
+            if each.kind == "tensor"
+            else _CHECKS[each.kind](each.name, given[each.name])
+            for each in parameters
+        }
+
+    def named(self, *kinds: str) -> list[str]:
+        return [parameter.name for parameter in self.parameters if parameter.kind in kinds]
+
+    @property
+    def addresses(self) -> list[int]:
+        return [view.address for view in self.views.values()]
+
+    @property
+    def floats(self) -> list[float]:
+        return [self.values[name] for name in self.named("float")]
+
+    @property
+    def constants(self) -> dict[str, Hashable]:
+        return {name: exact_key(self.values[name]) for name in self.named("const")}
+
+    @property
+    def sizes(self) -> dict[str, tuple[int, ...] | int]:
+        """Each tensor's shape and each int's value."""
+        shapes = {name: view.shape for name, view in self.views.items()}
+        return shapes | {name: self.values[name] for name in self.named("int")}
+
+    @property
+    def runtime_values(self) -> list[View | Number]:
+        """One value for each argument of the program."""
+        return [self.values[name] for name in self.named("tensor", "int", "float")]
+
+    @property
+    def host_values(self) -> list[host.Strided | Number]:
+        return [
+            host.Strided(value.shape, value.strides) if isinstance(value, View) else value
+            for value in self.runtime_values
+        ]
+
+    @property
+    def key(self) -> Hashable:
+        """All that a plan depends on but the overlaps."""
+        layouts = tuple(
+            (view.shape, view.strides, view.dtype, view.read_only, view.address % 16)
+            for view in self.views.values()
+        )
+        exact = tuple(exact_key(self.values[name]) for name in self.named("int", "const"))
+        return self.device, layouts, exact
+
+    def pinned(self, name: str, dimension: int | None) -> int:
+        """An int, or one size of a tensor."""
+        return int(self.values[name] if dimension is None else self.views[name].shape[dimension])
+
+    def check_outputs(self, outputs: Iterable[str]) -> None:
+        for name in outputs:
+            view = self.views[name]
+            if view.read_only and 0 not in view.shape:
+                raise ArgumentError(f"the kernel writes to {name}, which is read-only")
+            if view.overlaps_itself:
+                raise ArgumentError(
+                    f"the kernel writes to {name}, whose own elements overlap: it has shape "
+                    f"{view.shape} and strides {view.strides}",
+                    hint="pass an array with memory for each element, not a broadcast one",
+                )

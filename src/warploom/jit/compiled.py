@@ -1,0 +1,65 @@
+"""`Compiled`: one kernel as built for one target."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from warploom.codegen import Resources
+from warploom.errors import KernelError, NoDeviceError
+from warploom.jit import emulation
+from warploom.jit.arguments import Call
+from warploom.jit.compiler import Code, Source, Variant
+from warploom.jit.dispatch import Dispatcher
+from warploom.jit.stages import Stages
+from warploom.targets import Target
+
+
+class Compiled(Dispatcher):
+    """What `Kernel.compile` gives. Calling it runs this very code on a GPU that can."""
+
+    _follows_source = False
+
+    target: Target
+    binary: bytes
+    """The cubin, with one kernel for each launch."""
+    launches: tuple[Resources, ...]
+    notices: tuple[str, ...]
+    """What the assembler remarked on."""
+    outputs: tuple[str, ...]
+    """The names of the parameters that are written."""
+    stages: Stages
+
+    def __init__(self, source: Source, variant: Variant, code: Code) -> None:
+        super().__init__(source)
+        self._variant, self._code = variant, code
+        self.target, self.outputs = code.target, variant.outputs
+        self.launches = tuple(code.kernels(code.target).values())
+        built = code.build()
+        self.binary, self.notices = built.cubin, tuple(built.notices)
+        self.stages = Stages(source.function, variant.traced.program, code.context, built)
+
+    def __repr__(self) -> str:
+        return f"<{self._source.function.__name__} compiled for {self.target.name}>"
+
+    @property
+    def resources(self) -> Resources:
+        """What the first launch takes of the chip."""
+        if not self.launches:
+            program = self._code.program
+            raise KernelError(f"{program.name} writes nothing, so has no launch", program.location)
+        return self.launches[0]
+
+    def emulate(self, /, *args: Any, stage: str | None = None, **kwargs: Any) -> None:
+        """Run the thread-level code, or the IR of another stage, on host arrays in place."""
+        program = self._code.program if stage is None else self.stages.program(stage)
+        call = Call(self._source.parameters, self._bind(args, kwargs))
+        self._select(call, self.target)
+        emulation.emulate(program, call, self.target)
+
+    def _select(self, call: Call, target: Target) -> tuple[Variant, Code]:
+        self._variant.check_facts(call)
+        self._variant.check_call(call)
+        return self._variant, self._code
+
+    def _without_gpu(self, call: Call, why: str) -> None:
+        raise NoDeviceError(f"the binary needs a GPU, but {why}", hint="use .emulate(...)")

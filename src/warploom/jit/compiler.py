@@ -1,0 +1,191 @@
+"""From a function to code, doing each step only when something that it depends on is new.
+
+Source    one function
+Variant   its trace for some facts and constants, through the passes that need no more
+Code      the variant with a schedule chosen for a target; lowered and built on demand
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from warploom import codegen, language, passes
+from warploom.errors import ArgumentError
+from warploom.ir import Program, Tensor, host, ops, to_text
+from warploom.ir.rewrite import clone_program, written_tensors
+from warploom.jit import disk, facts
+from warploom.jit.arguments import Call
+from warploom.jit.recent import remember
+from warploom.schedule import Schedule
+from warploom.targets import Target, limits
+
+MOST_VARIANTS = 256
+MOST_CHOICES = 1024
+MOST_CODES = 256
+Size = tuple[int, ...] | int
+
+
+class Code:
+    """A program whose schedule is chosen. Emulating it needs neither LLVM nor ptxas."""
+
+    def __init__(self, chosen: Program, text: str, context: passes.Context) -> None:
+        self.target, self.context = context.target, context
+        self._chosen, self._text = chosen, text
+        self._program: Program | None = None
+        self._binary: codegen.Binary | None = None
+        self._lock = threading.RLock()
+
+    @property
+    def program(self) -> Program:
+        """The thread-level program."""
+        with self._lock:
+            if self._program is None:
+                program = clone_program(self._chosen)
+                passes.run(program, self.context, passes.LOWER)
+                for launch in program.body.find(ops.Launch):
+                    limits.check_block(launch, self.target)
+                self._program = program
+            return self._program
+
+    def build(self) -> codegen.Binary:
+        """The binary, from memory, from disk or from the back end."""
+        with self._lock:
+            if self._binary is None:
+                key = disk.key_for(self._text, self.target)
+                if entry := disk.load(key):
+                    self._program, self._binary = self._program or entry[0], entry[1]
+                else:
+                    codegen.warm_up()
+                    self._binary = codegen.build(self.program, self.target)
+                    disk.store(key, self.program, self._binary)
+            return self._binary
+
+    def kernels(self, target: Target) -> dict[ops.Launch, codegen.Resources]:
+        """The built kernel of each launch, once it is known to fit a chip."""
+        binary = self.build()
+        kernels = dict(zip(self.program.body.find(ops.Launch), binary.kernels, strict=True))
+        for launch, resources in kernels.items():
+            limits.check_block(launch, target, resources.registers)
+        return kernels
+
+
+class _Watched(Mapping[str, Size]):
+    """Sizes that note which of them are looked at."""
+
+    def __init__(self, sizes: Mapping[str, Size], read: set[str]) -> None:
+        self.sizes, self.read = sizes, read
+
+    def __getitem__(self, name: str) -> Size:
+        size = self.sizes[name]
+        self.read.add(name)
+        return size
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.sizes)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+
+class Variant:
+    """A function as traced for tensors of certain types, and certain constants."""
+
+    def __init__(self, function: Callable[..., Any], call: Call, types: dict[str, Tensor]) -> None:
+        self.types, self.constants = types, call.constants
+        arguments = [
+            language.TensorArgument(types[name], value.shape) if name in types else value
+            for name, value in call.values.items()
+        ]
+        self.traced = language.trace(function, arguments)
+        self._prepared: Program | None = None
+        self._read: set[str] = set()
+        self._choices: dict[Hashable, Code] = {}
+        self._codes: dict[tuple[str, Target], Code] = {}
+        self._lock = threading.Lock()
+
+    @cached_property
+    def outputs(self) -> tuple[str, ...]:
+        body = self.traced.program.body
+        written = written_tensors(body)
+        return tuple(value.hint for value in body.arguments if value in written)
+
+    def has_pins_of(self, call: Call) -> bool:
+        return all(call.pinned(*place) == size for place, size in self.traced.pins.items())
+
+    def check_call(self, call: Call) -> None:
+        """Refuse arguments that no code for this variant could serve."""
+        call.check_outputs(self.outputs)
+        host.check_sizes(self.traced.program, call.host_values)
+
+    def check_facts(self, call: Call) -> None:
+        """Refuse arguments of which something that was assumed in tracing is untrue."""
+        for problem in self._violations(call):
+            raise ArgumentError(problem, hint="compile the kernel for these arguments")
+
+    def _violations(self, call: Call) -> Iterator[str]:
+        for name, constant in call.constants.items():
+            if constant != self.constants[name]:
+                yield f"{name} is {call.values[name]!r}, but the code is for another value"
+        plain = {name: facts.tensor_type(view) for name, view in call.views.items()}
+        for name, found in facts.Overlaps(call.views, self.outputs).marked(plain).items():
+            if problem := facts.violation(name, call.views[name], found, self.types[name]):
+                yield problem
+        for (name, dimension), size in self.traced.pins.items():
+            if (given := call.pinned(name, dimension)) != size:
+                what = name if dimension is None else f"{name}.shape[{dimension}]"
+                yield f"{what} is {given}, but the code is for {size}"
+
+    def code(self, call: Call, schedule: Schedule, target: Target) -> Code:
+        """The code for a call's sizes. Sizes that no choice has looked at do not count."""
+        sizes = call.sizes
+
+        def choice() -> Hashable:
+            return schedule, target, frozenset((name, sizes[name]) for name in self._read)
+
+        with self._lock:
+            if code := self._choices.get(choice()):
+                return code
+            context = passes.Context(target, schedule, _Watched(sizes, self._read))
+            if self._prepared is None:
+                prepared = clone_program(self.traced.program)
+                passes.run(prepared, context, passes.PREPARE)
+                self._prepared = prepared
+            chosen = clone_program(self._prepared)
+            passes.run(chosen, context, passes.CHOOSE)
+            text = to_text(chosen)
+            code = self._codes.get((text, target))
+            code = code or Code(chosen, text, passes.Context(target, schedule, sizes))
+            remember(self._codes, (text, target), code, MOST_CODES)
+            return remember(self._choices, choice(), code, MOST_CHOICES)
+
+
+class Source:
+    """A kernel's function and its traces, which all its schedules share."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.parameters = function, language.signature(function)
+        self._variants: dict[Hashable, list[Variant]] = {}
+        self._lock = threading.RLock()
+
+    def variant(self, call: Call) -> Variant:
+        """The trace that fits a call, whose arguments it checks."""
+        types = {name: facts.tensor_type(view) for name, view in call.views.items()}
+        variant = self._traced(call, types)
+        variant.check_call(call)
+        # Which overlaps count depends on what is written, and only a trace tells that.
+        marked = facts.Overlaps(call.views, variant.outputs).marked(types)
+        return variant if marked == types else self._traced(call, marked)
+
+    def _traced(self, call: Call, types: dict[str, Tensor]) -> Variant:
+        key = tuple(types.values()), tuple(call.constants.values())
+        with self._lock:
+            known = [each for each in self._variants.get(key, ()) if each.traced.is_current()]
+            for variant in known:
+                if variant.has_pins_of(call):
+                    return variant
+            variant = Variant(self.function, call, types)
+            remember(self._variants, key, [variant, *known][:MOST_VARIANTS], MOST_VARIANTS)
+            return variant

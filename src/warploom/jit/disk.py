@@ -1,0 +1,100 @@
+"""The disk cache: one file for each compiled program.
+
+A file is a line with the format's name and version, a line with the SHA-256 of its key and the
+rest, and then JSON. Writers rename whole files into place, so processes need no locks, and any
+file that is not exactly right counts as absent.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+
+import warploom
+from warploom import codegen, files
+from warploom.errors import WarploomError
+from warploom.ir import Program, to_text
+from warploom.ir.parser import parse
+from warploom.targets import Target
+
+HEADER = b"warploom-cache 1"
+MOST_BYTES = 64 << 20
+"""Larger entries are neither written nor read."""
+_COMPILER_PACKAGES = ("ir", "targets", "passes", "codegen")
+
+
+def directory() -> Path | None:
+    """Where entries go, or None for a user who has no home."""
+    if chosen := os.environ.get("WARPLOOM_CACHE_DIR"):
+        return Path(chosen)
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    try:
+        return (base if base.is_absolute() else Path.home() / ".cache") / "warploom"
+    except RuntimeError:
+        return None
+
+
+@cache
+def _source_fingerprint() -> str:
+    root, digest = Path(warploom.__file__).parent, hashlib.sha256()
+    for package in _COMPILER_PACKAGES:
+        for path in sorted((root / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def key_for(chosen: str, target: Target) -> str:
+    """The key of a program, as text after the passes that choose its schedule."""
+    parts = chosen, repr(target), codegen.fingerprint(), _source_fingerprint()
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def _path(key: str) -> Path | None:
+    root = directory()
+    return root and root / f"{key}.kernel"
+
+
+def _sealed(key: str, body: bytes) -> bytes:
+    checksum = hashlib.sha256(key.encode() + body).hexdigest()
+    return b"\n".join([HEADER, checksum.encode(), body])
+
+
+def load(key: str) -> tuple[Program, codegen.Binary] | None:
+    """The final program and its binary, if a sound entry has them."""
+    path = _path(key)
+    try:
+        if path is None or not path.is_file() or path.stat().st_size > MOST_BYTES:
+            return None
+        data = path.read_bytes()
+        body = data.split(b"\n", 2)[-1]
+        if data != _sealed(key, body):
+            return None
+        entry = json.loads(body)
+        kernels = tuple(codegen.Resources(**kernel) for kernel in entry["kernels"])
+        cubin, notices = base64.b64decode(entry["cubin"]), tuple(entry["notices"])
+        binary = codegen.Binary(entry["llvm"], entry["ptx"], cubin, kernels, notices)
+        return parse(entry["program"], str(path)), binary
+    except (OSError, ValueError, KeyError, TypeError, WarploomError):
+        return None
+
+
+def store(key: str, program: Program, binary: codegen.Binary) -> None:
+    """Write an entry, if the directory allows it."""
+    entry = {
+        "program": to_text(program),
+        "llvm": binary.llvm,
+        "ptx": binary.ptx,
+        "cubin": base64.b64encode(binary.cubin).decode(),
+        "kernels": [asdict(kernel) for kernel in binary.kernels],
+        "notices": binary.notices,
+    }
+    path, data = _path(key), _sealed(key, json.dumps(entry).encode())
+    if path and len(data) <= MOST_BYTES:
+        with suppress(WarploomError):
+            files.write_whole(path, data)

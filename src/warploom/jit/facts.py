@@ -1,0 +1,128 @@
+"""What code is specialised on: the facts that hold of a call's tensors.
+
+The facts are coarse on purpose, so that most new shapes and addresses fit code that exists.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from itertools import combinations
+from math import gcd
+
+from warploom.ir import Fact, Tensor
+from warploom.runtime import View
+
+VECTOR_BYTES = 16
+"""No access needs more alignment than this."""
+SIZE_DIVISOR = 16
+_SIZE_LIMIT, _STRIDE_BYTES_LIMIT = 1 << 31, 1 << 40
+
+
+def normalised(view: View) -> View:
+    """The same elements, with the kindest strides where strides are free.
+
+    They are free along a dimension of size 1, and along all of an empty tensor. The last
+    dimension gets 1 if no other has it, and the others 16 bytes.
+    """
+    free = [size == 1 or 0 in view.shape for size in view.shape]
+    if not any(free):
+        return view
+    wide = VECTOR_BYTES // view.dtype.bytes
+    strides = [wide if f else stride for f, stride in zip(free, view.strides, strict=True)]
+    if free[-1] and 1 not in strides:
+        strides[-1] = 1
+    return view._replace(strides=tuple(strides), address=0 if 0 in view.shape else view.address)
+
+
+def tensor_type(view: View) -> Tensor:
+    """The facts of one normalised view, as if it overlapped no other."""
+    pairs, width = list(zip(view.shape, view.strides, strict=True)), view.dtype.bytes
+    return Tensor(
+        view.dtype,
+        tuple(Fact(None, gcd(size, SIZE_DIVISOR) if stride == 1 else 1) for size, stride in pairs),
+        tuple(
+            Fact(stride) if stride in (0, 1) else Fact(None, gcd(stride, VECTOR_BYTES // width))
+            for stride in view.strides
+        ),
+        align=gcd(view.address, VECTOR_BYTES),
+        regular=all(
+            0 < size < _SIZE_LIMIT and 0 < stride * width < _STRIDE_BYTES_LIMIT
+            for size, stride in pairs
+        ),
+    )
+
+
+class Overlaps:
+    """How tensors of given shapes and strides overlap, wherever they are put.
+
+    Two overlap if their ranges of bytes do. That matters only if one of them is written.
+    """
+
+    APART, SHIFTED, SAME_START = 0, 1, 2
+
+    def __init__(self, views: Mapping[str, View], outputs: Collection[str]) -> None:
+        self.views = views
+        self.pairs: list[tuple[int, int, int, int]] = []
+        """Two tensors' numbers, and the open range of their distances at which they overlap."""
+        for (i, first), (j, second) in combinations(enumerate(views), 2):
+            (low, high), (other_low, other_high) = views[first].reach, views[second].reach
+            if (first in outputs or second in outputs) and high and other_high:
+                self.pairs.append((i, j, low - other_high, high - other_low))
+
+    def at(self, addresses: Sequence[int]) -> list[int]:
+        """APART, SHIFTED or SAME_START for each pair."""
+        return [
+            (low < (distance := addresses[j] - addresses[i]) < high) + (distance == 0)
+            for i, j, low, high in self.pairs
+        ]
+
+    def marked(self, types: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The types, with `overlap` and `shifted` saying how the views lie now."""
+        names, views = list(self.views), list(self.views.values())
+        groups = [frozenset([number]) for number in range(len(names))]
+        relations = self.at([view.address for view in views])
+        for (i, j, _, _), relation in zip(self.pairs, relations, strict=True):
+            if relation != self.APART:
+                joined = groups[i] | groups[j]
+                groups = [joined if group <= joined else group for group in groups]
+        result = dict(types)
+        shared = dict.fromkeys(group for group in groups if len(group) > 1)
+        for number, group in enumerate(shared, 1):
+            members = [views[member] for member in group]
+            shifted = len({(x.address, x.shape, x.strides, x.dtype) for x in members}) > 1
+            for name in (names[member] for member in group):
+                result[name] = replace(types[name], overlap=number, shifted=shifted)
+        return result
+
+
+def _holds(fact: Fact, number: int) -> bool:
+    return number % fact.divisor == 0 if fact.value is None else number == fact.value
+
+
+def _wanted(fact: Fact) -> str:
+    return f"a multiple of {fact.divisor}" if fact.value is None else str(fact.value)
+
+
+def violation(name: str, view: View, found: Tensor, assumed: Tensor) -> str | None:
+    """How a view of the type `found` breaks what code assumes, if it does."""
+    if (found.dtype, found.rank) != (assumed.dtype, assumed.rank):
+        return (
+            f"{name} is {found.dtype} of rank {found.rank}, "
+            f"but the code is for {assumed.dtype} of rank {assumed.rank}"
+        )
+    measures = ("size", view.shape, assumed.shape), ("stride", view.strides, assumed.strides)
+    for what, numbers, facts in measures:
+        for dimension, (number, fact) in enumerate(zip(numbers, facts, strict=True)):
+            if not _holds(fact, number):
+                return (
+                    f"{name} has {what} {number} along dimension {dimension}, "
+                    f"but the code is for {_wanted(fact)}"
+                )
+    if found.align < assumed.align:
+        return f"{name} is aligned to {found.align} bytes, but the code is for {assumed.align}"
+    if assumed.regular and not found.regular:
+        return f"{name} is empty, huge, broadcast or reversed, but the code is for one that is not"
+    if (found.overlap, found.shifted) != (assumed.overlap, assumed.shifted):
+        return f"{name} does not overlap the other arguments in the way that the code is for"
+    return None
