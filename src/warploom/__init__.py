@@ -1,0 +1,182 @@
+"""Warploom: GPU kernels in a few lines of Python. Use it as `import warploom as wl`."""
+
+from importlib import import_module
+from math import inf
+from typing import TYPE_CHECKING
+
+from warploom.errors import (
+    ArgumentError,
+    DeviceError,
+    EmulationError,
+    IRError,
+    KernelError,
+    LimitError,
+    NoDeviceError,
+    ScheduleError,
+    ToolError,
+    WarploomError,
+)
+
+if TYPE_CHECKING:
+    from warploom.ir.dtypes import (
+        DType,
+        bfloat16,
+        float16,
+        float32,
+        float64,
+        int8,
+        int16,
+        int32,
+        int64,
+        uint8,
+        uint16,
+        uint32,
+        uint64,
+    )
+    from warploom.ir.dtypes import bool_ as bool
+    from warploom.jit import Kernel, kernel, spec
+    from warploom.language import (
+        Axis,
+        Const,
+        Tensor,
+        Tile,
+        abs,
+        argmax,
+        atomic_add,
+        atomic_and,
+        atomic_cas,
+        atomic_exchange,
+        atomic_load,
+        atomic_max,
+        atomic_min,
+        atomic_or,
+        atomic_store,
+        cos,
+        cumsum,
+        dot,
+        erf,
+        exp,
+        exp2,
+        full,
+        grid,
+        index,
+        load,
+        log,
+        max,
+        maximum,
+        min,
+        minimum,
+        parallel,
+        rsqrt,
+        serial,
+        sin,
+        sqrt,
+        store,
+        sum,
+        tanh,
+        temporary,
+        where,
+        whole,
+        zeros,
+    )
+    from warploom.schedule import Schedule
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "Axis",
+    "Const",
+    "DType",
+    "DeviceError",
+    "EmulationError",
+    "IRError",
+    "Kernel",
+    "KernelError",
+    "LimitError",
+    "NoDeviceError",
+    "Schedule",
+    "ScheduleError",
+    "Tensor",
+    "Tile",
+    "ToolError",
+    "WarploomError",
+    "__version__",
+    "abs",
+    "argmax",
+    "atomic_add",
+    "atomic_and",
+    "atomic_cas",
+    "atomic_exchange",
+    "atomic_load",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_store",
+    "bfloat16",
+    "bool",
+    "cos",
+    "cumsum",
+    "dot",
+    "erf",
+    "exp",
+    "exp2",
+    "float16",
+    "float32",
+    "float64",
+    "full",
+    "grid",
+    "index",
+    "inf",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "kernel",
+    "load",
+    "log",
+    "max",
+    "maximum",
+    "min",
+    "minimum",
+    "parallel",
+    "rsqrt",
+    "serial",
+    "sin",
+    "spec",
+    "sqrt",
+    "store",
+    "sum",
+    "tanh",
+    "temporary",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "where",
+    "whole",
+    "zeros",
+]
+
+
+def _load(name: str) -> object:
+    if name in ("Kernel", "kernel", "spec"):
+        return getattr(import_module("warploom.jit"), name)
+    if name == "Schedule":
+        return import_module("warploom.schedule").Schedule
+    dtypes = import_module("warploom.ir.dtypes")
+    if name == "DType":
+        return dtypes.DType
+    return dtypes.DTYPES.get(name) or getattr(import_module("warploom.language"), name)
+
+
+if not TYPE_CHECKING:
+    # Names load on first use, so that tools that compile nothing start without NumPy.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'warploom' has no attribute {name!r}")
+        globals()[name] = value = _load(name)
+        return value
+
+    def __dir__() -> list[str]:
+        return list(__all__)

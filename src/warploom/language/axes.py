@@ -1,0 +1,83 @@
+"""The functions that make axes and loops. `control` traces the loops that they describe."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, overload
+
+from warploom.ir import ops
+from warploom.language.extents import Span, as_integer, as_span, measured, pinned
+from warploom.language.tiles import Axis, Scalar, Tile
+from warploom.language.tracer import active, refuse
+
+Extent: TypeAlias = int | Tile | tuple[int | Tile, int | Tile]
+"""A size, or a `(start, stop)` pair."""
+
+
+class Loop:
+    """A run-time loop, which only a `for` statement can walk."""
+
+    def __iter__(self) -> Iterator[Any]:
+        refuse(
+            f"{self} runs at run time, so it must stand directly in a for statement",
+            "comprehensions, zip and enumerate take compile-time sequences",
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class SpanLoop(Loop):
+    construct: Literal["parallel", "grid", "serial"]
+    extents: tuple[object, ...]
+
+    def __repr__(self) -> str:
+        return f"a wl.{self.construct} loop"
+
+    def spans(self) -> list[Span]:
+        if not self.extents:
+            refuse(f"wl.{self.construct} needs an extent", "code outside a loop runs once")
+        return [as_span(extent) for extent in self.extents]
+
+
+@dataclass(frozen=True, repr=False)
+class RangeLoop(Loop):
+    start: Scalar
+    stop: Scalar
+    step: Scalar
+
+    def __repr__(self) -> str:
+        return "a range with run-time bounds"
+
+
+@overload
+def parallel(extent: Extent, /) -> Iterable[Axis]: ...
+@overload
+def parallel(first: Extent, second: Extent, /, *more: Extent) -> Iterable[tuple[Axis, ...]]: ...
+def parallel(*extents: Extent) -> Iterable[Any]:
+    """Spread tiles over blocks, in no order: `for m, n in wl.parallel(rows, columns)`."""
+    active()
+    return SpanLoop("parallel", extents)
+
+
+def serial(extent: Extent) -> Iterable[Axis]:
+    """Walk the tiles of an axis in order: `for k in wl.serial(depth)`."""
+    active()
+    return SpanLoop("serial", (extent,))
+
+
+def grid(*extents: Extent) -> Iterable[Scalar]:
+    """A parallel loop over scalars. One `wl.parallel` loop may stand directly inside it."""
+    active()
+    return SpanLoop("grid", extents)
+
+
+def whole(extent: int | Tile) -> Axis:
+    """An axis that is not tiled. The code is specialised on its extent."""
+    tracer = active()
+    if isinstance(extent, tuple | list):
+        refuse("wl.whole takes one size", "add an offset in the index, as in x[start + d]")
+    stop = as_integer(extent, "an extent")
+    declaration = ops.Whole("", max(pinned(stop), 0))
+    declaration.location = tracer.builder.location
+    tracer.declarations.wholes.append(declaration)
+    return Axis(declaration, 0, stop, measured(extent))

@@ -1,0 +1,349 @@
+"""Executes a kernel's statements, and inlines the helpers that it calls."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple, NoReturn
+
+from warploom.errors import KernelError
+from warploom.language import control, natives
+from warploom.language.axes import RangeLoop, SpanLoop
+from warploom.language.expressions import Evaluator, is_true
+from warploom.language.natives import unrolled
+from warploom.language.reads import MISSING, Reads
+from warploom.language.scopes import Helper, Scope, Slot
+from warploom.language.source import Definition, assigned_names, definition_of
+from warploom.language.tensors import Tensor
+from warploom.language.tiles import Axis, Tile, describe
+from warploom.language.tracer import Tracer, refuse
+
+MAX_CALL_DEPTH = 32
+
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "ml_dtypes"}
+"""Their functions are called as they are, and all others are inlined."""
+_MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "sort", "reverse"}
+_MUTATORS |= {"update", "setdefault", "popitem", "add", "discard"}
+_LEAVE_EARLY = "put the rest of the body under an if, or use while with a condition"
+_UNSUPPORTED: dict[type[ast.stmt], tuple[str, str]] = {
+    ast.Break: ("break", _LEAVE_EARLY),
+    ast.Continue: ("continue", _LEAVE_EARLY),
+    ast.Import: ("import", "import at the top of the file"),
+    ast.ImportFrom: ("import", "import at the top of the file"),
+    ast.Global: ("global", "store results to a tensor"),
+    ast.Nonlocal: ("nonlocal", "return the new value from the helper"),
+    ast.ClassDef: ("class", "define it outside the kernel"),
+    ast.Match: ("match", "use if and elif"),
+    ast.Delete: ("del", "leave it out: a tile takes no room after its last use"),
+}
+
+
+class Returned(NamedTuple):
+    value: object
+
+
+class Interpreter(Evaluator):
+    """Runs a kernel's source once, which leaves its IR in the tracer."""
+
+    def __init__(self, tracer: Tracer, reads: Reads, scope: Scope) -> None:
+        super().__init__(tracer, reads, scope)
+        self.calls: list[int] = []
+        """For each function that is running, how many regions were open when it was called."""
+
+    def run(self, definition: Definition, scope: Scope) -> object:
+        """A function's result. `scope` holds its arguments."""
+        self.calls.append(len(self.tracer.regions))
+        try:
+            with self.entered(scope):
+                if isinstance(definition, ast.Lambda):
+                    return self.evaluate(definition.body)
+                returned = self.execute(definition.body)
+                return returned.value if returned else None
+        finally:
+            self.calls.pop()
+
+    def execute(self, statements: Sequence[ast.stmt]) -> Returned | None:
+        for statement in statements:
+            with self.visiting(statement):
+                returned = self._execute(statement)
+            if returned:
+                return returned
+        return None
+
+    def _execute(self, node: ast.stmt) -> Returned | None:
+        match node:
+            case ast.Expr(value):
+                self.evaluate(value)
+            case ast.Assign(targets, value):
+                result = self.evaluate(value)
+                for target in targets:
+                    self.assign(target, result)
+            case ast.AnnAssign(target, _, optional):
+                if optional:
+                    self.assign(target, self.evaluate(optional))
+            case ast.AugAssign():
+                self._update(node)
+            case ast.If():
+                return self._if(node)
+            case ast.For():
+                return self._for(node) or self.execute(node.orelse)
+            case ast.While():
+                self._while(node)
+                return self.execute(node.orelse)
+            case ast.Return(optional):
+                return self._return(self.evaluate(optional) if optional else None)
+            case ast.FunctionDef():
+                self._bind(node.name, self.define(node))
+            case ast.Assert(test, message):
+                self._assert(test, message)
+            case ast.Raise(exception):
+                self._raise(exception)
+            case ast.Pass():
+                pass
+            case _:
+                keyword, hint = _UNSUPPORTED.get(type(node), (type(node).__name__.lower(), ""))
+                refuse(f"a kernel cannot use `{keyword}`", hint)
+        return None
+
+    def assign(self, target: ast.expr, value: object) -> None:
+        with self.visiting(target):
+            match target:
+                case ast.Name(name):
+                    self._bind(name, value)
+                case ast.Tuple(targets) | ast.List(targets):
+                    self._unpack(targets, value)
+                case ast.Subscript(container, key):
+                    self._set_item(self.evaluate(container), self.evaluate(key), value)
+                case _:
+                    refuse("a kernel cannot assign to an attribute", "use a variable or a list")
+
+    def _bind(self, name: str, value: object) -> None:
+        self.scope.variables[name] = value
+        _label(value, name)
+
+    def _unpack(self, targets: Sequence[ast.expr], value: object) -> None:
+        stars = [i for i, target in enumerate(targets) if isinstance(target, ast.Starred)]
+        if isinstance(value, Tile):
+            refuse(f"cannot unpack {value} into {len(targets)} names", "give one value for each")
+        items = list(unrolled(value))
+        if len(items) < len(targets) - 1 if stars else len(items) != len(targets):
+            refuse(f"cannot unpack {len(items)} values into {len(targets)} names")
+        for first in stars:
+            starred = slice(first, first + len(items) - len(targets) + 1)
+            items[starred] = [items[starred]]
+        for target, item in zip(targets, items, strict=True):
+            self.assign(target.value if isinstance(target, ast.Starred) else target, item)
+
+    def _set_item(self, container: Any, key: object, value: object) -> None:
+        self._require_own(container)
+        if not isinstance(container, Tensor | list | dict):
+            hint = "make a new tile with wl.where" if isinstance(container, Tile) else ""
+            refuse(f"cannot assign to an item of {describe(container)}", hint)
+        if isinstance(key, Tile) and not isinstance(container, Tensor):
+            key._refuse_as_constant()
+        container[key] = value
+
+    def _require_own(self, container: object) -> None:
+        if self.reads.is_outside(container):
+            refuse(
+                f"a kernel cannot change this {type(container).__name__}, which is not its own",
+                "pass an array as a wl.Tensor parameter, or copy a list inside the kernel",
+            )
+
+    def _update(self, node: ast.AugAssign) -> None:
+        target = node.target
+        if isinstance(target, ast.Subscript):
+            container, key = self.evaluate(target.value), self.evaluate(target.slice)
+            old = self.item(container, key)
+            self._set_item(container, key, self.operate(node.op, old, self.evaluate(node.value)))
+            return
+        old, change = self.evaluate(target), self.evaluate(node.value)
+        if isinstance(old, list) and isinstance(node.op, ast.Add):
+            self._require_own(old)
+            old.extend(unrolled(change))
+        else:
+            self.assign(target, self.operate(node.op, old, change))
+
+    def _if(self, node: ast.If) -> Returned | None:
+        test = self.evaluate(node.test)
+        self.at(node.test)
+        if not isinstance(test, Tile):
+            return self.execute(node.body if is_true(test) else node.orelse)
+        condition = control.truth(test)
+        self.at(node)
+        arms = partial(self.execute, node.body), partial(self.execute, node.orelse)
+        control.branch(condition, arms, self.snapshot())
+        return None
+
+    def _for(self, node: ast.For) -> Returned | None:
+        loop = self.evaluate(node.iter)
+        self.at(node.iter)
+        if isinstance(loop, range | RangeLoop):
+            control.range_loop(loop, self._body(node))
+        elif isinstance(loop, SpanLoop):
+            trace = control.serial_loop if loop.construct == "serial" else control.parallel_loop
+            trace(loop, self._body(node))
+        else:
+            for item in unrolled(loop):
+                self.assign(node.target, item)
+                if returned := self.execute(node.body):
+                    return returned
+        return None
+
+    def _while(self, node: ast.While) -> None:
+        def test() -> object:
+            before = self.snapshot()
+            condition = self.evaluate(node.test)
+            self.at(node.test)
+            if before.changes():
+                refuse("the condition of a while loop cannot assign", "assign in its body")
+            return condition
+
+        with self.tracer.discarded():
+            first = test()
+        if isinstance(first, Tile) or is_true(first):
+            control.while_loop(test, self._body(node))
+
+    def _body(self, node: ast.For | ast.While) -> control.Body:
+        def run(item: object) -> None:
+            if isinstance(node, ast.For):
+                takes_one = isinstance(node.target, ast.Tuple) and isinstance(item, Tile)
+                self.assign(node.target, (item,) if takes_one else item)
+            self.execute(node.body)
+
+        assigned = [Slot(self.scope.variables, name) for name in sorted(assigned_names(node))]
+        return control.Body(run, self.snapshot(), assigned)
+
+    def _return(self, value: object) -> Returned:
+        if len(self.tracer.regions) > self.calls[-1]:
+            refuse(
+                "return cannot stand in a run-time loop or branch",
+                "assign the result to a variable, and return it at the end",
+            )
+        if len(self.calls) == 1 and value is not None:
+            refuse("a kernel returns nothing", "store the result to a tensor parameter")
+        return Returned(value)
+
+    def _assert(self, test: ast.expr, message: ast.expr | None) -> None:
+        holds = self.evaluate(test)
+        if isinstance(holds, Tile):
+            refuse(
+                "assert needs a compile-time condition, and this one is known only at run time",
+                "check it in Python before the call; sizes that share an axis are checked for you",
+            )
+        if not is_true(holds):
+            refuse(f"assertion failed: {self.evaluate(message) if message else ast.unparse(test)}")
+
+    def _raise(self, exception: ast.expr | None) -> NoReturn:
+        if any(region.construct == "if" for region in self.tracer.regions) or not exception:
+            refuse("raise needs a compile-time condition", "check in Python before the call")
+        error = self.evaluate(exception)
+        refuse(f"the kernel raised {getattr(error, '__name__', repr(error))}")
+
+    def define(self, node: Definition) -> Any:
+        if getattr(node, "decorator_list", None):
+            refuse("a helper inside a kernel cannot have decorators", "define it outside")
+        arguments, parameter = node.args, inspect.Parameter
+        positional = [(a.arg, parameter.POSITIONAL_ONLY) for a in arguments.posonlyargs]
+        positional += [(a.arg, parameter.POSITIONAL_OR_KEYWORD) for a in arguments.args]
+        defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
+        rows: list[tuple[str, Any, ast.expr | None]]
+        rows = [(*pair, default) for pair, default in zip(positional, defaults, strict=True)]
+        if arguments.vararg:
+            rows.append((arguments.vararg.arg, parameter.VAR_POSITIONAL, None))
+        for argument, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True):
+            rows.append((argument.arg, parameter.KEYWORD_ONLY, default))
+        if arguments.kwarg:
+            rows.append((arguments.kwarg.arg, parameter.VAR_KEYWORD, None))
+        parameters = [
+            parameter(name, kind, default=self.evaluate(default) if default else parameter.empty)
+            for name, kind, default in rows
+        ]
+        name = getattr(node, "name", "lambda")
+        return Helper(name, node, inspect.Signature(parameters), self.scope, self._inline)
+
+    def call(self, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if isinstance(function, Helper):
+            return self._inline(function, arguments, keywords)
+        if isinstance(function, FunctionType) and _is_helper(function):
+            return self._inline(self._helper(function), arguments, keywords)
+        if isinstance(function, MethodType) and _is_helper(function.__func__):
+            return self.call(function.__func__, (function.__self__, *arguments), keywords)
+        if isinstance(function, partial):
+            inner, given, named = (
+                self.attribute(function, x) for x in ("func", "args", "keywords")
+            )
+            for part in given, named:
+                self.reads.whole(part)
+            return self.call(inner, (*given, *arguments), named | keywords)
+        if type(function).__module__.startswith("warploom.jit") and hasattr(function, "function"):
+            return self.call(function.function, arguments, keywords)
+        if not callable(function):
+            refuse(f"cannot call {describe(function)}")
+        if _is_helper(method := type(function).__call__):
+            return self.call(method, (function, *arguments), keywords)
+        if function is getattr and len(arguments) in (2, 3):
+            value = self.reads.attribute(*arguments[:2])
+            if value is not MISSING:
+                return value
+        if getattr(function, "__name__", None) in _MUTATORS:
+            if isinstance(owner := getattr(function, "__self__", None), list | dict | set):
+                self._require_own(owner)
+        return natives.call(function, arguments, keywords)
+
+    def _helper(self, function: FunctionType) -> Helper:
+        try:
+            source, definition = definition_of(function)
+        except KernelError as error:
+            refuse(error.message, error.hint)
+        self.reads.attribute(self.reads.adopt(function), "__code__")
+        for name in "__defaults__", "__kwdefaults__":
+            if getattr(function, name):
+                self.reads.whole(self.reads.attribute(function, name))
+        signature = inspect.signature(function, follow_wrapped=False)
+        return Helper(
+            function.__name__, definition, signature, Scope(function, source), self._inline
+        )
+
+    def _inline(self, helper: Helper, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if len(self.calls) > MAX_CALL_DEPTH:
+            refuse(
+                f"helpers call each other more than {MAX_CALL_DEPTH} deep",
+                "helpers are inlined, so recursion must end on a compile-time condition",
+            )
+        try:
+            bound = helper.signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            refuse(f"{helper.name}: {error}")
+        bound.apply_defaults()
+        for name, value in bound.arguments.items():
+            _label(value, name)
+        scope = replace(
+            helper.scope,
+            parent=helper.scope,
+            caller=self.tracer.builder.location,
+            own_names=assigned_names(helper.definition),
+            variables=dict(bound.arguments),
+        )
+        return self.run(helper.definition, scope)
+
+
+def _is_helper(function: object) -> bool:
+    if not isinstance(function, FunctionType):
+        return False
+    module = str(function.__globals__.get("__name__"))
+    return not (module.split(".")[0] in _LIBRARIES or module.startswith("warploom.language"))
+
+
+def _label(value: object, name: str) -> None:
+    """Name what is still nameless after the variable that gets it."""
+    for part in value if isinstance(value, tuple | list) else [value]:
+        if isinstance(part, Axis):
+            part._label(name)
+        elif isinstance(part, Tile | Tensor):
+            part._value.hint = part._value.hint or name

@@ -1,0 +1,144 @@
+"""Python's own functions inside a kernel.
+
+They run as the kernel is traced. Those that make sense of run-time values have stand-ins here.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial, reduce
+from itertools import islice
+from typing import Any
+
+from warploom.language import operations
+from warploom.language.axes import RangeLoop
+from warploom.language.extents import as_integer
+from warploom.language.promotion import WEAK_BOOL, WEAK_FLOAT, WEAK_INT, Element
+from warploom.language.tensors import Tensor
+from warploom.language.tiles import Axis, Tile, axes_of, compute, convert, describe
+from warploom.language.tracer import refuse
+
+MAX_UNROLLED = 4096
+
+
+def unrolled(sequence: object) -> tuple[Any, ...]:
+    """The items of a compile-time sequence."""
+    if not isinstance(sequence, Iterable):
+        hint = ""
+        if isinstance(sequence, Tile | Tensor):
+            hint = "loop over an axis with wl.serial, or reduce over one with wl.sum(tile, axis)"
+        refuse(f"cannot unpack or loop over {describe(sequence)}", hint)
+    items = tuple(islice(sequence, MAX_UNROLLED + 1))
+    if len(items) > MAX_UNROLLED:
+        refuse(
+            f"a compile-time sequence can have at most {MAX_UNROLLED} items",
+            "a for statement over range or wl.serial is not unrolled",
+        )
+    return items
+
+
+def call(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Call a function that is not inlined: one of the language's, Python's or a library's."""
+    if any(function is refused for refused in (print, input, breakpoint, eval, exec, next)):
+        refuse(f"a kernel cannot call {function.__name__}", "store what you need to a tensor")
+    stand_in = _STAND_INS.get(id(function))
+    if stand_in and not keywords and (result := stand_in(*arguments)) is not NotImplemented:
+        return result
+    for argument in arguments:
+        if isinstance(argument, range) and function is not len:
+            unrolled(argument)
+    if str(getattr(function, "__module__", "")).startswith("warploom.language"):
+        _check_call(function, arguments, keywords)
+    result = function(*arguments, **keywords)
+    # A loop's body may be traced several times, and must find the same items each time.
+    return unrolled(result) if isinstance(result, Iterator) else result
+
+
+def _check_call(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    if isinstance(function, type):
+        refuse(f"a kernel cannot make a {function.__name__}", "use wl.zeros or wl.temporary")
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*arguments, **keywords)
+    except TypeError as error:
+        parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        name = function.__name__
+        refuse(f"{name}: {error}", f"call it as {name}{inspect.Signature(parameters)}")
+
+
+def _range(*bounds: Any) -> object:
+    if not 1 <= len(bounds) <= 3 or not any(isinstance(bound, Tile) for bound in bounds):
+        return NotImplemented
+    complete = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    return RangeLoop(*(Tile(as_integer(x, "a bound of range"), weak=True) for x in complete))
+
+
+def _reversed(*arguments: Any) -> object:
+    match arguments:
+        case [range() as constant]:
+            return constant[::-1]
+        case [RangeLoop(start, stop, step)]:
+            last = start - ((start - stop) // step + 1) * step
+            return RangeLoop(last, start - step, -step)
+    return NotImplemented
+
+
+def _len(*arguments: Any) -> object:
+    match arguments:
+        case [Tensor() as tensor] if tensor.ndim:
+            return tensor.shape[0]
+    return NotImplemented
+
+
+def _extreme(name: str, combine: Callable[[Any, Any], Tile], *arguments: Any) -> object:
+    match arguments:
+        case [Tile() as tile] | [Tile() as tile, Axis()] if axes_of(tile) and type(tile) is Tile:
+            refuse(
+                f"Python's {name} does not reduce a tile",
+                f"use wl.{name}(tile, axis), or wl.{name}imum(a, b) for each pair of elements",
+            )
+    items = unrolled(arguments[0]) if len(arguments) == 1 else arguments
+    return reduce(combine, items) if any(isinstance(x, Tile) for x in items) else NotImplemented
+
+
+def _on_a_tile(function: Callable[[Tile], Tile], *arguments: Any) -> object:
+    match arguments:
+        case [Tile() as tile]:
+            return function(tile)
+    return NotImplemented
+
+
+def _number(element: Element, scalar: Tile) -> Tile:
+    if axes_of(scalar):
+        refuse(f"{scalar} is not one number", "convert a tile with .astype()")
+    if scalar._element == element:
+        return scalar
+    return Tile(convert(scalar, element.dtype), weak=True)
+
+
+def _floor(scalar: Tile) -> Tile:
+    whole = compute("floor", scalar._element, scalar) if scalar.dtype.is_float else scalar
+    return _number(WEAK_INT, whole)
+
+
+_ON_A_TILE: dict[object, Callable[[Tile], Tile]] = {
+    bool: partial(_number, WEAK_BOOL),
+    int: partial(_number, WEAK_INT),
+    float: partial(_number, WEAK_FLOAT),
+    math.floor: _floor,
+    math.ceil: lambda scalar: -_floor(-scalar) if scalar.dtype.is_float else _floor(scalar),
+    **{
+        getattr(math, name): getattr(operations, name)
+        for name in ("sqrt", "exp", "exp2", "log", "tanh", "erf", "sin", "cos")
+    },
+}
+_STAND_INS: dict[int, Callable[..., object]] = {
+    id(range): _range,
+    id(reversed): _reversed,
+    id(len): _len,
+    id(min): partial(_extreme, "min", operations.minimum),
+    id(max): partial(_extreme, "max", operations.maximum),
+    **{id(function): partial(_on_a_tile, stand_in) for function, stand_in in _ON_A_TILE.items()},
+}

@@ -1,0 +1,226 @@
+"""The functions on tiles: making them, element-wise maths, reductions and `dot`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from warploom import ir
+from warploom.ir import DType, Value, ops
+from warploom.ir.dtypes import bool_, float32, float64, int32, int64
+from warploom.language.promotion import is_half, promote
+from warploom.language.tiles import (
+    Axis,
+    Operand,
+    Tile,
+    arithmetic,
+    as_axis,
+    as_dtype,
+    axes_of,
+    compute,
+    convert,
+    describe,
+    element_of,
+)
+from warploom.language.tracer import active, refuse
+
+Axes = Axis | Sequence[Axis]
+
+
+def full(axes: Axes, value: Operand, dtype: DType | None = None) -> Tile:
+    """A tile over `axes` that repeats `value`. A Python float gives float32 by default."""
+    dtype = element_of(value).strong.dtype if dtype is None else as_dtype(dtype)
+    like = ir.Tile.of(dtype, _as_axes(axes))
+    if not set(axes_of(value)) <= set(like.axes):
+        refuse(f"the value is {value}, which has an axis that wl.full is not given", "add it")
+    return Tile(active().builder.broadcast(convert(value, dtype), like))
+
+
+def zeros(axes: Axes, dtype: DType = float32) -> Tile:
+    """A tile of zeros over `axes`."""
+    return full(axes, 0, dtype)
+
+
+def index(axis: Axis) -> Tile:
+    """The int64 positions of an axis's current tile, counted from the start of the tensor."""
+    as_axis(axis)
+    return Tile(convert(axis, int64))
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> Tile:
+    """`a` where the condition holds, and `b` elsewhere. Both are computed."""
+    mask, element = as_mask(condition), promote(element_of(a), element_of(b))
+    if not element_of(condition).weak:
+        element = element.strong
+    chosen = active().builder.select(mask, convert(a, element.dtype), convert(b, element.dtype))
+    return Tile(chosen, element.weak)
+
+
+def maximum(a: Operand, b: Operand) -> Tile:
+    """The greater of each pair of elements, or NaN if either is."""
+    return arithmetic("max", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Tile:
+    """The lesser of each pair of elements, or NaN if either is."""
+    return arithmetic("min", a, b)
+
+
+def abs(tile: Operand) -> Tile:
+    """The magnitude of each element."""
+    return tile.__abs__() if isinstance(tile, Tile) else arithmetic("abs", tile)
+
+
+def exp(tile: Operand) -> Tile:
+    """e to the power of each element."""
+    return _floating("exp", tile)
+
+
+def exp2(tile: Operand) -> Tile:
+    """2 to the power of each element."""
+    return _floating("exp2", tile)
+
+
+def log(tile: Operand) -> Tile:
+    """The natural logarithm of each element."""
+    return _floating("log", tile)
+
+
+def sqrt(tile: Operand) -> Tile:
+    """The square root of each element."""
+    return _floating("sqrt", tile)
+
+
+def rsqrt(tile: Operand) -> Tile:
+    """One over the square root of each element."""
+    return _floating("rsqrt", tile)
+
+
+def tanh(tile: Operand) -> Tile:
+    """The hyperbolic tangent of each element."""
+    return _floating("tanh", tile)
+
+
+def erf(tile: Operand) -> Tile:
+    """The error function of each element."""
+    return _floating("erf", tile)
+
+
+def sin(tile: Operand) -> Tile:
+    """The sine of each element, in radians."""
+    return _floating("sin", tile)
+
+
+def cos(tile: Operand) -> Tile:
+    """The cosine of each element, in radians."""
+    return _floating("cos", tile)
+
+
+def sum(tile: Tile, axis: Axes) -> Tile:
+    """The sum along the current tile of one or more axes.
+
+    16-bit floats give float32, and integers and bools give int64.
+    """
+    return Tile(_reduce("add", convert(tile, _sum_dtype(tile)), _present(tile, axis)))
+
+
+def max(tile: Tile, axis: Axes) -> Tile:
+    """The greatest element along the current tile of one or more axes, or NaN if any is."""
+    return _extreme("max", tile, axis)
+
+
+def min(tile: Tile, axis: Axes) -> Tile:
+    """The least element along the current tile of one or more axes, or NaN if any is."""
+    return _extreme("min", tile, axis)
+
+
+def argmax(tile: Tile, axis: Axis) -> Tile:
+    """The first position of the greatest element, as `wl.index` counts. NaN is the greatest."""
+    positions, axes = index(axis), _present(tile, axis)
+    elements = Tile(convert(tile, _comparison_dtype(tile)))
+    wins = elements == Tile(_reduce("max", elements._read(), axes))
+    if elements.dtype.is_float:
+        wins |= elements != elements
+    return min(where(wins, positions, int64.bounds[1]), axis)
+
+
+def cumsum(tile: Tile, axis: Axis) -> Tile:
+    """The inclusive running sum along the current tile of an axis, in the dtype of `wl.sum`."""
+    name, value = as_axis(axis).name, convert(tile, _sum_dtype(tile))
+    _present(tile, axis)
+    return Tile(active().builder.value(ops.Scan(value, name), value.type))
+
+
+def dot(a: Tile, b: Tile, axis: Axis, precision: Literal["full", "tf32"] = "full") -> Tile:
+    """The sum of `a * b` along `axis`. Other axes that both have are batch axes.
+
+    It gives float32, but int32 for 8-bit integers and float64 for float64. With `"tf32"`,
+    float32 operands may be rounded to 10 bits of mantissa, for the sake of tensor cores.
+    """
+    contracted, dtype = as_axis(axis), promote(element_of(a), element_of(b)).dtype
+    if not isinstance(precision, str) or precision not in ("full", "tf32"):
+        refuse(f"there is no precision {describe(precision)}", 'use "full" or "tf32"')
+    for side, operand in ("first", a), ("second", b):
+        if contracted not in axes_of(operand):
+            refuse(
+                f"dot contracts {contracted.name}, but its {side} operand is {describe(operand)}",
+                f"index both operands with {contracted.name}",
+            )
+    if dtype == bool_:
+        refuse("dot does not take bool", "convert the operands with .astype(wl.int8)")
+    op = ops.Dot(convert(a, dtype), convert(b, dtype), contracted.name)
+    if dtype == float32:
+        op.precision = precision
+    narrow = float32 if dtype.is_float else int32
+    result = ir.Tile.of(narrow if dtype.bits < 32 else dtype, axes_of(a) + axes_of(b))
+    return Tile(active().builder.value(op, result.without(contracted.name)))
+
+
+def as_mask(condition: object) -> Value:
+    if element_of(condition).dtype != bool_:
+        refuse(f"a condition must be bool, not {describe(condition)}", "compare it, as in x != 0")
+    return convert(condition, bool_)
+
+
+def _floating(function: str, tile: Operand) -> Tile:
+    return compute(function, element_of(tile).floating, tile)
+
+
+def _as_axes(axes: object) -> list[ir.Axis]:
+    found = [as_axis(axis) for axis in (axes if isinstance(axes, tuple | list) else [axes])]
+    if len(set(found)) < len(found):
+        refuse("an axis is given twice", "make a second axis of that extent with wl.whole")
+    return found
+
+
+def _present(tile: Tile, axes: object) -> list[ir.Axis]:
+    found = _as_axes(axes)
+    for axis in found:
+        if axis not in axes_of(tile):
+            refuse(
+                f"{describe(tile)} has no axis {axis.name}",
+                "name one of its own axes, or repeat it along this one with wl.full",
+            )
+    return found
+
+
+def _sum_dtype(tile: Tile) -> DType:
+    dtype = element_of(tile).dtype
+    return int64 if not dtype.is_float else float64 if dtype == float64 else float32
+
+
+def _comparison_dtype(tile: Tile) -> DType:
+    dtype = element_of(tile).dtype
+    return int32 if dtype == bool_ else float32 if is_half(dtype) else dtype
+
+
+def _extreme(combiner: ops.Combiner, tile: Tile, axes: Axes) -> Tile:
+    value = _reduce(combiner, convert(tile, _comparison_dtype(tile)), _present(tile, axes))
+    return Tile(active().builder.cast(value, element_of(tile).dtype))
+
+
+def _reduce(combiner: ops.Combiner, value: Value, axes: list[ir.Axis]) -> Value:
+    for axis in axes:
+        op = ops.Reduce(combiner, value, axis.name)
+        value = active().builder.value(op, value.tile.without(axis.name))
+    return value

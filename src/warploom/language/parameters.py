@@ -1,0 +1,77 @@
+"""A kernel's parameters, as its annotations declare them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+from warploom.errors import KernelError, Location
+from warploom.language.source import remember
+from warploom.language.tensors import Tensor
+from warploom.language.tiles import describe
+
+if TYPE_CHECKING:
+    Const: TypeAlias = Any
+else:
+
+    class Const:
+        """Marks a parameter that is known at compile time. Each value gets code of its own."""
+
+
+Kind = Literal["tensor", "int", "float", "const"]
+
+_KINDS: list[tuple[Any, Kind]] = [
+    (Tensor, "tensor"),
+    (int, "int"),
+    (float, "float"),
+    (Const, "const"),
+    (bool, "const"),
+]
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: Kind
+    default: Any = inspect.Parameter.empty
+
+
+def signature(function: Callable[..., object]) -> tuple[Parameter, ...]:
+    """The parameters of a function that is meant to be a kernel."""
+    function = as_function(function)
+    remember(function)
+    place = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
+    parameters = []
+    for name, declared in inspect.signature(function, follow_wrapped=False).parameters.items():
+        subject = f"the parameter {name} of {function.__name__}"
+        if declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
+            raise KernelError(f"{subject} cannot be starred", place, "name each parameter")
+        kind = _kind(declared.annotation, function.__globals__)
+        if kind is None:
+            is_missing = declared.annotation is declared.empty
+            problem = "no annotation" if is_missing else f"the annotation {declared.annotation}"
+            hint = "annotate it as wl.Tensor, int, float or wl.Const"
+            raise KernelError(f"{subject} has {problem}", place, hint)
+        parameters.append(Parameter(name, kind, declared.default))
+    return tuple(parameters)
+
+
+def as_function(function: object) -> FunctionType:
+    if not isinstance(function, FunctionType):
+        raise KernelError(
+            f"a kernel must be a Python function, not {describe(function)}",
+            hint="put @wl.kernel directly above a def",
+        )
+    return function
+
+
+def _kind(annotation: object, namespace: dict[str, Any]) -> Kind | None:
+    if isinstance(annotation, str):
+        first, *rest = path = annotation.strip("'\"").split(".")
+        if first not in namespace:  # A builtin, or an import inside an enclosing function.
+            return next((kind for known, kind in _KINDS if known.__name__ == path[-1]), None)
+        annotation = namespace[first]
+        for name in rest:
+            annotation = getattr(annotation, name, None)
+    return next((kind for known, kind in _KINDS if annotation is known), None)

@@ -1,0 +1,113 @@
+"""The program that is being written, which the `wl.*` functions find through `active()`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, NoReturn
+
+from warploom.errors import UNKNOWN, KernelError
+from warploom.ir import Block, Builder, Program, Value, ops
+
+Construct = Literal["kernel", "parallel", "grid", "serial", "range", "while", "if"]
+
+
+class Region(NamedTuple):
+    construct: Construct
+    block: Block
+
+
+class Dimension(NamedTuple):
+    """One dimension of a tensor or, with None for a number, an `int` parameter."""
+
+    value: Value
+    number: int | None
+
+
+@dataclass
+class Declarations:
+    """What holds for the whole program, wherever in the source it arose."""
+
+    axes: dict[str, Block] = field(default_factory=dict)
+    """Each axis's name, and the block in which it exists."""
+    wholes: list[ops.Whole] = field(default_factory=list)
+    size_checks: dict[object, ops.SameSize] = field(default_factory=dict)
+    pins: dict[Dimension, int] = field(default_factory=dict)
+
+    def copy(self) -> Declarations:
+        return Declarations(
+            dict(self.axes), list(self.wholes), dict(self.size_checks), dict(self.pins)
+        )
+
+
+class Tracer:
+    """Appends to a program, and knows which loops and branches are open."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.sizes: dict[Dimension, int] = {}
+        """This call's tensor sizes and `int` arguments."""
+        self.builder = Builder(program.body, program.location)
+        self.regions = [Region("kernel", program.body)]
+        self.declarations = Declarations()
+
+    @contextmanager
+    def activated(self) -> Iterator[None]:
+        token = _ACTIVE.set(self)
+        try:
+            yield
+        finally:
+            _ACTIVE.reset(token)
+
+    @contextmanager
+    def region(self, construct: Construct, block: Block) -> Iterator[None]:
+        """Write into the body of a loop or branch, then return to the construct's location."""
+        location = self.builder.location
+        self.regions.append(Region(construct, block))
+        try:
+            with self.builder.inside(block):
+                yield
+        finally:
+            self.regions.pop()
+        self.builder.location = location
+
+    @contextmanager
+    def discarded(self) -> Iterator[None]:
+        """Trace code only to see what it gives."""
+        declarations = self.declarations.copy()
+        with self.region("while", Block()):
+            yield
+        self.declarations = declarations
+
+    def is_open(self, block: Block) -> bool:
+        """Whether what was defined in a block can be used here."""
+        return any(region.block is block for region in self.regions)
+
+    def declare_axis(self, label: str) -> str:
+        """A name that no other axis has, for one that exists in the current block."""
+        name = label
+        while name in self.declarations.axes:
+            name += "'"
+        self.declarations.axes[name] = self.builder.block
+        return name
+
+
+_ACTIVE: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+
+
+def active() -> Tracer:
+    tracer = _ACTIVE.get()
+    if tracer is None:
+        raise KernelError(
+            "tiles, axes and the functions on them exist only inside a kernel",
+            hint="use them in a function marked @wl.kernel, or in a helper that it calls",
+        )
+    return tracer
+
+
+def refuse(message: str, hint: str = "") -> NoReturn:
+    """Raise an error at the expression that is being traced."""
+    tracer = _ACTIVE.get()
+    raise KernelError(message, tracer.builder.location if tracer else UNKNOWN, hint)

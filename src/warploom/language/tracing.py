@@ -1,0 +1,119 @@
+"""`trace`: from a Python function and its arguments to a tile-level program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from warploom import ir
+from warploom.errors import ArgumentError, KernelError, WarploomError
+from warploom.ir import Block, Fact, Program, Value, ops, rewrite
+from warploom.ir.dtypes import float64, int64
+from warploom.language.extents import fact_of, product
+from warploom.language.interpreter import Interpreter
+from warploom.language.parameters import Parameter, as_function, signature
+from warploom.language.reads import Reads
+from warploom.language.scopes import Scope
+from warploom.language.source import assigned_names, definition_of
+from warploom.language.tensors import Tensor
+from warploom.language.tiles import Tile, describe
+from warploom.language.tracer import Declarations, Dimension, Tracer
+
+
+class TensorArgument(NamedTuple):
+    """A tensor as `trace` needs it. Only `wl.whole` looks at `shape`."""
+
+    type: ir.Tensor
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Traced:
+    program: Program
+    pins: dict[tuple[str, int | None], int]
+    """The sizes, by (parameter, dimension), and the `int` arguments, by (parameter, None), that
+    `wl.whole` built into the program."""
+    is_current: Callable[[], bool]
+    """Whether the globals, cells, attributes and items that the kernel read are unchanged."""
+
+
+def trace(function: Callable[..., object], arguments: Sequence[object]) -> Traced:
+    """The IR of a kernel, given one argument for each parameter."""
+    function, parameters = as_function(function), signature(function)
+    if len(arguments) != len(parameters):
+        raise ArgumentError(
+            f"{function.__name__} takes {len(parameters)} arguments, not {len(arguments)}"
+        )
+    source, definition = definition_of(function)
+    program = Program(function.__name__, Block(), source.locate(definition))
+    tracer, reads = Tracer(program), Reads()
+    scope = Scope(function, source, own_names=assigned_names(definition))
+    with tracer.activated():
+        for parameter, argument in zip(parameters, arguments, strict=True):
+            scope.variables[parameter.name] = _receive(parameter, argument, tracer, reads)
+        try:
+            Interpreter(tracer, reads, scope).run(definition, scope)
+        except WarploomError:
+            raise
+        except Exception as error:
+            # Compile-time code is plain Python, and can fail in any of Python's ways.
+            message = f"{type(error).__name__}: {error}"
+            raise KernelError(message, tracer.builder.location) from error
+    _declare(program.body, tracer.declarations)
+    _drop_unused_numbers(program.body)
+    pins = {(pin.value.hint, pin.number): size for pin, size in tracer.declarations.pins.items()}
+    return Traced(program, pins, reads.is_current)
+
+
+def _receive(parameter: Parameter, argument: Any, tracer: Tracer, reads: Reads) -> object:
+    """What the kernel sees of an argument."""
+    name, kind, body = parameter.name, parameter.kind, tracer.program.body
+    if kind == "const":
+        return reads.adopt(argument)
+    if not isinstance(argument, {"tensor": TensorArgument, "int": Integral, "float": Real}[kind]):
+        article = "an" if kind == "int" else "a"
+        raise ArgumentError(f"{name} must be {article} {kind}, not {describe(argument)}")
+    if isinstance(argument, TensorArgument):
+        value = Value(argument.type, name)
+        tracer.sizes |= {Dimension(value, i): size for i, size in enumerate(argument.shape)}
+    else:
+        value = Value(ir.Tile(int64 if kind == "int" else float64), name)
+    if kind == "int":
+        tracer.sizes[Dimension(value, None)] = int(argument)
+    body.arguments += (value,)
+    return Tensor(value) if kind == "tensor" else Tile(value, weak=True)
+
+
+def _declare(body: Block, declarations: Declarations) -> None:
+    """Put whole axes first, and each size check as early as its tensors allow."""
+    for (value, dimension), size in declarations.pins.items():
+        if dimension is not None:
+            shape = list(value.tensor.shape)
+            shape[dimension] = Fact(size)
+            value.type = replace(value.tensor, shape=tuple(shape))
+    for temporary in body.find(ops.Temporary):
+        temporary.result.type = _temporary_type(temporary)
+    for check in reversed(declarations.size_checks.values()):
+        makers = [tensor.op for tensor in check.operands if tensor.op]
+        body.ops.insert(max((body.ops.index(op) + 1 for op in makers), default=0), check)
+    body.ops[:0] = declarations.wholes
+
+
+def _temporary_type(op: ops.Temporary) -> ir.Tensor:
+    shape = tuple(map(fact_of, op.shape))
+    strides = list(accumulate(reversed(shape), product, initial=Fact(1)))[:-1]
+    return ir.Tensor(op.result.dtype, shape, tuple(reversed(strides)), align=16)
+
+
+def _drop_unused_numbers(body: Block) -> None:
+    """`t.shape` gives every size and folding leaves constants behind, but nobody asked for them."""
+    users = rewrite.users(body)
+    for block in rewrite.blocks_in(body):
+        block.ops = [
+            op
+            for op in block.ops
+            if not isinstance(op, ops.Constant | ops.Size) or op.result in users
+        ]
