@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from warploom.errors import ArgumentError
@@ -53,7 +52,8 @@ def _float_error(result: Host, reference: Host) -> float:
     squares = np.where(np.isfinite(wanted), wanted, 0) ** 2
     typical = np.sqrt(np.maximum(squares.mean(axis=-1, keepdims=True), squares.mean()))
     # Below the least normal number, a dtype's spacing stops shrinking.
-    typical = np.maximum(typical, float(ml_dtypes.finfo(result.dtype).smallest_normal))
+    limits = np.finfo(np.float32 if result.dtype.name == "bfloat16" else result.dtype)
+    typical = np.maximum(typical, float(limits.smallest_normal))
     errors = np.abs(got - wanted) / (np.abs(wanted) + typical)
     same_infinity = np.isinf(got) & (got == wanted.astype(result.dtype).astype(np.float64))
     errors[same_infinity | (np.isnan(got) & np.isnan(wanted))] = 0

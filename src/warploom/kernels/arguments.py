@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 from math import prod
+from types import SimpleNamespace
 from typing import Any
 
 from warploom import runtime
@@ -25,9 +26,10 @@ def _translated(dtype: object) -> DType | None:
 def describe(function: str, name: str, array: Array) -> tuple[Shape, DType]:
     """An argument's shape and dtype."""
     dtype = _translated(getattr(array, "dtype", None))
-    if dtype is None:
-        raise ArgumentError(f"{function}: {name} is no array of a supported dtype")
-    return array.shape, dtype
+    if dtype and hasattr(array, "shape"):
+        return array.shape, dtype
+    view = runtime.view(array, f"{function}: {name}")
+    return view.shape, view.dtype
 
 
 def floats(function: str, name: str, array: Array) -> tuple[Shape, DType]:
@@ -73,19 +75,39 @@ def output(function: str, out: Array | None, like: Array, shape: Shape, dtype: D
     return out
 
 
-def _reshapes_freely(array: Array) -> bool:
+def _is_contiguous(array: Array) -> bool | None:
+    """None for an array that is not NumPy's, PyTorch's or CuPy's, whose `reshape` might copy."""
     if hasattr(array, "is_contiguous"):
         return bool(array.is_contiguous())
-    return hasattr(array, "flags") and bool(array.flags.c_contiguous)
+    return getattr(getattr(array, "flags", None), "c_contiguous", None)
+
+
+def _with_leading_axis(array: Array) -> Array:
+    if _is_contiguous(array) is not None:
+        return array[None]
+    view = runtime.view(array)
+    if view.device is None:
+        return view.numpy()[None]
+    interface = {
+        "version": 3,
+        "data": (view.address, view.read_only),
+        "shape": (1, *view.shape),
+        "strides": (0, *(stride * view.dtype.bytes for stride in view.strides)),
+        "typestr": view.dtype.numpy.str,
+        "stream": view.stream,
+    }
+    return SimpleNamespace(__cuda_array_interface__=interface, owner=view)
 
 
 def merged(arrays: tuple[Array, ...], shape: Shape, kept: int) -> tuple[Array, ...]:
-    """Views in which all axes before the last `kept` are one, if no array needs a copy for that.
+    """Views with one axis before the last `kept`, or with several if one would take a copy.
 
     Fewer axes make fuller tiles, and let arrays of every rank share one compiled kernel.
     """
     leading = len(shape) - kept
-    if leading == 1 or not all(map(_reshapes_freely, arrays)):
+    if leading == 0:
+        return tuple(map(_with_leading_axis, arrays))
+    if leading == 1 or not all(map(_is_contiguous, arrays)):
         return arrays
     new_shape = (prod(shape[:leading]), *shape[leading:])
     return tuple(array.reshape(new_shape) for array in arrays)

@@ -37,7 +37,8 @@ def attention_kernel(
         out[b, h, m, e] = acc / wl.where(total == 0, 1.0, total)
 
 
-def _scale(size: int) -> float:
+def base2_scale(size: int) -> float:
+    """The kernel's `scale` for heads of this size."""
     return math.log2(math.e) / math.sqrt(size or 1)
 
 
@@ -58,7 +59,7 @@ def attention(
     arguments.expect("attention", "v", v, (batch, heads, keys, value_size), dtype)
     arguments.expect("attention", "k", k, (batch, heads, keys, size), dtype)
     out = arguments.output("attention", out, q, (batch, heads, queries, value_size), dtype)
-    attention_kernel(q, k, v, out, _scale(size), bool(causal))
+    attention_kernel(q, k, v, out, base2_scale(size), bool(causal))
     return out
 
 
@@ -72,7 +73,8 @@ def inputs(
     causal: int = 0,
 ) -> tuple[Host | float | bool, ...]:
     shape = (batch, heads, length, size)
-    return *normal(dtype, shape, shape, shape), np.zeros(shape, dtype), _scale(size), bool(causal)
+    q, k, v = normal(dtype, shape, shape, shape)
+    return q, k, v, np.zeros(shape, dtype), base2_scale(size), bool(causal)
 
 
 @attention_kernel.reference

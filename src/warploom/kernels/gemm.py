@@ -33,8 +33,11 @@ def gemm(a: Array, b: Array, *, out: Array | None = None) -> Array:
 
 
 @gemm_kernel.inputs
-def inputs(dtype: DTypeLike, m: int = 256, n: int = 256, k: int = 256) -> tuple[Host, ...]:
-    return *normal(dtype, (m, k), (k, n)), np.zeros((m, n), dtype)
+def inputs(
+    dtype: DTypeLike, m: int = 256, n: int = 256, k: int = 256, transposed_b: int = 0
+) -> tuple[Host, ...]:
+    a, b = normal(dtype, (m, k), (n, k) if transposed_b else (k, n))
+    return a, b.T if transposed_b else b, np.zeros((m, n), dtype)
 
 
 @gemm_kernel.reference

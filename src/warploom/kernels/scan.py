@@ -7,7 +7,7 @@ that already knows its whole prefix, and publishes its own prefix in turn.
 
 from __future__ import annotations
 
-from typing import Any
+import math
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -24,29 +24,26 @@ EMPTY, TOTAL, PREFIX = 0, 1, 2
 """What a chunk's word holds. The flag shares the word with the value, so no fence is needed."""
 
 
-def publish(words: wl.Tensor, ticket: Any, flag: Any, value: Any) -> None:
-    word = value.bitcast(wl.uint32).astype(wl.int64) | (flag << 32)
-    wl.atomic_store(words, (ticket,), word)
+def publish(words: wl.Tensor, ticket: wl.Tile, flag: wl.Tile | int, value: wl.Tile) -> None:
+    wl.atomic_store(words, ticket, value.bitcast(wl.uint32).astype(wl.int64) | (flag << 32))
 
 
-def look_back(words: wl.Tensor, ticket: Any, chunk: Any, window: Any) -> Any:
-    """The sum of the chunks before this one in its row, whose first chunk is always a PREFIX."""
-    before = wl.zeros((), wl.float32)
-    start = ticket - WINDOW
-    searching = chunk > 0
+def look_back(words: wl.Tensor, ticket: wl.Tile, chunk: wl.Tile, window: wl.Axis) -> wl.Tile:
+    """The sum of the chunks before this one in its row, whose first chunk is never a TOTAL."""
+    before, end, searching = wl.zeros((), wl.float32), ticket, chunk > 0
+    place = wl.index(window).astype(wl.int32)
     while searching:
-        word = wl.atomic_load(words, (start + wl.index(window),))
-        flag, value = word >> 32, word.astype(wl.uint32).bitcast(wl.float32)
-        nearest = wl.max(wl.where(flag == PREFIX, wl.index(window), -1), window)
-        needed = wl.index(window) >= nearest
-        if wl.min(wl.where(needed, flag, TOTAL), window) != EMPTY:
-            before += wl.sum(wl.where(needed, value, 0.0), window)
-            start -= WINDOW
-            searching = nearest < 0
+        word = wl.atomic_load(words, end - WINDOW + window)
+        flag, value = (word >> 32).astype(wl.int32), word.astype(wl.uint32).bitcast(wl.float32)
+        # One maximum finds both the place and the flag of the last word that is no TOTAL.
+        last = wl.max(wl.where(flag != TOTAL, 4 * place + flag, -4), window)
+        before += wl.sum(wl.where(place >= last // 4, value, 0.0), window)
+        # An EMPTY word has added 0, and the next window ends with it.
+        end, searching = end - WINDOW + last // 4 + 1, last % 4 != PREFIX
     return before
 
 
-def unravel(number: Any, extents: tuple[Any, ...]) -> tuple[Any, ...]:
+def unravel(number: wl.Tile, extents: tuple[wl.Tile, ...]) -> tuple[wl.Tile, ...]:
     """The indices of the element with that number, in row-major order."""
     if len(extents) == 1:
         return (number,)
@@ -56,18 +53,16 @@ def unravel(number: Any, extents: tuple[Any, ...]) -> tuple[Any, ...]:
 @wl.kernel
 def scan_kernel(x: wl.Tensor, y: wl.Tensor, size: wl.Const) -> None:
     extents = (*x.shape[:-1], (x.shape[-1] + size - 1) // size)
-    count = 1
-    for extent in extents:
-        count = count * extent
+    count = math.prod(extents)
     words = wl.temporary((count + 1,), wl.int64, fill=EMPTY)
     i, window = wl.whole(size), wl.whole(WINDOW)
     for _ in wl.grid(count):
         # The last word hands out the chunks in order, so each predecessor has already started.
-        ticket = wl.atomic_add(words, (count,), 1)
+        ticket = wl.atomic_add(words, count, 1)
         *row, chunk = unravel(ticket, extents)
         values = x[*row, chunk * size + i].astype(wl.float32)
         total = wl.sum(values, i)
-        publish(words, ticket, wl.where(chunk == 0, PREFIX, TOTAL).astype(wl.int64), total)
+        publish(words, ticket, wl.where(chunk == 0, PREFIX, TOTAL), total)
         running = wl.cumsum(values, i)
         before = look_back(words, ticket, chunk, window)
         publish(words, ticket, PREFIX, before + total)
@@ -87,10 +82,9 @@ def scan(x: Array, *, out: Array | None = None) -> Array:
     out = arguments.output("scan", out, x, shape, dtype)
     if shape[-1] <= CHUNK:
         scan_rows_kernel(*arguments.merged((x, out), shape, kept=1))
-    elif len(shape) == 1:
-        scan_kernel(x, out, CHUNK)
     else:
-        scan_kernel(*arguments.merged((x, out), shape, kept=1), CHUNK)
+        rows = (x, out) if len(shape) == 1 else arguments.merged((x, out), shape, kept=1)
+        scan_kernel(*rows, CHUNK)
     return out
 
 
