@@ -1,0 +1,16 @@
+"""Measure the library's kernels, and variants of them, beside their peers on one GPU.
+
+    experiment = bench.Experiment(bench.Case.of("gemm", "bfloat16", m=4096, n=4096, k=4096))
+    experiment.add_library()
+    experiment.add_peers(["cublas"])
+    experiment.add("three stages", wl.Schedule().stages(3))
+    print(bench.table(experiment.measure()))
+
+PyTorch is imported when the first `Experiment` is made.
+"""
+
+from warploom.bench.cases import PEERS, SUITES, Case, select
+from warploom.bench.experiment import Experiment
+from warploom.bench.results import Row, table, write_csv
+
+__all__ = ["PEERS", "SUITES", "Case", "Experiment", "Row", "select", "table", "write_csv"]

@@ -1,0 +1,44 @@
+"""How each peer does a case's work."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from warploom.bench.cases import Case
+from warploom.bench.workloads import Call, in_pytorch
+
+Variants = dict[str, Call]
+"""The ways in which a peer can be set up, by description. The fastest one competes."""
+
+
+def variants(peer: str, case: Case) -> Variants:
+    """Raises ImportError if the peer is not installed."""
+    if peer == "triton":
+        from warploom.bench import triton_peer
+
+        return triton_peer.variants(case)
+    if peer == "cublas":
+        return {"": lambda a, b, out: torch.mm(a, b, out=out)}
+    if peer == "cudnn":
+        return {"": _attention(SDPBackend.CUDNN_ATTENTION, case.has("causal"))}
+    if peer == "flash-attention-2":
+        return {"": _attention(SDPBackend.FLASH_ATTENTION, case.has("causal"))}
+    if peer == "pytorch" and case.kernel == "vecadd":
+        return {"": lambda a, b, out: torch.add(a, b, out=out)}
+    function = in_pytorch(case)
+    if peer == "torch.compile":
+        # Without this, a function that has met too many shapes is no longer compiled.
+        torch.compiler.reset()
+        function = torch.compile(function, dynamic=False, fullgraph=True)
+    return {"": lambda *tensors: function(*tensors[:-1])}
+
+
+def _attention(backend: SDPBackend, causal: bool) -> Call:
+    def call(q: Any, k: Any, v: Any, out: Any) -> Any:
+        with sdpa_kernel(backend):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+    return call
