@@ -1,0 +1,131 @@
+"""A whole case from one seed: a kernel, its arguments and result, a target and a schedule."""
+
+from __future__ import annotations
+
+import linecache
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+import warploom as wl
+from warploom.kernels.accuracy import compare
+from warploom.targets import Target, get_target
+
+from .drawing import Drawing, InexactError, View, aligned_copy
+from .families import FAMILIES
+
+TARGETS = ["sm_90a"] * 6 + ["sm_80"] * 3 + ["sm_75", "sm_86", "sm_90", "sm_100", "sm_120"]
+TILE_SIZES = (1, 2, 3, 5, 8, 12, 16, 24, 32, 40, 48, 64, 64, 96, 100, 128, 128, 176, 256)
+MOST_TILES = 16
+"""It bounds the time that the emulator takes."""
+MOST_TILE_ELEMENTS = 2**14
+
+
+@dataclass
+class Case:
+    seed: int
+    family: str
+    drawing: Drawing
+    target: Target
+    schedule: wl.Schedule
+
+    def __str__(self) -> str:
+        arguments = [f"{name}: {value}" for name, value in self.drawing.arguments.items()]
+        heading = f"seed {self.seed} ({self.family}) on {self.target.name} with {self.schedule}"
+        return "\n".join([heading, self.drawing.source(), *arguments])
+
+    def kernel(self) -> wl.Kernel:
+        file, source = f"<drawn-{self.seed}>", self.drawing.source()
+        linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+        namespace = {"__name__": "drawn"}
+        exec(compile(source, file, "exec"), namespace)
+        return namespace["drawn"].with_schedule(self.schedule)
+
+    def arguments(self) -> list:
+        """Fresh ones. Two that share a buffer still do."""
+        given = self.drawing.arguments.values()
+        copies = {id(x.buffer): aligned_copy(x.buffer) for x in given if isinstance(x, View)}
+        return [x.over(copies[id(x.buffer)]) if isinstance(x, View) else x for x in given]
+
+    def check(self, run) -> None:
+        """Call `run` with fresh arguments. Only the outputs' own elements may change."""
+        drawing, arguments = self.drawing, self.arguments()
+        run(*arguments)
+        outputs = {id(drawing.arguments[name]): x for name, x in drawing.expected.items()}
+        for (name, view), found in zip(drawing.arguments.items(), arguments, strict=True):
+            if not isinstance(view, View):
+                continue
+            wanted = aligned_copy(view.buffer)
+            if id(view) in outputs:
+                self._check_output(name, found, outputs[id(view)])
+                view.over(wanted)[...] = found
+            assert _buffer_of(found, view).tobytes() == wanted.tobytes(), f"stray write in {name}"
+
+    def _check_output(self, name: str, found: np.ndarray, expected: np.ndarray) -> None:
+        if not self.drawing.exact:
+            comparison = compare(found, expected)
+            assert comparison.passed, f"{name} is off: {comparison}"
+            return
+        with np.errstate(over="ignore"):
+            rounded = expected.astype(found.dtype)
+        wrong = np.argwhere(found != rounded)
+        if len(wrong):
+            first = tuple(wrong[0].tolist())
+            raise AssertionError(
+                f"{len(wrong)} of {found.size} elements of {name} are wrong, "
+                f"first {name}{list(first)} = {found[first]} in place of {rounded[first]}"
+            )
+
+
+def _buffer_of(array: np.ndarray, view: View) -> np.ndarray:
+    """The whole buffer around an argument."""
+    memory = array.base
+    start = array.ctypes.data - view.offset * array.itemsize - memory.ctypes.data
+    return memory.view(np.uint8)[start : start + view.buffer.nbytes]
+
+
+def _tiles(draw: Drawing) -> dict[str, int]:
+    """Sizes for most axes: neither so small that tiles are many, nor too large for any chip."""
+    axes = [axis for axis in draw.tiled if axis != "b" or draw.chance(0.3)]
+    for _ in range(200):
+        sizes = {axis: draw.pick(*TILE_SIZES) for axis in axes if draw.chance(0.85)}
+        count = prod(-(-draw.sizes[axis] // size) for axis, size in sizes.items())
+        held = [sizes.get(axis, size) for axis, size in draw.sizes.items() if axis != "g"]
+        # No tile of a kernel with a dot has more than two of its axes.
+        elements = prod(sorted(held)[-2:] if "wl.dot" in draw.source() else held)
+        if count * draw.sizes.get("g", 1) <= MOST_TILES and elements <= MOST_TILE_ELEMENTS:
+            return sizes
+    return {}
+
+
+def _schedule(draw: Drawing, target: Target) -> wl.Schedule:
+    schedule = wl.Schedule()
+    if draw.chance(0.25):
+        return schedule
+    schedule = schedule.tile(**_tiles(draw))
+    if draw.chance(0.5):
+        schedule = schedule.warps(draw.pick(1, 2, 3, 4, 4, 4, 8, 8, 12))
+    if draw.chance(0.4):
+        schedule = schedule.stages(draw.pick(1, 2, 3, 4))
+    if draw.chance(0.3):
+        schedule = schedule.persistent(draw.chance(0.8))
+    if draw.chance(0.15):
+        schedule = schedule.band(draw.pick(2, 3))
+    if target.blocks_per_cluster > 1 and draw.chance(0.15):
+        axes = [axis for axis in "mk" if axis == "m" or f"{axis} = wl.whole" in draw.source()]
+        schedule = schedule.cluster(**{draw.pick(*axes): 2})
+    return schedule
+
+
+def draw_case(seed: int) -> Case:
+    family = FAMILIES[seed % len(FAMILIES)]
+    for attempt in range(100):
+        draw = Drawing(f"{seed}/{attempt}")
+        try:
+            family(draw)
+        except InexactError:
+            continue
+        target = get_target(draw.pick(*TARGETS))
+        return Case(seed, family.__name__, draw, target, _schedule(draw, target))
+    raise AssertionError(f"{family.__name__} draws no exact kernel")
