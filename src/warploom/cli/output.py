@@ -25,18 +25,12 @@ def note(text: str) -> None:
     print(f"note: {text}", file=sys.stderr)
 
 
-def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
-    """Aligned columns, never wrapped or cut. Columns of numbers align to the right."""
-    body = [list(row) for row in rows]
-    numeric = [all(isinstance(x, int | float) for x in col) for col in zip(*body, strict=True)]
-    lines = [[str(cell) for cell in row] for row in ([header, *body] if header and body else body)]
+def table(rows: Iterable[Sequence[str]]) -> None:
+    """Aligned columns, never wrapped or cut."""
+    lines = list(rows)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        columns = zip(line, widths, numeric, strict=True)
-        cells = [
-            cell.rjust(width) if right else cell.ljust(width) for cell, width, right in columns
-        ]
-        say("  ".join(cells).rstrip())
+        say("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def print_json(document: object) -> None:

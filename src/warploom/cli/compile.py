@@ -1,0 +1,114 @@
+"""`warploom compile`: write a kernel's binary, assembly and LLVM IR for each target."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warploom.cli import output
+from warploom.cli.options import (
+    DEFAULT_DTYPE,
+    DEFAULT_TARGET,
+    DTypeOption,
+    JsonOption,
+    KernelArgument,
+    ScheduleOption,
+    ShapeOption,
+    split_list,
+)
+from warploom.cli.subject import load_subject
+from warploom.files import write_whole
+from warploom.jit import Compiled
+from warploom.targets import get_target
+
+TargetOption = Annotated[
+    list[str] | None,
+    typer.Option("--target", metavar="T...", help=f"One chip or more; {DEFAULT_TARGET} if none."),
+]
+MoreTargets = Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)]
+"""Catches `b` and `c` in `--target a b c`, since an option takes only one word."""
+OutOption = Annotated[str, typer.Option("--out", metavar="DIR", help="Where the files go.")]
+StagesOption = Annotated[
+    bool, typer.Option("--stages", help="Also write the IR after each pass, which `opt` reads.")
+]
+
+_NOT_IR = ("source", "llvm", "ptx", "sass")
+
+
+def command(
+    kernel: KernelArgument,
+    out: OutOption,
+    more_targets: MoreTargets = None,
+    target: TargetOption = None,
+    shape: ShapeOption = "",
+    dtype: DTypeOption = DEFAULT_DTYPE,
+    schedule: ScheduleOption = None,
+    stages: StagesOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a kernel's cubin, PTX and LLVM IR for each target, and report its resources.
+
+    It needs no GPU. Nothing is written unless the kernel compiles for every target.
+    """
+    if more_targets and not target:
+        raise typer.BadParameter(f"unexpected argument {more_targets[0]!r}")
+    names = split_list(",".join([*(target or ()), *(more_targets or ())])) or [DEFAULT_TARGET]
+    chips = [get_target(name) for name in dict.fromkeys(names)]
+    subject = load_subject(kernel, shape, dtype, schedule)
+    builds = [subject.kernel.compile(*subject.arguments, target=chip) for chip in chips]
+    reports = []
+    for built in builds:
+        stem = Path(out, f"{subject.name}.{built.target.name}")
+        files = _write_code(built, stem)
+        stage_files = _write_stages(built, stem) if stages else []
+        reports.append(
+            {
+                "target": built.target.name,
+                "files": list(map(str, files)),
+                "stages": list(map(str, stage_files)),
+                "launches": [asdict(launch) for launch in built.launches],
+                "notices": built.notices,
+            }
+        )
+        if not as_json:
+            output.say(f"compiled {subject} for {built.target.name}")
+            _describe(built, files, stage_files)
+    if as_json:
+        output.print_json(subject.summary() | {"targets": reports})
+
+
+def _write_code(built: Compiled, stem: Path) -> list[Path]:
+    contents: dict[Path, bytes | str] = {
+        Path(f"{stem}.cubin"): built.binary,
+        Path(f"{stem}.ptx"): built.stages["ptx"],
+        Path(f"{stem}.ll"): built.stages["llvm"],
+    }
+    for path, data in contents.items():
+        write_whole(path, data)
+    return list(contents)
+
+
+def _write_stages(built: Compiled, stem: Path) -> list[Path]:
+    names = [name for name in built.stages if name not in _NOT_IR]
+    paths = [Path(f"{stem}.stages", f"{n:02}-{name}.ir") for n, name in enumerate(names)]
+    for path, name in zip(paths, names, strict=True):
+        write_whole(path, built.stages[name])
+    return paths
+
+
+def _describe(built: Compiled, files: list[Path], stage_files: list[Path]) -> None:
+    for launch in built.launches:
+        cluster = f", clusters of {launch.cluster}" if launch.cluster > 1 else ""
+        output.say(
+            f"  {launch.name}: {launch.threads} threads, {launch.registers} registers, "
+            f"{launch.shared_bytes:,} bytes shared, {launch.spill_bytes} bytes spilled{cluster}"
+        )
+    for notice in built.notices:
+        output.say(f"  ptxas: {notice}")
+    for path in files:
+        output.say(f"  wrote {path}")
+    if stage_files:
+        output.say(f"  wrote the IR of {len(stage_files)} stages in {stage_files[0].parent}")

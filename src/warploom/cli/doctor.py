@@ -1,0 +1,115 @@
+"""`warploom doctor`: which tools, drivers and devices were found, and what to install."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Literal, NamedTuple
+
+import typer
+
+from warploom import runtime, toolchain
+from warploom.cli import output
+from warploom.cli.options import JsonOption
+from warploom.errors import WarploomError
+from warploom.jit import disk, emulation
+
+Status = Literal["ok", "absent", "problem"]
+"""What is absent is optional. A problem stops kernels from compiling."""
+
+_LEAST_LLVMLITE = (0, 50)
+
+
+class Finding(NamedTuple):
+    name: str
+    status: Status
+    detail: str
+    advice: str = ""
+
+
+def command(as_json: JsonOption = False) -> None:
+    """Show which tools, drivers and devices were found, and what to install.
+
+    The exit status is 1 if kernels cannot be compiled. A missing GPU is no failure.
+    """
+    findings = [
+        Finding("python", "ok", f"{platform.python_version()} at {sys.executable}"),
+        _package("numpy", "hold arrays"),
+        _package("ml-dtypes", "hold bfloat16 arrays"),
+        _llvmlite(),
+        _tool("ptxas", "assemble PTX", lacking="problem"),
+        _tool("nvdisasm", "show machine code", lacking="absent"),
+        _package("torch", "run `warploom bench`"),
+        *_devices(),
+        _cache(),
+    ]
+    healthy = all(finding.status != "problem" for finding in findings)
+    if as_json:
+        output.print_json({"findings": [each._asdict() for each in findings], "healthy": healthy})
+    else:
+        output.table(finding[:3] for finding in findings)
+        if advice := [finding.advice for finding in findings if finding.advice]:
+            output.say("\n".join(["", *advice]))
+    if not healthy:
+        raise typer.Exit(output.FAILED)
+
+
+def _package(name: str, purpose: str) -> Finding:
+    try:
+        return Finding(name, "ok", metadata.version(name))
+    except metadata.PackageNotFoundError:
+        return Finding(name, "absent", "not installed", f"To {purpose}, run `pip install {name}`.")
+
+
+def _llvmlite() -> Finding:
+    found = _package("llvmlite", "generate code")
+    release = tuple(int(part) for part in found.detail.split(".")[:2] if part.isdecimal())
+    if release >= _LEAST_LLVMLITE:
+        return found
+    advice = "To generate code, run `pip install 'llvmlite>={}.{}'`.".format(*_LEAST_LLVMLITE)
+    return found._replace(status="problem", advice=advice)
+
+
+def _tool(name: str, purpose: str, lacking: Status) -> Finding:
+    try:
+        tool = toolchain.find_tool(name)
+        return Finding(name, "ok", f"{tool.version} at {tool.path}")
+    except WarploomError as error:
+        remedy = error.hint or f"reinstall {toolchain.PACKAGES[name]}"
+        return Finding(name, lacking, " ".join(error.message.split()), f"To {purpose}, {remedy}.")
+
+
+def _devices() -> Iterator[Finding]:
+    devices = runtime.devices()
+    if not devices:
+        advice = "Kernels run on the emulator. A GPU needs NVIDIA's driver for CUDA 13 or later."
+        yield Finding("gpu", "absent", runtime.why_no_device(), advice)
+        return
+    forced = emulation.reason()
+    advice = f"NumPy arrays go to the emulator, as {forced}." if forced else ""
+    yield Finding("driver", "ok", f"for CUDA {devices[0].driver_version}", advice)
+    for device in devices:
+        name, card = f"gpu {device.index}", f"{device.name}, {device.memory_bytes / 2**30:.0f} GiB"
+        try:
+            chip = device.target
+        except WarploomError as error:
+            yield Finding(name, "absent", card, f"{error.message}.")
+        else:
+            yield Finding(
+                name, "ok", f"{card}, {chip.name}, {chip.multiprocessors} multiprocessors"
+            )
+
+
+def _cache() -> Finding:
+    advice = "To keep compiled kernels, set WARPLOOM_CACHE_DIR to a directory that you can write."
+    directory = disk.directory()
+    if directory is None:
+        return Finding("cache", "absent", "there is no home directory", advice)
+    directory = directory.absolute()
+    nearest = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
+    if not (os.access(nearest, os.W_OK | os.X_OK) and nearest.is_dir()):
+        return Finding("cache", "absent", f"{directory} cannot be written", advice)
+    return Finding("cache", "ok", str(directory))

@@ -1,0 +1,98 @@
+"""`warploom run`: run a kernel on the GPU or the emulator, and verify it."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from warploom import runtime
+from warploom.cli import output
+from warploom.cli.options import (
+    DEFAULT_DTYPE,
+    DEFAULT_TARGET,
+    DTypeOption,
+    JsonOption,
+    KernelArgument,
+    ScheduleOption,
+    ShapeOption,
+)
+from warploom.cli.subject import load_subject
+from warploom.cli.verification import Verdict, verify_run
+from warploom.errors import KernelError, NoDeviceError
+from warploom.jit import emulation
+from warploom.targets import Target, get_target
+
+TargetOption = Annotated[
+    str | None,
+    typer.Option("--target", metavar="T", help=f"The chip; else the GPU's, or {DEFAULT_TARGET}."),
+]
+EmulateOption = Annotated[bool, typer.Option("--emulate", help="Use the emulator, not a GPU.")]
+GpuOption = Annotated[bool, typer.Option("--gpu", help="Exit with 77 if no GPU can run it.")]
+
+
+def command(
+    kernel: KernelArgument,
+    shape: ShapeOption = "",
+    dtype: DTypeOption = DEFAULT_DTYPE,
+    schedule: ScheduleOption = None,
+    target: TargetOption = None,
+    emulate: EmulateOption = False,
+    gpu: GpuOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a kernel on the GPU, or else on the emulator, and verify what it writes.
+
+    The right answer comes from the kernel's reference function, or without one from the
+    emulator's run of the unoptimised IR. The exit status is 1 if a result is wrong.
+    """
+    if emulate and gpu:
+        raise typer.BadParameter("--emulate and --gpu exclude each other")
+    chosen = get_target(target) if target else None
+    device = None if emulate else _device_for(chosen, demanded=gpu)
+    chip = chosen or (device.target if device else get_target(DEFAULT_TARGET))
+    subject = load_subject(kernel, shape, dtype, schedule)
+    built = subject.kernel.compile(*subject.arguments, target=chip)
+    if not built.outputs:
+        raise KernelError(f"{subject.name} writes to no tensor, so there is nothing to verify")
+    verdicts = verify_run(subject, built, built if device else built.emulate)
+
+    passed = all(verdict.passed for verdict in verdicts)
+    reference = "reference function" if subject.kernel.compute_reference else "unoptimised IR"
+    if as_json:
+        report = {
+            "target": chip.name,
+            "device": device.name if device else "emulator",
+            "reference": reference,
+            "outputs": [verdict._asdict() for verdict in verdicts],
+            "passed": passed,
+        }
+        output.print_json(subject.summary() | report)
+    else:
+        output.say(f"ran {subject} for {chip.name} on {device or 'the emulator'}")
+        for verdict in verdicts:
+            output.say(f"  {_describe(verdict)}")
+        output.say(f"{'verified' if passed else 'WRONG'} against the {reference}")
+    if not passed:
+        raise typer.Exit(output.FAILED)
+
+
+def _device_for(target: Target | None, demanded: bool) -> runtime.Device | None:
+    """The GPU, if there is one that runs the target's code."""
+    obstacle = emulation.reason()
+    if not obstacle:
+        device = runtime.get_device()
+        if target is None or device.runs(target):
+            return device
+        obstacle = f"code for {target.name} does not run on {device}"
+    if demanded:
+        raise NoDeviceError(f"--gpu was given, but {obstacle}", hint="leave it out to emulate")
+    output.note(f"using the emulator, as {obstacle}")
+    return None
+
+
+def _describe(verdict: Verdict) -> str:
+    outcome = "right" if verdict.passed else "wrong"
+    unwritten = f"; {verdict.unwritten:,} of its elements never written"
+    figures = f"error {verdict.error:.3g}, tolerance {verdict.tolerance:.3g}"
+    return f"{verdict.name}: {outcome}, {figures}{unwritten if verdict.unwritten else ''}"

@@ -1,0 +1,67 @@
+"""Running the user's Python, so that a mistake in it shows their line and no traceback."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from types import ModuleType
+
+from warploom.errors import UNKNOWN, KernelError, Location, WarploomError
+from warploom.files import read_text
+
+_NOT_THE_USERS = (
+    "<",
+    str(Path(__file__).parents[1]) + "/",
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+)
+
+
+@contextmanager
+def running(what: str) -> Iterator[None]:
+    """Report any exception as `what`'s. What it prints goes to standard error, clear of JSON."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except WarploomError:
+        raise
+    except SyntaxError as error:
+        place = Location(error.filename or "", error.lineno or 0, error.offset or 1)
+        raise KernelError(f"{type(error).__name__}: {error.msg}", place) from None
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+        raise KernelError(f"{what} raised {cause}", _users_line(error)) from None
+
+
+def load_module(file: str) -> ModuleType:
+    """Run a file as a module. It can import its neighbours, as a script can."""
+    text, path = read_text(file), Path(file).absolute()
+    module = ModuleType(f"warploom_user_{path.stem}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    sys.path.insert(0, str(path.parent))
+    # The language and the error messages read source from here, whatever its encoding on disk.
+    lines = [f"{line}\n" for line in text.split("\n")]
+    linecache.cache[module.__file__] = (len(text), None, lines, module.__file__)
+    with running(path.name):
+        exec(compile(text, module.__file__, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def place_of(function: object) -> Location:
+    """Where a function is defined."""
+    code = getattr(function, "__code__", None)
+    return Location(code.co_filename, code.co_firstlineno) if code else UNKNOWN
+
+
+def _users_line(error: BaseException) -> Location:
+    """The innermost place that is in neither Python's library nor an installed package."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.lineno and not frame.filename.startswith(_NOT_THE_USERS):
+            before = linecache.getline(frame.filename, frame.lineno).encode()[: frame.colno or 0]
+            return Location(frame.filename, frame.lineno, len(before.decode(errors="ignore")) + 1)
+    return UNKNOWN

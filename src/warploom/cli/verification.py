@@ -1,0 +1,129 @@
+"""Runs compiled code on sample arguments, and judges each tensor that it writes.
+
+An output that the kernel never reads is filled with poison first, so that an element which the
+compiled code skips cannot pass for holding the right value already. Where the unoptimised IR
+skips it too, the kernel means to leave it, and it is judged by the value that it had before.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warploom.cli import user_code
+from warploom.cli.subject import Subject
+from warploom.errors import ArgumentError, KernelError
+from warploom.ir import Effect
+from warploom.ir.arithmetic import Array
+from warploom.jit import Compiled
+from warploom.jit.stages import TRACED
+from warploom.kernels.accuracy import compare
+from warploom.language import signature
+
+
+class Verdict(NamedTuple):
+    name: str
+    error: float
+    tolerance: float
+    passed: bool
+    unwritten: int
+    """How many elements still held poison after the run."""
+
+
+def verify_run(subject: Subject, built: Compiled, run: Callable[..., None]) -> list[Verdict]:
+    """Call `run` with the subject's arguments, and compare each output with its reference."""
+    trial = _Trial(subject, built)
+    references = trial.references()
+    results = trial.outputs_after(run)
+    return [trial.judge(name, results[name], references[name]) for name in built.outputs]
+
+
+class _Trial:
+    def __init__(self, subject: Subject, built: Compiled) -> None:
+        self.subject, self.built = subject, built
+        tensors = _tensors(subject)
+        self.arrays = {name: tensors[name] for name in built.outputs}
+        self.initial = {name: array.copy() for name, array in self.arrays.items()}
+        self.poisoned = _pure_outputs(built)
+
+    def outputs_after(self, run: Callable[..., None]) -> dict[str, Array]:
+        """Every run starts from the same contents, in the very arrays that the code is for."""
+        for name, array in self.arrays.items():
+            if array.size:
+                array[...] = _poison(array) if name in self.poisoned else self.initial[name]
+        run(*self.subject.arguments)
+        return {name: array.copy() for name, array in self.arrays.items()}
+
+    @cached_property
+    def unoptimised(self) -> dict[str, Array]:
+        return self.outputs_after(lambda *arguments: self.built.emulate(*arguments, stage=TRACED))
+
+    def references(self) -> dict[str, Array]:
+        compute = self.subject.kernel.compute_reference
+        if compute is None:
+            return {name: self.restored(name, array) for name, array in self.unoptimised.items()}
+        copies = [x.copy() if isinstance(x, np.ndarray) else x for x in self.subject.arguments]
+        with user_code.running(f"the reference function of {self.subject.name}"):
+            answer = compute(*copies)
+            answers = [np.asarray(x) for x in (answer if isinstance(answer, tuple) else [answer])]
+        if problem := self.misfit(answers):
+            hint = f"return an array for each tensor that is written: {', '.join(self.arrays)}"
+            raise KernelError(problem, user_code.place_of(compute), hint)
+        return dict(zip(self.arrays, answers, strict=True))
+
+    def misfit(self, answers: list[Array]) -> str | None:
+        if len(answers) != len(self.arrays):
+            return f"the reference gives {len(answers)} arrays for {len(self.arrays)} outputs"
+        for answer, (name, array) in zip(answers, self.arrays.items(), strict=True):
+            if not np.can_cast(answer.dtype, np.float64, "same_kind"):
+                return f"the reference for {name} is not an array of real numbers"
+            if answer.shape != array.shape:
+                return f"the reference for {name} has shape {answer.shape}, not {array.shape}"
+        return None
+
+    def untouched(self, name: str, result: Array) -> Array:
+        """Where a result still holds its poison."""
+        if name not in self.poisoned:
+            return np.zeros(result.shape, bool)
+        bits = np.dtype(f"u{result.itemsize}")
+        return np.asarray(result.view(bits) == _poison(result).view(bits))
+
+    def restored(self, name: str, result: Array, where: Any = True) -> Array:
+        """A result as it would be without poison."""
+        return np.where(self.untouched(name, result) & where, self.initial[name], result)
+
+    def judge(self, name: str, result: Array, reference: Array) -> Verdict:
+        # An integer can be the poison by chance, so one that is right counts as written.
+        unwritten = self.untouched(name, result) & (result != reference)
+        if unwritten.any():
+            meant = self.untouched(name, self.unoptimised[name])
+            result = self.restored(name, result, where=unwritten & meant)
+        return Verdict(name, *compare(result, reference), int(unwritten.sum()))
+
+
+def _tensors(subject: Subject) -> dict[str, Array]:
+    pairs = zip(signature(subject.kernel.function), subject.arguments, strict=False)
+    tensors = {parameter.name: given for parameter, given in pairs if parameter.kind == "tensor"}
+    for name, given in tensors.items():
+        if not isinstance(given, np.ndarray):
+            problem = f"{name} must be a NumPy array, not {type(given).__name__}"
+            raise ArgumentError(problem, user_code.place_of(subject.kernel.make_inputs))
+    return tensors
+
+
+def _pure_outputs(built: Compiled) -> set[str]:
+    """Those that nothing reads or overlaps, and that are wide enough to have an unlikely value."""
+    body = built.stages.program(TRACED).body
+    read = {op.operands[0] for op in body.walk() if Effect.READ in op.effects}
+    outputs = [value for value in body.arguments if value.hint in built.outputs]
+    unread = [value for value in outputs if value not in read and not value.tensor.overlap]
+    return {value.hint for value in unread if value.dtype.bytes > 1}
+
+
+def _poison(like: Array) -> Array:
+    """For floats, a NaN that no arithmetic gives."""
+    byte = 0xA5 if like.dtype.kind in "iu" else 0xFF
+    return np.full(like.itemsize, byte, np.uint8).view(like.dtype).reshape(())
