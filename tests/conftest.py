@@ -1,8 +1,23 @@
-"""What every test shares: a disk cache of its own, and skipping where there is no GPU."""
+"""What all tests share: a disk cache of their own, skipping without a GPU, a stand-in driver."""
 
+import shutil
 from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
 
 import pytest
+
+from warploom import runtime
+from warploom.runtime import discovery, libcuda
+
+from .runtime import stand_in
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    marked = [item for item in items if item.get_closest_marker("gpu")]
+    if marked and not runtime.devices():
+        for item in marked:
+            item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {runtime.why_no_device()}"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -12,12 +27,23 @@ def _private_disk_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[No
         yield
 
 
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    marked = [item for item in items if item.get_closest_marker("gpu")]
-    if not marked:
-        return
-    from warploom import runtime
+@pytest.fixture(scope="session")
+def _stand_in_library(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return stand_in.build(tmp_path_factory.mktemp("driver"))
 
-    if not runtime.devices():
-        for item in marked:
-            item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {runtime.why_no_device()}"))
+
+@pytest.fixture
+def driver(
+    _stand_in_library: Path,
+    tmp_path_factory: pytest.TempPathFactory,
+    monkeypatch: pytest.MonkeyPatch,
+) -> Iterator[stand_in.Driver]:
+    """Two Hopper GPUs behind a fresh copy of the stand-in, in place of any real driver."""
+    path = Path(shutil.copy(_stand_in_library, tmp_path_factory.mktemp("driver")))
+    loaded = stand_in.Driver(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(libcuda, "LIBRARY", str(path))
+        patch.setattr(discovery, "_search", cache(discovery._search.__wrapped__))
+        patch.delenv("WARPLOOM_EMULATE", raising=False)
+        yield loaded
+    loaded.close()

@@ -71,7 +71,7 @@ def bind(
 
 def exact_key(value: Any) -> Hashable:
     """A key that tells 1, 1.0 and True apart, and 0.0 and -0.0, inside containers too."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is int or kind is bool or kind is str:
         return kind, value
     if isinstance(value, float | complex | np.generic):

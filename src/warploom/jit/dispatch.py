@@ -89,7 +89,8 @@ class Dispatcher(ABC):
         if kwargs or len(args) != self._count:
             args = self._bind(args, kwargs)
         key: Hashable = None
-        layouts, addresses, floats = [], [], []
+        layouts: list[Any] = []
+        addresses, floats = [], []
         try:
             for place in self._tensors:
                 array = args[place]

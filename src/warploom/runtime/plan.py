@@ -45,7 +45,7 @@ class Plan:
                 f"the kernel needs {self._workspace_bytes} bytes of temporaries, but {device} "
                 f"has {device.memory_bytes}"
             )
-        self._buffers = (ctypes.c_uint64 * (tensors + len(sizes)))()
+        self._buffers: Any = (ctypes.c_uint64 * (tensors + len(sizes)))()
         self._addresses: list[int] | None = None
 
         maps = work.tensor_maps

@@ -1,0 +1,166 @@
+"""What reaches the driver when a plan is launched."""
+
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_bool, c_double, c_float, c_int32, c_int64, c_uint16, c_uint64
+
+import pytest
+
+from warploom import runtime
+from warploom.errors import DeviceError, LimitError
+from warploom.ir import Tile, host, ops
+from warploom.ir.dtypes import bfloat16, float32, float64, int8, int32, int64
+from warploom.ir.host import Strided
+from warploom.runtime.plan import Plan
+
+from .programs import Host, tensor_type
+from .stand_in import STREAM, Map
+
+IMAGE = b"\x7fELF\0binary"
+A, B, C = (0x7F00_0000_0000 + (number << 20) for number in range(3))
+VECTOR = Strided((100,), (1,))
+
+
+def plan_of(build, *arguments, device=0):
+    names = {op: f"kernel{n}" for n, op in enumerate(build.program.body.find(ops.Launch))}
+    tensors = sum(isinstance(argument, Strided) for argument in arguments)
+    work = host.run(build.program, arguments)
+    return Plan(runtime.get_device(device), work, IMAGE, names, tensors)
+
+
+def test_each_parameter_arrives_in_its_own_width(driver):
+    build = Host(x=tensor_type(), n=Tile(int64), y=tensor_type(), scale=Tile(float64))
+    x, n, y, scale = build.arguments
+    narrow = [build.cast(n, int32), build.cast(scale, float32), build.cast(scale, bfloat16)]
+    build.launch(5, y, n, x, scale, build.less(n, 0), *narrow, warps=12, shared_bytes=200_000)
+    driver.expect = [c_uint64, c_int64, c_uint64, c_double, c_bool, c_int32, c_float, c_uint16]
+    plan_of(build, VECTOR, -(2**40) - 3, VECTOR, 1.5).launch([A, B], [1.5], STREAM)
+    parameters = [B, -(2**40) - 3, A, 1.5, True, -3, 1.5, 0x3FC0]
+    assert driver.launches == [("kernel0", 5, 384, 200_000, STREAM, 0, parameters)]
+
+
+def test_addresses_floats_and_streams_change_between_launches(driver):
+    build = Host(x=tensor_type(), scale=Tile(float64))
+    build.launch(1, build.arguments[0], build.mul(build.cast(build.arguments[1], float32), 2.0))
+    driver.expect = [c_uint64, c_float]
+    plan = plan_of(build, VECTOR, 1.0)
+    calls = [(A, 1.0, STREAM), (B, 1.0, 0), (B, 0.0, 0), (B, -0.0, 2), (A, math.nan, 0), (A, 3, 0)]
+    for address, scale, stream in calls:
+        plan.launch([address], [scale], stream)
+    found = [(*launch.parameters, launch.stream) for launch in driver.launches]
+    assert repr(found) == repr([(address, 2.0 * scale, on) for address, scale, on in calls])
+
+
+def test_a_tensor_map_is_encoded_once_and_then_moved(driver):
+    build = Host(x=tensor_type(2, bfloat16), y=tensor_type())
+    x, y = build.arguments
+    build.launch(1, y, build.tensor_map(x, (0, 1), (64, 8), 128))
+    driver.expect = [c_uint64, Map]
+    plan = plan_of(build, Strided((200, 30), (1, 256)), VECTOR)
+    for addresses in ([A, B], [A, C], [C, B]):
+        plan.launch(addresses, [], 0)
+    assert [line for line in driver.log if line in ("encode", "replace")] == ["encode", "replace"]
+    maps = [launch.parameters[1] for launch in driver.launches]
+    assert [each.address for each in maps] == [A, A, C]
+    assert (maps[2].sizes[:2], maps[2].strides[0], maps[2].box[:2]) == ([200, 30], 512, [64, 8])
+    assert (maps[2].rank, maps[2].width, maps[2].swizzle) == (2, 2, 128)
+
+
+@pytest.mark.parametrize("dtype", [int8, bfloat16, float32, float64])
+def test_dimensions_of_size_one_get_a_legal_stride(driver, dtype):
+    build = Host(x=tensor_type(3, dtype))
+    build.launch(1, build.tensor_map(build.arguments[0], (2, 1, 0), (16, 1, 1)))
+    driver.expect = [Map]
+    plan_of(build, Strided((1, 1, 32), (0, 3, 1))).launch([A], [], 0)
+    (encoded,) = driver.launches[0].parameters
+    assert (encoded.width, encoded.strides[:2]) == (dtype.bytes, [32 * dtype.bytes] * 2)
+
+
+def test_a_refused_address_does_not_spoil_the_next_launch(driver):
+    build = Host(x=tensor_type(), y=tensor_type())
+    build.launch(1, *(build.tensor_map(tensor, (0,), (4,)) for tensor in build.arguments))
+    driver.expect = [Map, Map]
+    plan = plan_of(build, VECTOR, VECTOR)
+    plan.launch([A, B], [], 0)
+    with pytest.raises(DeviceError, match="cuTensorMapReplaceAddress failed"):
+        plan.launch([C, B + 4], [], 0)
+    plan.launch([A, B], [], 0)
+    assert [each.address for each in driver.launches[-1].parameters] == [A, B]
+
+
+def two_steps():
+    build = Host(x=tensor_type())
+    size = build.size(build.arguments[0])
+    first, second = build.temporary(size), build.temporary(size)
+    build.launch(size, first, second)
+    build.launch(size, second, build.arguments[0])
+    return build
+
+
+def test_temporaries_are_stream_ordered_even_in_a_first_call_under_capture(driver):
+    driver["capturing"], driver.expect = 1, [c_uint64, c_uint64]
+    plan_of(two_steps(), VECTOR).launch([A], [], STREAM)
+    assert driver.log == [
+        "retain 0",
+        "load",
+        "pool keeps 0xffffffffffffffff",
+        f"allocate 1024 on {STREAM}",
+        f"launch on {STREAM}",
+        f"launch on {STREAM}",
+        f"free on {STREAM}",
+    ]
+    (first, second), later = (launch.parameters for launch in driver.launches)
+    assert first % 256 == 0 and second == first + 512 and later == [second, A]
+    assert driver.library.capture_mode() == 0
+
+
+def test_an_empty_call_touches_nothing(driver):
+    plan_of(two_steps(), Strided((0,), (1,))).launch([0], [], STREAM)
+    assert driver.log == ["retain 0"]
+
+
+def test_a_failed_launch_names_the_fault_and_cleans_up(driver):
+    driver.kernel = lambda: 700
+    with pytest.raises(DeviceError, match=r"illegal memory access \(CUDA_ERROR_ILLEGAL_ADDRESS\)"):
+        plan_of(two_steps(), VECTOR).launch([A], [], 0)
+    assert driver["allocations"] == driver.library.context_depth() == 0
+
+
+def test_temporaries_beyond_the_memory_are_refused(driver):
+    with pytest.raises(LimitError, match="bytes of temporaries"):
+        plan_of(two_steps(), Strided((2**62,), (1,)))
+
+
+@pytest.mark.parametrize(("cluster", "blocks"), [(1, 2 * 114), (4, 4 * 25)])
+def test_a_persistent_launch_starts_what_the_driver_says_is_resident(driver, cluster, blocks):
+    build = Host()
+    build.launch(4000, persistent=True, cluster=cluster, shared_bytes=70_000)
+    plan_of(build).launch([], [], 0)
+    assert driver.launches[0].grid == blocks
+    assert driver.log[2].startswith("occupancy threads=128 shared=70000")
+
+
+def test_a_plan_runs_on_its_own_device_whichever_is_current(driver):
+    plan = plan_of(two_steps(), VECTOR, device=1)
+    with runtime.get_device(0).current():
+        plan.launch([A], [], 0)
+    assert [launch.device for launch in driver.launches] == [1, 1]
+
+
+def test_a_binary_is_loaded_once_for_all_its_plans(driver):
+    for size in (10, 20):
+        plan_of(two_steps(), Strided((size,), (1,)))
+    assert driver.log.count("load") == 1
+
+
+def test_threads_without_a_context_do_not_mix_their_parameters(driver):
+    build = Host(x=tensor_type(), scale=Tile(float64))
+    for _ in range(2):
+        build.launch(1, *build.arguments)
+    driver.expect, driver.kernel = [c_uint64, c_double], lambda *_: time.sleep(0.0001)
+    plan = plan_of(build, VECTOR, 0.0)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: plan.launch([16 * n], [float(n)], n), range(200)))
+    found = sorted((launch.stream, *launch.parameters) for launch in driver.launches)
+    assert found == sorted([(n, 16 * n, n) for n in range(200)] * 2)
