@@ -28,7 +28,7 @@ TargetOption = Annotated[
     list[str] | None,
     typer.Option("--target", metavar="T...", help=f"One chip or more; {DEFAULT_TARGET} if none."),
 ]
-MoreTargets = Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)]
+MoreTargets = Annotated[list[str] | None, typer.Argument(metavar="T", hidden=True)]
 """Catches `b` and `c` in `--target a b c`, since an option takes only one word."""
 OutOption = Annotated[str, typer.Option("--out", metavar="DIR", help="Where the files go.")]
 StagesOption = Annotated[

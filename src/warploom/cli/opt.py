@@ -42,7 +42,7 @@ TargetOption = Annotated[
 ]
 DumpOption = Annotated[bool, typer.Option("--dump", help="Print the IR after every pass.")]
 
-_LOCATION = re.compile(r"@[0-9:@ ]+(#.*)?$", re.MULTILINE)
+_LOCATION = re.compile(r"@[0-9]+:[0-9:@ ]+(#.*)?$", re.MULTILINE)
 
 
 def command(
