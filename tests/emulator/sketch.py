@@ -8,8 +8,8 @@ import pytest
 
 from warploom import emulator
 from warploom.errors import EmulationError, Location
-from warploom.ir import Axis, Block, Builder, Fact, Index, Program, Tensor, Tile, Value, ops
-from warploom.ir.dtypes import DTYPES, int32, int64
+from warploom.ir import Axis, Block, Builder, Fact, Handle, Index, Program, Tensor, Tile, Value, ops
+from warploom.ir.dtypes import DTYPES, int32, int64, uint64
 
 
 def here(offset=0):
@@ -135,3 +135,44 @@ class Threads(Sketch):
         """The array that will hold `count` elements of shared memory."""
         places = offset + dtype.bytes * np.arange(count, dtype=np.int32).reshape(threads, -1)
         return self.keep(self.get(self.given(places), dtype), threads).reshape(-1)
+
+    def tensor_map(self, array, box, swizzle=0):
+        dimensions = tuple(reversed(range(array.ndim)))
+        op = ops.TensorMap(self.tensor(array), dimensions, box, swizzle)
+        return self.value(op, Handle("tensor_map"))
+
+    def mbarriers(self, counts, offset, scope="block"):
+        """Initialise mbarriers one after the other, for all threads to use."""
+        with self.only(0):
+            for number, count in enumerate(counts):
+                self.emit(ops.MbarrierInit(self.shared(offset + 8 * number), count))
+        self.emit(ops.Barrier(scope))
+        return [self.shared(offset + 8 * number) for number in range(len(counts))]
+
+    def descriptor(self, offset, leading, stride, swizzle):
+        mode = {0: 0, 128: 1, 64: 2, 32: 3}[swizzle]
+        start = self.cast(self.floordiv(self.shared(offset), 16), uint64)
+        return self.add(start, leading // 16 << 16 | stride // 16 << 32 | mode << 62)
+
+    def fence(self, *tiles):
+        return self.emit(ops.WgmmaFence(tiles), *(tile.type for tile in tiles))
+
+
+def registers(dtype, count):
+    return Tile(dtype, (Axis("r", count),))
+
+
+def permuted(image, swizzle):
+    """Packed rows as a swizzle stores them: in line i of 128 bytes, chunk c moves to c ^ i."""
+    lines = image.reshape(-1, 8, 16 // image.itemsize)
+    period = max(swizzle // 16, 1)
+    return np.stack([line[np.arange(8) ^ (i % period)] for i, line in enumerate(lines)]).ravel()
+
+
+def aligned(shape, dtype):
+    """An array of small random integers that starts on a 256-byte boundary."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    space = np.zeros(size + 256, np.uint8)
+    array = space[-space.ctypes.data % 256 :][:size].view(dtype).reshape(shape)
+    array[...] = np.random.default_rng(size).integers(1, 9, shape)
+    return array

@@ -7,7 +7,20 @@ from collections.abc import Sequence
 import numpy as np
 
 # Importing a module of ops registers its handlers.
-from warploom.emulator import control, staging, tensors, tiles, values  # noqa: F401
+from warploom.emulator import (  # noqa: F401
+    accesses,
+    control,
+    fragments,
+    machine,
+    registers,
+    staging,
+    synchronisation,
+    tensors,
+    tiles,
+    tma,
+    values,
+    wgmma,
+)
 from warploom.emulator.arguments import Argument, accept
 from warploom.emulator.interpreter import Frame, Run, execute
 from warploom.emulator.waiting import finish

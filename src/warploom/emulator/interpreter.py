@@ -122,7 +122,8 @@ class Frame:
 
 @cache
 def _spread(own: tuple[Axis, ...], axes: tuple[Axis, ...]) -> tuple[slice | None, ...]:
-    return (slice(None), *(slice(None) if axis in own else None for axis in axes))
+    names = {axis.name for axis in own}
+    return (slice(None), *(slice(None) if axis.name in names else None for axis in axes))
 
 
 Handler = Callable[[Any, Any], Coroutine | None]

@@ -1,0 +1,132 @@
+"""The thread level's loads, stores, atomics and `cp.async`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from warploom.emulator import tensors
+from warploom.emulator.clocks import Agent
+from warploom.emulator.interpreter import Fault, handles
+from warploom.emulator.machine import Warpgroup
+from warploom.emulator.tensors import Memory
+from warploom.ir import Tile, Value, ops
+from warploom.ir.arithmetic import Array
+
+
+class _Instructions:
+    """The instructions that move a tile: one for each thread and each vector of its registers."""
+
+    def __init__(
+        self, frame: Warpgroup, tile: Tile, vector: ops.Vector | None, mask: Value | None
+    ) -> None:
+        self.frame, self.axes = frame, tile.axes
+        self.registers = (len(frame.threads), *tile.shape)
+        shape, self.dimension, self.width = list(self.registers), 0, 1
+        if vector:
+            self.dimension, self.width = 1 + list(tile.sizes).index(vector[0]), vector[1]
+            shape[self.dimension] //= self.width
+        self.bytes = self.width * tile.dtype.bytes
+        self.live = np.ones(shape, bool)
+        if frame.active is not None:
+            self.live[~frame.active] = False
+        if mask:
+            self.live &= frame.aligned(mask, tile.axes)
+
+    def operand(self, value: Value) -> Array:
+        """An operand of each live instruction."""
+        return self._chosen(self.frame.aligned(value, self.axes))
+
+    def threads(self) -> Array:
+        """The thread of each live instruction."""
+        return self._chosen(self.frame.threads.reshape(-1, *[1] * len(self.axes)))
+
+    def _chosen(self, array: Array) -> Array:
+        whole = np.empty(self.live.shape, array.dtype)
+        whole[...] = array
+        return whole[self.live]
+
+    def _vectors(self, registers: Array) -> Array:
+        """A view of a tile's registers with each instruction's along the last dimension."""
+        shape, after = self.live.shape, self.dimension + 1
+        vectors = registers.reshape(*shape[:after], self.width, *shape[after:])
+        return vectors.transpose(*range(after), *range(after + 1, vectors.ndim), after)
+
+    def sent(self, value: Value) -> Array:
+        """The vector that each live instruction stores."""
+        return self._vectors(self.frame.each(value))[self.live]
+
+    def receive(self, vectors: Array, fill: Value | None = None) -> None:
+        """Make the op's result from the vector that each live instruction loads."""
+        registers = np.zeros(self.registers, vectors.dtype)
+        if fill:
+            registers[...] = self.frame.aligned(fill, self.axes)
+        self._vectors(registers)[self.live] = vectors.reshape(-1, self.width)
+        self.frame.give(registers)
+
+
+def _elements(memory: Memory, starts: Array, width: int, verb: str) -> Array:
+    """The offsets of the elements of vectors, which must be inside the tensor and aligned."""
+    offsets: Array = starts[:, None] + np.arange(width)
+    memory.check_inside(offsets, verb)
+    memory.check_aligned(starts, width * memory.dtype.bytes)
+    return offsets
+
+
+@handles(ops.LoadGlobal)
+def _load_global(frame: Warpgroup, op: ops.LoadGlobal) -> None:
+    memory, moves = (
+        frame.values[op.tensor],
+        _Instructions(frame, op.result.tile, op.vector, op.mask),
+    )
+    offsets = _elements(memory, moves.operand(op.offset), moves.width, "reads")
+    moves.receive(memory.read(offsets), op.fill)
+
+
+@handles(ops.StoreGlobal)
+def _store_global(frame: Warpgroup, op: ops.StoreGlobal) -> None:
+    memory, moves = frame.values[op.tensor], _Instructions(frame, op.value.tile, op.vector, op.mask)
+    offsets = _elements(memory, moves.operand(op.offset), moves.width, "writes")
+    memory.write(offsets, moves.sent(op.value))
+
+
+@handles(ops.AtomicGlobal)
+def _atomic_global(frame: Warpgroup, op: ops.AtomicGlobal) -> None:
+    moves = _Instructions(frame, op.result.tile, None, op.mask)
+    _elements(frame.values[op.tensor], moves.operand(op.offset), 1, "updates")
+    offsets = np.broadcast_to(frame.aligned(op.offset, moves.axes), moves.registers)
+    tensors.atomic(frame, op, offsets, moves.live)
+
+
+@handles(ops.LoadShared)
+def _load_shared(frame: Warpgroup, op: ops.LoadShared) -> None:
+    moves = _Instructions(frame, op.result.tile, op.vector, None)
+    access = frame.access(moves.operand(op.address), moves.bytes, moves.threads())
+    moves.receive(frame.block.shared.read(access).view(op.result.dtype.numpy))
+
+
+@handles(ops.StoreShared)
+def _store_shared(frame: Warpgroup, op: ops.StoreShared) -> None:
+    moves = _Instructions(frame, op.value.tile, op.vector, op.mask)
+    addresses, threads, vectors = moves.operand(op.address), moves.threads(), moves.sent(op.value)
+    if not op.block:
+        frame.block.shared.write(frame.access(addresses, moves.bytes, threads), vectors)
+        return
+    ranks, warps = moves.operand(op.block), threads // frame.run.lanes
+    for rank, warp in sorted(set(zip(ranks.tolist(), warps.tolist(), strict=True))):
+        block, chosen = frame.peer(rank, warp), (ranks == rank) & (warps == warp)
+        access = frame.access(addresses[chosen], moves.bytes, threads[chosen])
+        block.shared.write(access, vectors[chosen])
+        frame.visit(block, warp, access.stamp)
+
+
+@handles(ops.CopyAsync)
+def _copy_async(frame: Warpgroup, op: ops.CopyAsync) -> None:
+    if op.bytes not in (4, 8, 16):
+        raise Fault(f"cp.async copies 4, 8 or 16 bytes, not {op.bytes}")
+    memory, moves = frame.values[op.tensor], _Instructions(frame, op.address.tile, None, None)
+    starts, width = moves.operand(op.offset), op.bytes // op.tensor.dtype.bytes
+    wanted = moves.operand(op.mask) if op.mask else slice(None)
+    vectors = np.zeros((len(starts), width), op.tensor.dtype.numpy)
+    vectors[wanted] = memory.read(_elements(memory, starts[wanted], width, "reads"))
+    access = frame.access(moves.operand(op.address), op.bytes, moves.threads(), Agent.COPY)
+    frame.block.shared.write(access, vectors)

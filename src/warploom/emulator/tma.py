@@ -1,0 +1,128 @@
+"""The tensor memory accelerator.
+
+The rules are those of `cuTensorMapEncodeTiled` in the CUDA driver's reference, and of
+`cp.async.bulk.tensor` in the PTX ISA. A box lies packed in shared memory, innermost side first,
+and the swizzle then acts on its addresses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+
+from warploom.emulator import tensors
+from warploom.emulator.clocks import Agent
+from warploom.emulator.interpreter import Fault, Frame, handles
+from warploom.emulator.machine import Warpgroup
+from warploom.emulator.shared import CHUNK, Access, swizzled
+from warploom.emulator.tensors import Memory
+from warploom.ir import ops
+from warploom.ir.arithmetic import Array
+
+_BOX_ALIGNMENT = 128
+
+
+class _Map:
+    """A tensor map. Its dimensions go innermost first."""
+
+    def __init__(self, op: ops.TensorMap, memory: Memory) -> None:
+        self.memory, self.box, self.swizzle = memory, op.box, op.swizzle
+        if sorted(op.dimensions) != list(range(len(memory.shape))):
+            raise Fault(f"a tensor map must list each dimension of {memory.name} once")
+        self.sizes = [memory.shape[dimension] for dimension in op.dimensions]
+        self.strides = [memory.strides[dimension] for dimension in op.dimensions]
+        self.bytes = prod(op.box) * memory.dtype.bytes
+        if problem := next(self._problems(), None):
+            raise Fault(f"{memory.name} cannot have this tensor map: {problem}")
+
+    def _problems(self) -> Iterator[str]:
+        element = self.memory.dtype.bytes
+        if not 1 <= len(self.sizes) <= 5 or len(self.box) != len(self.sizes):
+            yield "the rank must be from 1 to 5, with one side of the box for each dimension"
+        if not all(1 <= size <= 2**32 for size in self.sizes):
+            yield f"the sizes {self.sizes} must be from 1 to 2**32"
+        if self.memory.address % CHUNK:
+            yield "the address must be a multiple of 16"
+        if self.sizes[0] > 1 and self.strides[0] != 1:
+            yield f"the innermost stride must be 1, not {self.strides[0]}"
+        for size, stride in zip(self.sizes[1:], self.strides[1:], strict=True):
+            if size > 1 and stride * element not in range(0, 2**40, CHUNK):
+                yield f"a stride of {stride * element} bytes is no multiple of 16 from 0 to 2**40"
+        if not all(1 <= side <= 256 for side in self.box):
+            yield f"the sides {self.box} must be from 1 to 256"
+        if self.swizzle not in (0, 32, 64, 128):
+            yield f"there is no swizzle of {self.swizzle} bytes"
+        if (row := self.box[0] * element) % CHUNK:
+            yield f"the inner side of {row} bytes must be a multiple of 16"
+        if self.swizzle and row > self.swizzle:
+            yield f"the inner side of {row} bytes is wider than the swizzle of {self.swizzle}"
+        if row < self.swizzle:
+            yield f"an inner side narrower than the swizzle ({row} bytes) is not modelled"
+
+    def locate(self, corner: list[int]) -> tuple[Array, Array]:
+        """The offset of each element of a box and whether it is inside, with a row a chunk."""
+        if len(corner) != len(self.box):
+            raise Fault(f"the tensor map takes {len(self.box)} coordinates, not {len(corner)}")
+        element = self.memory.dtype.bytes
+        if corner[0] * element % CHUNK:
+            raise Fault(f"misaligned: the innermost coordinate {corner[0]} splits 16 bytes")
+        offsets, inside = np.zeros(1, np.int64), np.ones(1, bool)
+        for start, side, size, stride in zip(
+            corner, self.box, self.sizes, self.strides, strict=True
+        ):
+            positions = np.arange(start, start + side)[:, None]
+            offsets = (positions * stride + offsets).ravel()
+            inside = ((positions >= 0) & (positions < size) & inside).ravel()
+        return offsets.reshape(-1, CHUNK // element), inside.reshape(-1, CHUNK // element)
+
+    def chunks(self, address: int) -> Array:
+        """Where in shared memory each 16 bytes of a box are."""
+        if address % _BOX_ALIGNMENT:
+            raise Fault(f"misaligned: shared address {address} is no multiple of {_BOX_ALIGNMENT}")
+        return swizzled(np.arange(address, address + self.bytes, CHUNK), self.swizzle)
+
+
+@handles(ops.TensorMap)
+def _tensor_map(frame: Frame, op: ops.TensorMap) -> None:
+    frame.give(_Map(op, frame.values[op.tensor]))
+
+
+@handles(ops.PrefetchMap)
+def _prefetch_map(frame: Warpgroup, op: ops.PrefetchMap) -> None:
+    """It changes only how soon the first copy starts."""
+
+
+@handles(ops.TmaLoad)
+def _tma_load(frame: Warpgroup, op: ops.TmaLoad) -> None:
+    map_: _Map = frame.values[op.map]
+    clocks = frame.clocks
+    ranks = [rank for rank in range(op.multicast.bit_length()) if op.multicast >> rank & 1]
+    for warp, thread, threads, operands in frame.requests(op.address, op.mbarrier, *op.coordinates):
+        if threads > 1:
+            raise Fault(f"race: {threads} threads start the same copy", "elect one of them")
+        address, signal, *corner = operands
+        box = tensors.load(frame, map_.memory, *map_.locate(corner), None)
+        chunks, stamp = map_.chunks(address), clocks.stamp(op)
+        for rank in ranks or [frame.block.rank]:
+            block = frame.peer(rank, warp)
+            mbarrier = block.mbarrier(signal, thread)
+            access = Access(chunks, CHUNK, np.array([thread]), mbarrier.actor, stamp)
+            block.shared.write(access, box)
+            frame.visit(block, mbarrier.actor, stamp)
+            mbarrier.deliver(clocks.publish(warp), map_.bytes)
+
+
+@handles(ops.TmaStore)
+def _tma_store(frame: Warpgroup, op: ops.TmaStore) -> None:
+    map_: _Map = frame.values[op.map]
+    for warp, thread, _, (address, *corner) in frame.requests(op.address, *op.coordinates):
+        if min(corner, default=0) < 0:
+            raise Fault(f"out of bounds: a TMA store takes no negative coordinate, as in {corner}")
+        offsets, inside = map_.locate(corner)
+        wanted, queue = inside.any(axis=1), frame.clocks.actor(Agent.BULK, warp)
+        chunks, stamp = map_.chunks(address)[wanted], frame.clocks.stamp(op)
+        access = Access(chunks, CHUNK, np.array([thread]), queue, stamp, proxy=True)
+        box = frame.block.shared.read(access).view(map_.memory.dtype.numpy)
+        map_.memory.write(offsets[inside], box[inside[wanted]])

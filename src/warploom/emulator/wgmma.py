@@ -1,0 +1,125 @@
+"""wgmma, after the PTX ISA's "Matrix Descriptor Format" and "Canonical Layouts".
+
+A multiply is computed at once, but its reads stay open and its result unreadable until an
+`await` covers its group.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from warploom.emulator.clocks import ORDERED, Agent
+from warploom.emulator.fragments import LANES, a_places, accumulator_places, assemble, distribute
+from warploom.emulator.interpreter import Fault, handles
+from warploom.emulator.machine import WARPGROUP, Warpgroup
+from warploom.emulator.registers import FENCED, PLAIN, Claimed, claimed
+from warploom.emulator.shared import CHUNK, Access, swizzled
+from warploom.ir import Value, ops
+from warploom.ir.arithmetic import Array
+from warploom.ir.dtypes import bfloat16, float16
+
+_ROWS, _DEPTH = 64, 16
+_SWIZZLES = (0, 128, 64, 32)
+_DTYPES = {"f16": float16, "bf16": bfloat16}
+
+
+@cache
+def _offsets(rows: int, leading: int, stride: int, swizzle: int, transposed: bool) -> Array:
+    """The bytes from an operand's start to each chunk of 8 elements, before the swizzle.
+
+    K-major, a chunk is half a row, and the shape is (rows, 2). Transposed, it is 8 rows at one k,
+    and the shape is (rows / 8, 16).
+    """
+    pitch = swizzle or CHUNK
+    if not transposed:
+        row, half = np.arange(rows)[:, None], np.arange(2)
+        offsets = row % 8 * pitch + row // 8 * stride + half * (CHUNK if swizzle else leading)
+    else:
+        panel, chunk = np.divmod(np.arange(rows // 8)[:, None], pitch // CHUNK)
+        across, down = (leading, stride) if swizzle else (stride, leading)
+        k = np.arange(_DEPTH)
+        offsets = panel * across + chunk * CHUNK + k % 8 * pitch + k // 8 * down
+    return np.asarray(offsets)
+
+
+def _chunks(descriptor: int, rows: int, transposed: bool) -> Array:
+    """The address of each chunk of the operand that a descriptor describes."""
+    start, leading, stride = ((descriptor >> bit & 0x3FFF) * CHUNK for bit in (0, 16, 32))
+    if descriptor >> 49 & 7:
+        raise Fault("a descriptor's base offset is not modelled", "align the buffer to its swizzle")
+    swizzle = _SWIZZLES[descriptor >> 62 & 3]
+    return swizzled(start + _offsets(rows, leading, stride, swizzle, transposed).ravel(), swizzle)
+
+
+def _queue(frame: Warpgroup) -> int:
+    """A wgmma is one operation of all four warps, so it is in the first one's queue."""
+    return frame.clocks.actor(Agent.MATRIX, frame.warps[0])
+
+
+def _operand(
+    frame: Warpgroup, op: ops.Wgmma, chunks: Array, readers: Array, transposed: bool
+) -> Array:
+    """An operand in shared memory, with a row of 16 for each m or n."""
+    access = Access(chunks, CHUNK, readers, _queue(frame), frame.clocks.now, proxy=True)
+    elements = frame.block.shared.read(access).view(_DTYPES[op.dtype].numpy).astype(np.float32)
+    if transposed:
+        elements = elements.reshape(-1, _DEPTH, 8).transpose(0, 2, 1)
+    return elements.reshape(-1, _DEPTH)
+
+
+def _fenced(frame: Warpgroup, value: Value, what: str) -> Claimed:
+    registers = claimed(frame, value)
+    if (registers.states == PLAIN).any():
+        raise Fault(f"the registers of its {what} were not fenced", "pass them through wgmma_fence")
+    return registers
+
+
+def _a(frame: Warpgroup, op: ops.Wgmma) -> Array:
+    """Each warp supplies or reads its own 16 rows."""
+    if op.a.axes:
+        if op.transpose_a or op.a.dtype != _DTYPES[op.dtype]:
+            raise Fault(f"an A operand in registers must be {op.dtype}, and cannot be transposed")
+        _fenced(frame, op.a, "A operand")
+        rows = assemble(frame.each(op.a), a_places(_DEPTH, 2), _ROWS // WARPGROUP)
+        return rows.reshape(_ROWS, _DEPTH).astype(np.float32)
+    chunks = _chunks(frame.uniform(op.a, "a descriptor"), _ROWS, op.transpose_a)
+    readers = frame.threads[::LANES].repeat(len(chunks) // WARPGROUP)
+    return _operand(frame, op, chunks, readers, op.transpose_a)
+
+
+@handles(ops.Wgmma)
+def _wgmma(frame: Warpgroup, op: ops.Wgmma) -> None:
+    frame.check_whole()
+    registers, stamp = op.result.tile.elements, frame.clocks.stamp(op)
+    if (width := 2 * registers) not in range(8, 257, 8):
+        raise Fault(f"wgmma's N is a multiple of 8 up to 256, not {width}")
+    if not frame.fenced:
+        raise Fault("its registers were not fenced: no wgmma_fence comes before the first wgmma")
+    chunks = _chunks(frame.uniform(op.b, "a descriptor"), width, op.transpose_b)
+    a, b = _a(frame, op), _operand(frame, op, chunks, frame.threads[::LANES, None], op.transpose_b)
+    result = distribute(a @ b.T, accumulator_places(width))
+    if op.accumulator:
+        result += _fenced(frame, op.accumulator, "accumulator").array
+    frame.give(Claimed(result, np.full(registers, stamp), frame.clocks.ops))
+
+
+@handles(ops.WgmmaFence)
+def _wgmma_fence(frame: Warpgroup, op: ops.WgmmaFence) -> None:
+    frame.check_whole()
+    frame.fenced = True
+    for value, result in zip(op.tiles, op.results, strict=True):
+        tile = claimed(frame, value)
+        frame.values[result] = Claimed(tile.array, np.maximum(tile.states, FENCED), tile.ops)
+
+
+@handles(ops.Await, level="threads")
+def _await(frame: Warpgroup, op: ops.Await) -> None:
+    frame.check_whole()
+    finished = frame.clocks.retire(_queue(frame), op.pending)
+    frame.clocks.known[frame.warps, ORDERED, _queue(frame)] = finished
+    for value, result in zip(op.tiles, op.results, strict=True):
+        tile = claimed(frame, value)
+        states = np.where((tile.states > FENCED) & (tile.states <= finished), PLAIN, tile.states)
+        frame.values[result] = Claimed(tile.array, states, tile.ops) if states.any() else tile.array
