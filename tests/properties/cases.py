@@ -118,6 +118,13 @@ def _schedule(draw: Drawing, target: Target) -> wl.Schedule:
     return schedule
 
 
+def _changes_nothing(draw: Drawing) -> bool:
+    views = {name: draw.arguments[name] for name in draw.expected}
+    return all(
+        (view.over(view.buffer) == draw.expected[name]).all() for name, view in views.items()
+    )
+
+
 def draw_case(seed: int) -> Case:
     family = FAMILIES[seed % len(FAMILIES)]
     for attempt in range(100):
@@ -126,6 +133,8 @@ def draw_case(seed: int) -> Case:
             family(draw)
         except InexactError:
             continue
+        if _changes_nothing(draw):
+            continue
         target = get_target(draw.pick(*TARGETS))
         return Case(seed, family.__name__, draw, target, _schedule(draw, target))
-    raise AssertionError(f"{family.__name__} draws no exact kernel")
+    raise AssertionError(f"{family.__name__} draws no usable kernel")

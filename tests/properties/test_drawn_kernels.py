@@ -13,7 +13,7 @@ from functools import partial
 import pytest
 
 from warploom import emulator, passes, runtime
-from warploom.errors import LimitError, ScheduleError
+from warploom.errors import EmulationError, LimitError, ScheduleError
 from warploom.ir import Program, ops, to_text
 from warploom.ir.parser import parse
 from warploom.ir.rewrite import clone_program
@@ -133,7 +133,7 @@ def test_a_pass_that_loses_the_writes_is_named(seed, monkeypatch):
             block.ops = [op for op in block.ops if not isinstance(op, ops.Store | ops.Atomic)]
 
     monkeypatch.setattr(passes.Pass, "run", lose_writes)
-    with pytest.raises(AssertionError, match=f"first stage to fail is {passes.PASSES[0].name}"):
+    with pytest.raises((AssertionError, EmulationError), match="to fail is canonicalize"):
         check_every_stage(draw_case(seed))
 
 

@@ -45,7 +45,7 @@ class Case:
     def of(kernel: str, dtype: str, **sizes: int) -> Case:
         """The sizes have the names that `--shape` takes for that kernel."""
         _expect_among("kernel", [kernel], _SIZES)
-        _expect_among("dtype", [dtype], [known.name for known in FLOATS])
+        _expect_among("dtype", [dtype], FLOATS)
         switches = _SWITCHES.get(kernel, ())
         _expect_among(f"size of {kernel}", sizes, _SIZES[kernel] + switches)
         for name in _SIZES[kernel]:

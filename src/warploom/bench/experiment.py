@@ -64,7 +64,7 @@ class Experiment:
         self._entries: dict[str, _Entry] = {}
         self._peers: set[str] = set()
         self.kernel, self._other_arguments = workloads.library_kernel(case)
-        """The kernel that the library launches for this case."""
+        """The library's kernel for this case."""
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -82,10 +82,12 @@ class Experiment:
         self._enter(name, lambda: {"": call})
 
     def add_library(self) -> None:
-        """Add the library's function, as a user calls it, under the name `warploom`."""
+        """Add the library's function as `warploom`, and for host time its bare kernel too."""
         from warploom.bench.workloads import library_call
 
         self._enter("warploom", lambda: {"": library_call(self.case)})
+        if self.case.clock == "host":
+            self.add("warploom kernel", self.kernel)
 
     def add_peers(self, names: Iterable[str] | None = None) -> None:
         """Add all the case's peers, or those of them that are named."""

@@ -91,12 +91,10 @@ def library_call(case: Case) -> Call:
 
 
 def library_kernel(case: Case) -> tuple[Kernel, tuple[object, ...]]:
-    """The kernel that the library launches, and the arguments that follow the tensors."""
+    """The library's kernel for a case, and the arguments that follow the tensors."""
     last = case.extents[-1]
     if case.kernel == "softmax" and last > LONGEST_WHOLE_ROW:
         return KERNELS["softmax_online"], ()
-    if case.kernel == "scan" and last <= CHUNK:
-        return KERNELS["scan_rows"], ()
     others: dict[str, tuple[object, ...]] = {
         "layernorm": (EPSILON,),
         "scan": (CHUNK,),

@@ -28,7 +28,7 @@ TOLERANCES = {
 
 class Comparison(NamedTuple):
     error: float
-    """That of the worst element. For integers and bools it is the plain difference."""
+    """That of the worst element. For a wrong integer it is the difference, and at least 1."""
     tolerance: float
     passed: bool
 
@@ -61,7 +61,7 @@ def _float_error(result: Host, reference: Host) -> float:
 
 
 def _integer_error(result: Host, reference: Host) -> float:
-    # Python's integers compare exactly, where float64 would round those beyond 2**53.
-    suspect = (result != reference) | (result != reference.astype(result.dtype))
-    differences = np.abs(result[suspect].astype(object) - reference[suspect].astype(object))
-    return float(np.nan_to_num(differences.astype(np.float64), nan=np.inf).max(initial=0))
+    # Beyond 2**53, integers that differ can be the same in float64.
+    wrong = (result != reference) | (result != reference.astype(result.dtype))
+    differences = np.abs(result[wrong].astype(np.float64) - reference[wrong].astype(np.float64))
+    return float(np.nan_to_num(np.maximum(differences, 1), nan=np.inf).max(initial=0))

@@ -9,25 +9,26 @@ from typing import Any
 
 from warploom import runtime
 from warploom.errors import ArgumentError
-from warploom.ir.dtypes import DTYPES, DType, bfloat16, float16, float32
+from warploom.ir.dtypes import DTYPES, DType
 
 Array = Any
 """An array of NumPy, PyTorch or CuPy, or any other that speaks DLPack."""
 Shape = tuple[int, ...]
 
-FLOATS = (float32, float16, bfloat16)
+FLOATS = ("float32", "float16", "bfloat16")
 
 
 @cache
-def _translated(dtype: object) -> DType | None:
-    return DTYPES.get(str(dtype).rpartition(".")[2])
+def _translated(dtype: object) -> DType:
+    return DTYPES[str(dtype).removeprefix("torch.")]
 
 
 def describe(function: str, name: str, array: Array) -> tuple[Shape, DType]:
     """An argument's shape and dtype."""
-    dtype = _translated(getattr(array, "dtype", None))
-    if dtype and hasattr(array, "shape"):
-        return array.shape, dtype
+    try:
+        return array.shape, _translated(array.dtype)
+    except (AttributeError, KeyError, TypeError):
+        pass  # A view takes longer, but understands every array and explains the rest.
     view = runtime.view(array, f"{function}: {name}")
     return view.shape, view.dtype
 
@@ -35,7 +36,7 @@ def describe(function: str, name: str, array: Array) -> tuple[Shape, DType]:
 def floats(function: str, name: str, array: Array) -> tuple[Shape, DType]:
     """The shape and dtype of an argument that must be of one of the library's three dtypes."""
     shape, dtype = describe(function, name, array)
-    if dtype not in FLOATS:
+    if dtype.name not in FLOATS:
         hint = "convert it to float32, float16 or bfloat16"
         raise ArgumentError(f"{function}: {name} is {dtype}", hint=hint)
     return shape, dtype
