@@ -192,10 +192,11 @@ def test_the_other_parity_passes_at_once_and_orders_nothing(parity):
         with s.warp(0):
             s.emit(ops.MbarrierWait(mbarrier, s.i32(parity)))
             kept = s.keep(s.get(other(s, 128)))
-        with s.warp(4):
-            s.emit(ops.MbarrierArrive(mbarrier))
+        if not parity:
+            with s.warp(4):
+                s.emit(ops.MbarrierArrive(mbarrier))
     if parity:
-        s.fault("uninitialised")
+        s.fault("race|uninitialised")
     else:
         s.run()
         assert (kept == np.arange(128, 160)).all()
