@@ -144,3 +144,16 @@ def test_set_registers_takes_a_warpgroup_and_a_legal_count(warps, count, message
     with s.kernel(warps):
         s.emit(ops.SetRegisters("dec", count))
     s.fault(message)
+
+
+def test_accesses_that_are_wholly_masked_touch_nothing():
+    s = Threads()
+    empty = s.tensor(np.zeros(0, np.int32))
+    with s.kernel():
+        never, offset = s.less(s.thread, 0), s.cast(s.thread, int64)
+        s.put(-64, s.thread, mask=never)
+        s.emit(ops.StoreGlobal(empty, offset, s.thread, never))
+        s.value(ops.AtomicGlobal(empty, offset, "add", s.thread, mask=never), Tile(int32))
+        kept = s.keep(s.value(ops.LoadGlobal(empty, offset, never, s.i32(7)), Tile(int32)))
+    s.run()
+    assert (kept == 7).all()

@@ -131,3 +131,15 @@ def test_a_store_clips_and_keeps_the_protocol(steps, message):
         s.run()
         expected[2:6, 8:29] = box[:4, :21]
         assert (space == expected).all()
+
+
+def test_a_store_wholly_outside_writes_nothing():
+    s, x = Threads(), aligned((8, 32), np.int16)
+    before, map_ = x.copy(), s.tensor_map(x, (32, 8))
+    with s.kernel():
+        with s.only(0):
+            s.emit(ops.TmaStore(map_, (s.i32(0), s.i32(8)), s.base))
+            s.emit(ops.CommitGroup("bulk"))
+        s.emit(ops.WaitGroup("bulk", 0))
+    s.run()
+    assert (x == before).all()
