@@ -1,0 +1,133 @@
+"""Walks the body of one kernel, and gives each op to the rule for its class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from warploom.codegen.function import Function, Operand, llvm_type
+from warploom.codegen.metadata import Metadata
+from warploom.codegen.pairs import Pairs
+from warploom.codegen.registers import Register, Registers, pack, read, tile_of, unpack
+from warploom.errors import IRError
+from warploom.ir import Axis, Block, Op, Value, ops
+from warploom.ir.rewrite import users
+from warploom.targets import Target
+
+Rule = Callable[["Emitter", Any], None]
+RuleT = TypeVar("RuleT", bound=Rule)
+
+
+class Rules(dict[type[Op], Rule]):
+    """How to emit each class of op. A rule defines its op's results."""
+
+    def of(self, kind: type[Op]) -> Callable[[RuleT], RuleT]:
+        def register(rule: RuleT) -> RuleT:
+            self[kind] = rule
+            return rule
+
+        return register
+
+
+@dataclass(frozen=True)
+class Backend:
+    """All that depends on the vendor."""
+
+    triple: str
+    globals: str
+    convention: str
+    symbol: Callable[[str], str]
+    """Turns a kernel's name into one that the assembler takes."""
+    attributes: Callable[[ops.Launch, Target], list[str]]
+    handles: Mapping[str, str]
+    """For each kind of handle, the type and attributes of a parameter that holds it."""
+    block_arguments: Callable[[Function], list[Operand]]
+    """The block's number and the number of blocks."""
+    approximations: Mapping[str, str]
+    """The intrinsics for `exp2`, `rsqrt` and `fastdiv` in float32."""
+    rules: Mapping[type[Op], Rule]
+
+
+class Emitter:
+    """The state that rules share."""
+
+    def __init__(
+        self,
+        launch: ops.Launch,
+        target: Target,
+        backend: Backend,
+        code: Function,
+        metadata: Metadata,
+    ) -> None:
+        self.launch, self.target, self.backend = launch, target, backend
+        self.code, self.metadata = code, metadata
+        self.pairs = Pairs(launch.body)
+        self.pointers: dict[Value, Operand] = {}
+        """Where each tensor, tensor map and variable is."""
+        self._tiles: dict[Value, Registers] = {}
+
+    @cached_property
+    def used(self) -> set[Value]:
+        """The values that some op takes or some block yields."""
+        return set(users(self.launch.body))
+
+    def block(self, block: Block) -> None:
+        outer = self.code.location
+        for op in block.ops:
+            self.code.location = self.metadata.location(op.location) or outer
+            self.op(op)
+        self.code.location = outer
+
+    def op(self, op: Op) -> None:
+        if type(op) not in self.backend.rules:
+            raise IRError(f"`{op.name}` cannot appear in a thread-level kernel", op.location)
+        self.backend.rules[type(op)](self, op)
+
+    def define(self, value: Value, registers: Registers | Iterable[Register]) -> None:
+        """Give a tile its registers: an array that broadcasts to it, or all in row-major order."""
+        shape = value.tile.shape
+        if isinstance(registers, np.ndarray):
+            self._tiles[value] = np.broadcast_to(registers, shape)
+        else:
+            self._tiles[value] = tile_of(registers, shape)
+
+    def tile(self, value: Value) -> Registers:
+        return self._tiles[value]
+
+    def flat(self, value: Value) -> list[Register]:
+        return list(self._tiles[value].flat)
+
+    def scalar(self, value: Value) -> Operand:
+        return read(self.code, self._tiles[value].item())
+
+    def spread(self, value: Value, axes: Sequence[Axis]) -> Registers:
+        """A tile's registers, broadcast by name to sorted `axes`."""
+        sizes = value.tile.sizes
+        registers = self._tiles[value].reshape([sizes.get(axis.name, 1) for axis in axes])
+        return np.broadcast_to(registers, [axis.size for axis in axes])
+
+    def words(self, values: Sequence[Value], like: Sequence[Value]) -> list[Operand]:
+        """Tiles as the LLVM values that carry them through a phi or an instruction.
+
+        16-bit floats go in the pairs that the tiles `like` have, which receive them.
+        """
+        words = []
+        for value, receiver in zip(values, like, strict=True):
+            groups = self._tiles[value].ravel()[self.pairs.groups(receiver)]
+            words += [pack(self.code, group) for group in groups.tolist()]
+        return words
+
+    def define_words(
+        self, values: Sequence[Value], words: Iterable[Operand], like: Sequence[Value] = ()
+    ) -> None:
+        """The reverse of `words`. By default, the tiles have their own pairs."""
+        remaining = iter(words)
+        for value, receiver in zip(values, like or values, strict=True):
+            type_, registers = llvm_type(value.dtype), np.empty(value.tile.elements, object)
+            for group in self.pairs.groups(receiver).tolist():
+                registers[group] = unpack(next(remaining), type_)
+            self.define(value, registers.reshape(value.tile.shape))

@@ -1,0 +1,119 @@
+"""Addresses, vectors and plain accesses, which are the same for every vendor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from warploom.codegen.emitter import Emitter
+from warploom.codegen.function import Function, Operand, bits_of, integer, llvm_type, wrapped
+from warploom.codegen.registers import Register, as_sum, from_words, read, to_words
+from warploom.ir import DType, Tile, Value, ops
+
+GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
+
+_IMMEDIATES = range(-(2**31), 2**31)
+
+
+@dataclass(frozen=True)
+class Address:
+    """A global pointer or a shared int32, and a number of bytes that fits in an instruction."""
+
+    base: Operand
+    offset: int = 0
+
+    def pointer(self, code: Function) -> Operand:
+        base = (
+            self.base if self.base.type == GLOBAL else code.convert("inttoptr", self.base, SHARED)
+        )
+        if not self.offset:
+            return base
+        return code.pure(base.type, f"getelementptr i8, {base}, i32 {self.offset}")
+
+
+def global_address(emitter: Emitter, tensor: Value, offset: Register) -> Address:
+    code, pointer, dtype = emitter.code, emitter.pointers[tensor], tensor.dtype
+    parts = as_sum(code, offset)
+    base, immediate = parts.base, wrapped(parts.offset * dtype.bytes, "i64")
+    if immediate not in _IMMEDIATES:
+        base, immediate = read(code, offset), 0
+    if base:
+        pointer = code.pure(GLOBAL, f"getelementptr i{dtype.bits}, {pointer}, {base}")
+    return Address(pointer, immediate)
+
+
+def shared_address(code: Function, address: Register) -> Address:
+    parts = as_sum(code, address)
+    return Address(parts.base or integer(0), parts.offset)
+
+
+class Transfer:
+    """How a tile divides among instructions, and how one instruction's share lies in memory."""
+
+    def __init__(self, emitter: Emitter, tile: Tile, vector: ops.Vector | None) -> None:
+        self.emitter, self.tile = emitter, tile
+        name, width = vector or ("", 1)
+        self.axes = [a._replace(size=a.size // width) if a.name == name else a for a in tile.axes]
+        numbers = np.arange(tile.elements).reshape(tile.shape)
+        if width > 1:
+            dimension = list(tile.sizes).index(name)
+            split = (*tile.shape[:dimension], -1, width, *tile.shape[dimension + 1 :])
+            numbers = np.moveaxis(numbers.reshape(split), dimension + 1, -1)
+        self.numbers = numbers.reshape(-1, width)
+        """The registers that each instruction moves."""
+
+        self.bytes = width * tile.dtype.bytes
+        narrow = tile.dtype.bytes < 4
+        word = f"i{8 * min(self.bytes, 4)}" if narrow else llvm_type(tile.dtype)
+        self.words = [word] * (8 * self.bytes // bits_of(word))
+        """The types of the words that each instruction moves."""
+
+    def controls(self, value: Value) -> list[Register]:
+        """Each instruction's register of an address or a mask."""
+        return list(self.emitter.spread(value, self.axes).flat)
+
+    def masks(self, mask: Value | None) -> Sequence[Register | None]:
+        return self.controls(mask) if mask else [None] * len(self.numbers)
+
+    def data(self, value: Value) -> list[list[Operand]]:
+        """Each instruction's words of a tile."""
+        code, dtype = self.emitter.code, self.tile.dtype
+        shares = self.emitter.spread(value, self.tile.axes).ravel()[self.numbers].tolist()
+        return [to_words(code, [to_stored(code, x, dtype) for x in share]) for share in shares]
+
+    def define(self, value: Value, loaded: Iterable[Sequence[Operand]]) -> None:
+        """Give a tile the words that each instruction has loaded."""
+        code, dtype = self.emitter.code, self.tile.dtype
+        registers = np.empty(self.tile.elements, object)
+        for numbers, words in zip(self.numbers, loaded, strict=True):
+            stored = from_words(words, stored_type(dtype))
+            registers[numbers] = [from_stored(code, register, dtype) for register in stored]
+        self.emitter.define(value, registers.reshape(self.tile.shape))
+
+    def load(self, address: Address, constant: bool = False) -> list[Operand]:
+        code, count = self.emitter.code, len(self.words)
+        type_ = self.words[0] if count == 1 else f"<{count} x {self.words[0]}>"
+        note = ", !invariant.load !{}" if constant else ""
+        whole = code.value(
+            type_, f"load {type_}, {address.pointer(code)}, align {self.bytes}{note}"
+        )
+        return [whole] if count == 1 else [code.element(whole, index) for index in range(count)]
+
+    def store(self, address: Address, words: Sequence[Operand]) -> None:
+        code = self.emitter.code
+        code.do(f"store {code.vector(words)}, {address.pointer(code)}, align {self.bytes}")
+
+
+def stored_type(dtype: DType) -> str:
+    """The type of an element in memory, where a bool is a byte."""
+    return "i8" if dtype.kind == "bool" else llvm_type(dtype)
+
+
+def to_stored(code: Function, register: Register, dtype: DType) -> Register:
+    return code.convert("zext", read(code, register), "i8") if dtype.kind == "bool" else register
+
+
+def from_stored(code: Function, register: Register, dtype: DType) -> Register:
+    return code.binary("icmp ne", read(code, register), 0) if dtype.kind == "bool" else register

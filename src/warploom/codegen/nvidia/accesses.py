@@ -1,0 +1,85 @@
+"""Loads and stores. LLVM's own serve where there is no mask; the rest are predicated PTX."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from warploom.codegen.emitter import Emitter, Rules
+from warploom.codegen.function import Operand, bits_of
+from warploom.codegen.memory import Address, Transfer, global_address, shared_address
+from warploom.codegen.nvidia.inline import Inline, braces
+from warploom.codegen.nvidia.threads import remote_address
+from warploom.codegen.registers import Register, known
+from warploom.ir import ops
+
+RULES = Rules()
+
+
+def zero(type_: str) -> Operand:
+    return Operand(type_, "zeroinitializer")
+
+
+def _suffix(words: Sequence[str]) -> str:
+    vector = f"v{len(words)}." if len(words) > 1 else ""
+    return f"{vector}b{bits_of(words[0])}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    return braces(names) if len(names) > 1 else names[0]
+
+
+@RULES.of(ops.LoadGlobal)
+def _load_global(emitter: Emitter, op: ops.LoadGlobal) -> None:
+    transfer = Transfer(emitter, op.result.tile, op.vector)
+    offsets, masks = transfer.controls(op.offset), transfer.masks(op.mask)
+    zeros = [zero(type_) for type_ in transfer.words]
+    fills = transfer.data(op.fill) if op.fill and op.mask else [zeros] * len(offsets)
+    opcode = f"ld.global{'.nc' if op.constant else ''}.{_suffix(transfer.words)}"
+    loaded = []
+    for offset, mask, fill in zip(offsets, masks, fills, strict=True):
+        address = global_address(emitter, op.tensor, offset)
+        if mask is None or known(mask):
+            loaded.append(transfer.load(address, op.constant))
+        else:
+            ptx = Inline(emitter.code, tied=fill)
+            text = f"{ptx.guard(mask)}{opcode} {_listed(ptx.outputs)}, {ptx.at(address)};"
+            loaded.append(ptx.emit(text))
+    transfer.define(op.result, loaded)
+
+
+@RULES.of(ops.LoadShared)
+def _load_shared(emitter: Emitter, op: ops.LoadShared) -> None:
+    transfer = Transfer(emitter, op.result.tile, op.vector)
+    addresses = [shared_address(emitter.code, x) for x in transfer.controls(op.address)]
+    transfer.define(op.result, [transfer.load(address) for address in addresses])
+
+
+@RULES.of(ops.StoreGlobal)
+def _store_global(emitter: Emitter, op: ops.StoreGlobal) -> None:
+    transfer = Transfer(emitter, op.value.tile, op.vector)
+    shares = transfer.controls(op.offset), transfer.masks(op.mask), transfer.data(op.value)
+    for offset, mask, words in zip(*shares, strict=True):
+        _store(transfer, "global", global_address(emitter, op.tensor, offset), mask, words)
+
+
+@RULES.of(ops.StoreShared)
+def _store_shared(emitter: Emitter, op: ops.StoreShared) -> None:
+    transfer = Transfer(emitter, op.value.tile, op.vector)
+    shares = transfer.controls(op.address), transfer.masks(op.mask), transfer.data(op.value)
+    for address, mask, words in zip(*shares, strict=True):
+        if op.block:
+            remote = remote_address(emitter, address, op.block)
+            _store(transfer, "shared::cluster", remote, mask, words)
+        else:
+            _store(transfer, "shared", shared_address(emitter.code, address), mask, words)
+
+
+def _store(
+    transfer: Transfer, space: str, address: Address, mask: Register | None, words: list[Operand]
+) -> None:
+    if (mask is None or known(mask)) and space != "shared::cluster":
+        transfer.store(address, words)
+        return
+    ptx = Inline(transfer.emitter.code)
+    data = _listed([ptx.use(word) for word in words])
+    ptx.emit(f"{ptx.guard(mask)}st.{space}.{_suffix(transfer.words)} {ptx.at(address)}, {data};")

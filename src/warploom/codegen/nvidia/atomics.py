@@ -1,0 +1,146 @@
+"""Atomic operations, with the device as their scope.
+
+Those that the chip has are one predicated instruction. The rest, such as a float maximum or
+anything on a byte, loop on compare-and-swap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from warploom.codegen import casts
+from warploom.codegen.emitter import Emitter, Rules
+from warploom.codegen.function import Operand, bits_of, integer
+from warploom.codegen.memory import GLOBAL, Address, Transfer, global_address, stored_type
+from warploom.codegen.nvidia.accesses import zero
+from warploom.codegen.nvidia.inline import Inline, capability
+from warploom.codegen.registers import Register, read, tile_of
+from warploom.codegen.values import compute
+from warploom.ir import ops
+from warploom.ir.dtypes import bfloat16, float32, uint8
+
+RULES = Rules()
+
+_ON_BOOLS = {"add": "or", "max": "or", "min": "and"}
+
+
+@RULES.of(ops.AtomicGlobal)
+def _atomic(emitter: Emitter, op: ops.AtomicGlobal) -> None:
+    transfer = Transfer(emitter, op.result.tile, None)
+    offsets, masks = transfer.controls(op.offset), transfer.masks(op.mask)
+    data = [transfer.data(value) for value in (op.expected, op.value) if value]
+    operation, olds = _operation(emitter, op), []
+    for index, (offset, mask) in enumerate(zip(offsets, masks, strict=True)):
+        address = global_address(emitter, op.tensor, offset)
+        operands = [words[index][0] for words in data]
+        if operation:
+            olds.append([_native(emitter, op, operation, address, mask, operands)])
+        else:
+            olds.append([_swap_until_done(emitter, op, address, mask, operands)])
+    transfer.define(op.result, olds)
+
+
+def _operation(emitter: Emitter, op: ops.AtomicGlobal) -> str | None:
+    """The end of the instruction's name, if the chip has one."""
+    function, dtype = op.function, op.tensor.dtype
+    if function in ("load", "store"):
+        return f"b{dtype.bits}"
+    if function == "cas" and dtype.bits >= 16:
+        return f"cas.b{dtype.bits}"
+    if function == "add" and dtype.is_float:
+        if dtype == bfloat16 and capability(emitter.target) < 90:
+            return None
+        return f"add{'.noftz' if dtype.bits == 16 else ''}.{dtype.short}"
+    if dtype.bits < 32 or (dtype.is_float and function != "exchange"):
+        return None
+    if function in ("add", "min", "max"):
+        return f"{function}.{'s' if dtype.kind == 'int' and function != 'add' else 'u'}{dtype.bits}"
+    return f"{'exch' if function == 'exchange' else function}.b{dtype.bits}"
+
+
+def _native(
+    emitter: Emitter,
+    op: ops.AtomicGlobal,
+    operation: str,
+    address: Address,
+    mask: Register | None,
+    operands: Sequence[Operand],
+) -> Operand:
+    nothing = zero(stored_type(op.tensor.dtype))
+    acquires, releases = op.order in ("acquire", "acq_rel"), op.order in ("release", "acq_rel")
+    reduces = op.function not in ("load", "exchange", "cas") and not acquires
+    if op.function == "store" or (reduces and op.result not in emitter.used):
+        opcode = (
+            f"{'st' if op.function == 'store' else 'red'}.{'release' if releases else 'relaxed'}"
+        )
+        ptx = Inline(emitter.code)
+        text = f"{opcode}.gpu.global.{operation} {ptx.at(address)}, {ptx.use(*operands)};"
+        ptx.emit(ptx.guard(mask) + text)
+        return nothing
+    opcode = f"atom.{op.order}"
+    if op.function == "load":
+        opcode = "ld.acquire" if acquires else "ld.relaxed"
+    ptx = Inline(emitter.code, [nothing.type], tied=[nothing] if mask else [])
+    arguments = ", ".join([*ptx.outputs, ptx.at(address), *map(ptx.use, operands)])
+    return ptx.emit(f"{ptx.guard(mask)}{opcode}.gpu.global.{operation} {arguments};")[0]
+
+
+def _swap_until_done(
+    emitter: Emitter,
+    op: ops.AtomicGlobal,
+    address: Address,
+    mask: Register | None,
+    operands: Sequence[Operand],
+) -> Operand:
+    """Update the element within its aligned word of 32 bits or more, and give its old value."""
+    code, dtype = emitter.code, op.tensor.dtype
+    element, word = f"i{dtype.bits}", f"i{max(dtype.bits, 32)}"
+    pointer, shift = address.pointer(code), integer(0, word)
+    if element != word:
+        byte = code.binary("and", code.convert("ptrtoint", pointer, "i32"), 3)
+        shift = code.binary("shl", byte, 3)
+        pointer = code.intrinsic(GLOBAL, "ptrmask", pointer, integer(-4, "i64"))
+    first, attempt, done = code.labels("atomic", "attempt", "done")
+    before = code.label
+    code.branch(read(code, mask) if mask else integer(True, "i1"), first, done)
+
+    with code.scope():
+        code.start(first)
+        ptx = Inline(code, [word])
+        (guess,) = ptx.emit(f"ld.relaxed.gpu.global.b{bits_of(word)} $0, [{ptx.use(pointer)}];")
+        code.jump(attempt)
+
+        place, expected = code.start(attempt), code.fresh(word)
+        bits = code.convert("trunc", code.binary("lshr", expected, shift), element)
+        old = code.convert("bitcast", bits, stored_type(dtype))
+        new = code.convert("bitcast", _updated(emitter, op, old, operands), element)
+        change = code.binary(
+            "shl", code.convert("zext", code.binary("xor", bits, new), word), shift
+        )
+        ptx = Inline(code, [word])
+        swap = f"{ptx.use(expected)}, {ptx.use(code.binary('xor', expected, change))}"
+        opcode = f"atom.{op.order}.gpu.global.cas.b{bits_of(word)}"
+        (found,) = ptx.emit(f"{opcode} $0, [{ptx.use(pointer)}], {swap};")
+        code.phi(place, expected, {first: guess, attempt: found})
+        code.branch(code.binary("icmp eq", found, expected), done, attempt, emitter.metadata.loop())
+
+    result = code.fresh(old.type)
+    code.phi(code.start(done), result, {before: zero(old.type), attempt: old})
+    return result
+
+
+def _updated(
+    emitter: Emitter, op: ops.AtomicGlobal, old: Operand, operands: Sequence[Operand]
+) -> Operand:
+    """What the element becomes."""
+    code, function, dtype = emitter.code, str(op.function), op.tensor.dtype
+    if function == "exchange":
+        return operands[0]
+    if function == "cas":
+        return code.select(code.binary("icmp eq", old, operands[0]), operands[1], old)
+    if dtype.kind == "bool":
+        function, dtype = _ON_BOOLS.get(function, function), uint8
+    wide = float32 if dtype in casts.HALVES else dtype
+    tiles = [tile_of([casts.cast(code, x, dtype, wide)], ()) for x in (old, *operands)]
+    new = compute(emitter, op, function, wide, *tiles).item()
+    return read(code, new) if wide == dtype else casts.narrow(code, [new], wide, dtype)

@@ -1,0 +1,86 @@
+"""PTX instructions as inline assembly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from warploom.codegen.function import Function, Operand
+from warploom.codegen.memory import GLOBAL, Address
+from warploom.codegen.registers import Register, known, read
+from warploom.targets import Target
+
+_CONSTRAINTS = {
+    "i1": "b",
+    "i8": "c",
+    "i16": "h",
+    "i32": "r",
+    "i64": "l",
+    "float": "f",
+    "double": "d",
+    "ptr": "l",
+    GLOBAL: "l",
+}
+
+
+def capability(target: Target) -> int:
+    """90 for sm_90a."""
+    return int(target.name.removeprefix("sm_").rstrip("af"))
+
+
+def braces(names: Iterable[str]) -> str:
+    return f"{{{', '.join(names)}}}"
+
+
+class Inline:
+    """One statement of inline PTX. Its methods take operands and give their places in the text.
+
+        ptx = Inline(code, ["i32"])
+        (rank,) = ptx.emit(f"mapa.u32 {ptx.outputs[0]}, {ptx.use(address)}, {ptx.use(block)};")
+
+    LLVM keeps statements in order, and moves no access to memory across one.
+    """
+
+    def __init__(
+        self, code: Function, results: Sequence[str] = (), tied: Sequence[Operand] = ()
+    ) -> None:
+        """The outputs have the types `results`, or else start with the values `tied`."""
+        self._code, self._inputs = code, list(tied)
+        self._results = [operand.type for operand in tied] or list(results)
+        self._constraints = [f"={_CONSTRAINTS[type_]}" for type_ in self._results]
+        self._constraints += map(str, range(len(tied)))
+        self.outputs = [f"${number}" for number in range(len(self._results))]
+
+    def use(self, register: Register) -> str:
+        self._inputs.append(read(self._code, register))
+        self._constraints.append(_CONSTRAINTS[register.type])
+        return f"${len(self._constraints) - 1}"
+
+    def number(self, register: Register) -> str:
+        """An integer, as an immediate if it is known."""
+        return self.use(register) if known(register) is None else str(known(register))
+
+    def vector(self, registers: Iterable[Register]) -> str:
+        return braces(map(self.use, registers))
+
+    def at(self, address: Address) -> str:
+        base = self.use(address.base)
+        return f"[{base}+{address.offset}]" if address.offset else f"[{base}]"
+
+    def guard(self, mask: Register | None) -> str:
+        """The predicate that goes before an instruction."""
+        return "" if mask is None or known(mask) else f"@{self.use(mask)} "
+
+    def emit(self, text: str) -> list[Operand]:
+        """Append the statement, and give its outputs."""
+        code, results = self._code, self._results
+        type_ = code.structure(results) if len(results) > 1 else results[0] if results else "void"
+        constraints = ",".join([*self._constraints, "~{memory}"])
+        inputs = ", ".join(map(str, self._inputs))
+        call = f'call {type_} asm sideeffect "{text}", "{constraints}"({inputs}) convergent'
+        if not results:
+            code.do(call)
+            return []
+        if len(results) == 1:
+            return [code.value(type_, call)]
+        whole = code.value(type_, call)
+        return [code.value(part, f"extractvalue {whole}, {i}") for i, part in enumerate(results)]

@@ -1,0 +1,137 @@
+"""Who a thread is, and how threads meet: shuffles, barriers, fences and mbarriers."""
+
+from __future__ import annotations
+
+from warploom.codegen.emitter import Emitter, Rules
+from warploom.codegen.function import Function, Operand, bits_of, integer
+from warploom.codegen.memory import SHARED, Address, shared_address
+from warploom.codegen.nvidia.inline import Inline, capability
+from warploom.codegen.registers import Register
+from warploom.ir import Value, ops
+
+RULES = Rules()
+
+SHARED_ARRAY = "@warploom$shared"
+
+_SHUFFLES = {"index": ("idx", 31), "xor": ("bfly", 31), "up": ("up", 0)}
+"""PTX's name for each mode, and the last lane that it may read from."""
+
+_FENCES = {
+    "proxy": "fence.proxy.async.shared::cta;",
+    "mbarrier": "fence.mbarrier_init.release.cluster;",
+}
+
+
+def local_address(emitter: Emitter, address: Value) -> Address:
+    """A scalar address in this block's shared memory."""
+    return shared_address(emitter.code, *emitter.flat(address))
+
+
+def remote_address(emitter: Emitter, address: Register, block: Value) -> Address:
+    """The same address in another block of the cluster."""
+    ptx = Inline(emitter.code, ["i32"])
+    operands = f"{ptx.outputs[0]}, {ptx.use(address)}, {ptx.use(emitter.scalar(block))}"
+    (mapped,) = ptx.emit(f"mapa.shared::cluster.u32 {operands};")
+    return Address(mapped)
+
+
+@RULES.of(ops.ThreadId)
+def _thread_id(emitter: Emitter, op: ops.ThreadId) -> None:
+    threads = emitter.launch.warps * emitter.target.lanes
+    call = f"call range(i32 0, {threads}) i32 @llvm.nvvm.read.ptx.sreg.tid.x()"
+    emitter.define(op.result, [emitter.code.pure("i32", call)])
+
+
+@RULES.of(ops.SharedBase)
+def _shared_base(emitter: Emitter, op: ops.SharedBase) -> None:
+    array = Operand(SHARED, SHARED_ARRAY)
+    emitter.define(op.result, [emitter.code.convert("ptrtoint", array, "i32")])
+
+
+@RULES.of(ops.Elect)
+def _elect(emitter: Emitter, op: ops.Elect) -> None:
+    code = emitter.code
+    if capability(emitter.target) >= 90:
+        emitter.define(op.result, Inline(code, ["i1"]).emit("elect.sync _|$0, 0xffffffff;"))
+    else:
+        lane = code.intrinsic("i32", "nvvm.read.ptx.sreg.laneid")
+        emitter.define(op.result, [code.binary("icmp eq", lane, 0)])
+
+
+@RULES.of(ops.SetRegisters)
+def _set_registers(emitter: Emitter, op: ops.SetRegisters) -> None:
+    Inline(emitter.code).emit(f"setmaxnreg.{op.change}.sync.aligned.u32 {op.count};")
+
+
+@RULES.of(ops.Shuffle)
+def _shuffle(emitter: Emitter, op: ops.Shuffle) -> None:
+    lane, words = emitter.scalar(op.lane), emitter.words([op.tile], op.results)
+    emitter.define_words(op.results, [_exchange(emitter.code, op.mode, x, lane) for x in words])
+
+
+def _exchange(code: Function, mode: str, word: Operand, lane: Operand) -> Operand:
+    """Another lane's word. The instruction moves 32 bits."""
+    if bits_of(word.type) == 64:
+        pair = code.convert("bitcast", word, "<2 x i32>")
+        halves = [_exchange(code, mode, code.element(pair, index), lane) for index in (0, 1)]
+        return code.convert("bitcast", code.vector(halves), word.type)
+    there, back = ("bitcast", "bitcast") if word.type == "float" else ("zext", "trunc")
+    name, limit = _SHUFFLES[mode]
+    arguments = f"{integer(-1)}, {code.convert(there, word, 'i32')}, {lane}, {integer(limit)}"
+    moved = code.value("i32", f"call i32 @llvm.nvvm.shfl.sync.{name}.i32({arguments})")
+    return code.convert(back, moved, word.type)
+
+
+@RULES.of(ops.Barrier)
+def _barrier(emitter: Emitter, op: ops.Barrier) -> None:
+    code = emitter.code
+    if op.scope == "warp":
+        Inline(code).emit("bar.warp.sync 0xffffffff;")
+    elif op.scope == "cluster":
+        if op.part != "wait":
+            Inline(code).emit("barrier.cluster.arrive.release.aligned;")
+        if op.part != "arrive":
+            Inline(code).emit("barrier.cluster.wait.acquire.aligned;")
+    else:
+        ptx = Inline(code)
+        number = ptx.number(*emitter.flat(op.number)) if op.number else "0"
+        threads = op.threads or emitter.launch.warps * emitter.target.lanes
+        if op.part == "arrive":
+            ptx.emit(f"bar.arrive {number}, {threads};")
+        else:
+            ptx.emit(f"bar.sync {number}, {threads};" if op.threads else f"bar.sync {number};")
+
+
+@RULES.of(ops.Fence)
+def _fence(emitter: Emitter, op: ops.Fence) -> None:
+    Inline(emitter.code).emit(_FENCES[op.kind])
+
+
+@RULES.of(ops.MbarrierInit)
+def _mbarrier_init(emitter: Emitter, op: ops.MbarrierInit) -> None:
+    ptx = Inline(emitter.code)
+    barrier = ptx.at(local_address(emitter, op.address))
+    ptx.emit(f"mbarrier.init.shared::cta.b64 {barrier}, {op.count};")
+
+
+@RULES.of(ops.MbarrierArrive)
+def _mbarrier_arrive(emitter: Emitter, op: ops.MbarrierArrive) -> None:
+    # A remote arrival keeps the default of .release.cta, since .cluster would cost a fence.
+    if op.block:
+        space, address = "cluster", remote_address(emitter, emitter.scalar(op.address), op.block)
+    else:
+        space, address = "cta", local_address(emitter, op.address)
+    expect, count = (".expect_tx", f", {op.bytes}") if op.bytes else ("", "")
+    ptx = Inline(emitter.code)
+    guard = ptx.guard(*emitter.flat(op.mask)) if op.mask else ""
+    ptx.emit(f"{guard}mbarrier.arrive{expect}.shared::{space}.b64 _, {ptx.at(address)}{count};")
+
+
+@RULES.of(ops.MbarrierWait)
+def _mbarrier_wait(emitter: Emitter, op: ops.MbarrierWait) -> None:
+    ptx = Inline(emitter.code)
+    barrier = ptx.at(local_address(emitter, op.address))
+    parity = ptx.use(emitter.scalar(op.parity))
+    # The braces scope both names, and the dollar signs keep them apart from any kernel's.
+    attempt = f"mbarrier.try_wait.parity.shared::cta.b64 $$done, {barrier}, {parity};"
+    ptx.emit(f"{{ .reg .pred $$done; $$retry: {attempt} @!$$done bra $$retry; }}")
