@@ -1,6 +1,6 @@
 """The path of a call: from its arguments to a prepared plan, and to the GPU.
 
-A warm call with PyTorch or CuPy arrays never leaves `Dispatcher.__call__` and `Plan.launch`.
+A warm call with PyTorch or CuPy arrays is one lookup in `Dispatcher.__call__`, then `Plan.launch`.
 """
 
 from __future__ import annotations
@@ -88,35 +88,38 @@ class Dispatcher(ABC):
         """Run the kernel: on its arrays' GPU and current stream, or by copy for host arrays."""
         if kwargs or len(args) != self._count:
             args = self._bind(args, kwargs)
-        key: Hashable = None
-        layouts: list[Any] = []
-        addresses, floats = [], []
         try:
-            for place in self._tensors:
-                array = args[place]
-                address, layout = GLANCES[type(array)](array)
-                addresses.append(address)
-                layouts.append(layout)
-            for place in self._exact:
-                layouts.append(exact_key(args[place]))
-            for place in self._floats:
-                layouts.append(type(args[place]))
-                floats.append(float(args[place]))
-            key = tuple(layouts)
-            candidates = self._warm.get(key, ())
+            key, addresses, floats = self._glance(args)
+            candidates = self._warm[key]
         except (KeyError, TypeError, ValueError, OverflowError, RuntimeError):
-            # These arrays have no warm path, or an argument is wrong and will be named below.
-            key, candidates = None, ()
+            # The call is new, its arrays have no warm path, or the checks will find it wrong.
+            candidates = ()
         for prepared in candidates:
             if prepared.serves(addresses, floats):
                 prepared.plan.launch(addresses, floats, prepared.stream())
                 return
-        self._call_with_checks(args, key)
+        self._call_with_checks(args)
+
+    def _glance(self, args: Sequence[Any]) -> tuple[Hashable, list[int], list[float]]:
+        """A key to all that a plan is fixed on, and the addresses and floats that it is not."""
+        key: list[Any] = []
+        addresses, floats = [], []
+        for place in self._tensors:
+            array = args[place]
+            address, layout = GLANCES[type(array)](array)
+            addresses.append(address)
+            key.append(layout)
+        for place in self._exact:
+            key.append(exact_key(args[place]))
+        for place in self._floats:
+            key.append(type(args[place]))
+            floats.append(float(args[place]))
+        return tuple(key), addresses, floats
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         return bind(self._source.function.__name__, self._source.parameters, args, kwargs)
 
-    def _call_with_checks(self, args: Sequence[Any], key: Hashable) -> None:
+    def _call_with_checks(self, args: Sequence[Any]) -> None:
         call = Call(self._source.parameters, args)
         if call.device is None and (why := emulation.reason()):
             self._without_gpu(call, why)
@@ -129,9 +132,9 @@ class Dispatcher(ABC):
             return
         arrays = [args[place] for place in self._tensors]
         one_framework = len({GLANCES.get(type(array)) for array in arrays}) == 1
-        if key and one_framework and (stream := stream_source(arrays[0], device.index)):
+        if one_framework and (stream := stream_source(arrays[0], device.index)):
             prepared.stream = stream
-            self._file(self._warm, key, prepared)
+            self._file(self._warm, self._glance(args)[0], prepared)
         _launch_in_order(device, prepared.plan, call)
 
     def _prepare(self, device: Device, call: Call) -> Prepared:
