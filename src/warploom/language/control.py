@@ -7,6 +7,7 @@ to need a wider type, extends the guess, and the body is traced again until noth
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from warploom.ir.dtypes import bool_, int64
 from warploom.language.axes import RangeLoop, SpanLoop
 from warploom.language.extents import as_integer
 from warploom.language.merging import Varying, flatten, instantiate, merge, types_of
+from warploom.language.natives import MAX_UNROLLED
 from warploom.language.reads import MISSING
 from warploom.language.scopes import Slot, Snapshot
 from warploom.language.tiles import Axis, Tile, Unavailable, axes_of, convert, is_operand
@@ -137,6 +139,8 @@ def parallel_loop(loop: SpanLoop, body: Body) -> None:
 
 def while_loop(test: Callable[[], object], body: Body) -> None:
     tracer = active()
+    if _finishes_at_compile_time(test, body):
+        return
     block, forms = _settle("while", 0, lambda _: body.run(None), body)
     initial = _flattened(forms, {slot: slot.get() for slot in forms})
     test_block = Block(tuple(map(Value, _types(forms))))
@@ -147,6 +151,24 @@ def while_loop(test: Callable[[], object], body: Body) -> None:
             refuse("this loop never ends", "its condition must depend on something that it changes")
         test_block.yields = (truth(condition),)
     _assign(forms, tracer.builder.emit(ops.While(initial, test_block, block), *_types(forms)))
+
+
+def _finishes_at_compile_time(test: Callable[[], object], body: Body) -> bool:
+    """Run a `while` loop here and now, if it works on constants alone."""
+    tracer = active()
+    location = tracer.builder.location
+    # If this fails, tracing the loop either succeeds or reports the failure.
+    with suppress(Exception), tracer.discarded("while") as block:
+        for _ in range(MAX_UNROLLED):
+            condition = test()
+            if isinstance(condition, Tile) or block.ops:
+                break
+            if not condition:
+                return True
+            body.run(None)
+    body.before.restore()
+    tracer.builder.location = location
+    return False
 
 
 def _for(
@@ -190,7 +212,7 @@ def _settle(
             continue
         exits = {slot: slot.get() for slot in forms} | body.before.changes()
         body.before.restore()
-        fresh = [slot for slot in exits if slot.get() is MISSING]
+        fresh = [s for s in exits if s.get() is MISSING or isinstance(s.get(), Unavailable)]
         old = {slot: forms.get(slot, slot.get()) for slot in exits if slot not in fresh}
         new = {slot: _next_form(form, exits[slot], construct) for slot, form in old.items()}
         if all(new[slot] is form for slot, form in old.items()):

@@ -13,6 +13,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn
 
+from warploom.errors import KernelError
 from warploom.ir.dtypes import bool_
 from warploom.language import control, operations
 from warploom.language.natives import unrolled
@@ -24,7 +25,7 @@ from warploom.language.tracer import Tracer, refuse
 
 MAX_NESTING = 200
 """Of statements and expressions within each other, through helpers too."""
-MAX_STEPS = 1_000_000
+MAX_STEPS = 200_000
 """Statements and expressions that one trace may visit."""
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
@@ -176,7 +177,8 @@ class Evaluator(ABC):
             case ast.FormattedValue(value, conversion, specification):
                 shown = _CONVERSIONS.get(conversion, lambda x: x)(self.evaluate(value))
                 return format(shown, self.evaluate(specification) if specification else "")
-        refuse("a kernel cannot yield or await", "return a tuple from a helper")
+        place = self.tracer.builder.location
+        raise KernelError("a kernel cannot yield or await", place, "return a tuple from a helper")
 
     def attribute(self, owner: object, name: str) -> Any:
         is_traced = isinstance(owner, Tile | Tensor)
@@ -189,13 +191,13 @@ class Evaluator(ABC):
         if isinstance(container, Tile):
             refuse(
                 f"{container} cannot be indexed",
-                "tiles broadcast by axis; to pick elements, index the tensor, or wl.where and wl.sum",
+                "tiles broadcast by axis; to pick elements, index the tensor again",
             )
         if isinstance(container, tuple | list | dict) and isinstance(key, Tile):
             key._refuse_as_constant()
-        if isinstance(container, tuple | list) and isinstance(key, int):
-            if not -len(container) <= key < len(container):
-                refuse(f"there is no item {key} in a sequence of {len(container)}")
+        is_position = isinstance(container, tuple | list) and isinstance(key, int)
+        if is_position and not -len(container) <= key < len(container):
+            refuse(f"there is no item {key} in a sequence of {len(container)}")
         return self.reads.item(container, key)
 
     def operate(self, op: ast.AST, *operands: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from warploom.language.tracer import Dimension, active, refuse
 
 class Shape(tuple[Tile, ...]):
     """A tensor's sizes. Its own class keeps a matrix's from passing for a (start, stop) pair."""
+
+    def __getitem__(self, key: Any) -> Any:
+        item = super().__getitem__(key)
+        return Shape(item) if isinstance(key, slice) else item
 
 
 class Span(NamedTuple):
@@ -29,7 +33,7 @@ def as_span(extent: object) -> Span:
     """An extent, or a `(start, stop)` pair."""
     bounds = tuple(extent) if isinstance(extent, tuple | list) else (0, extent)
     if len(bounds) != 2 or isinstance(extent, Shape):
-        given = "a whole shape" if isinstance(extent, Shape) else describe(extent)
+        given = "a shape" if isinstance(extent, Shape) else describe(extent)
         refuse(
             f"an extent is an integer or a (start, stop) pair, not {given}",
             "give each dimension as its own argument, as in wl.parallel(*x.shape)",

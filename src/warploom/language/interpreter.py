@@ -12,6 +12,7 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple, NoReturn
 
 from warploom.errors import KernelError
+from warploom.ir import DType
 from warploom.language import control, natives
 from warploom.language.axes import RangeLoop, SpanLoop
 from warploom.language.expressions import Evaluator, is_true
@@ -139,7 +140,7 @@ class Interpreter(Evaluator):
         for target, item in zip(targets, items, strict=True):
             self.assign(target.value if isinstance(target, ast.Starred) else target, item)
 
-    def _set_item(self, container: Any, key: object, value: object) -> None:
+    def _set_item(self, container: Any, key: Any, value: Any) -> None:
         self._require_own(container)
         if not isinstance(container, Tensor | list | dict):
             hint = "make a new tile with wl.where" if isinstance(container, Tile) else ""
@@ -202,12 +203,9 @@ class Interpreter(Evaluator):
             self.at(node.test)
             if before.changes():
                 refuse("the condition of a while loop cannot assign", "assign in its body")
-            return condition
+            return condition if isinstance(condition, Tile) else is_true(condition)
 
-        with self.tracer.discarded():
-            first = test()
-        if isinstance(first, Tile) or is_true(first):
-            control.while_loop(test, self._body(node))
+        control.while_loop(test, self._body(node))
 
     def _body(self, node: ast.For | ast.While) -> control.Body:
         def run(item: object) -> None:
@@ -249,6 +247,7 @@ class Interpreter(Evaluator):
         if getattr(node, "decorator_list", None):
             refuse("a helper inside a kernel cannot have decorators", "define it outside")
         arguments, parameter = node.args, inspect.Parameter
+        positional: list[tuple[str, Any]]
         positional = [(a.arg, parameter.POSITIONAL_ONLY) for a in arguments.posonlyargs]
         positional += [(a.arg, parameter.POSITIONAL_OR_KEYWORD) for a in arguments.args]
         defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
@@ -284,17 +283,23 @@ class Interpreter(Evaluator):
         if type(function).__module__.startswith("warploom.jit") and hasattr(function, "function"):
             return self.call(function.function, arguments, keywords)
         if not callable(function):
-            refuse(f"cannot call {describe(function)}")
+            hint = f"convert with .astype(wl.{function})" if isinstance(function, DType) else ""
+            refuse(f"cannot call {describe(function)}", hint)
         if _is_helper(method := type(function).__call__):
             return self.call(method, (function, *arguments), keywords)
         if function is getattr and len(arguments) in (2, 3):
             value = self.reads.attribute(*arguments[:2])
             if value is not MISSING:
                 return value
-        if getattr(function, "__name__", None) in _MUTATORS:
-            if isinstance(owner := getattr(function, "__self__", None), list | dict | set):
-                self._require_own(owner)
-        return natives.call(function, arguments, keywords)
+        owner = getattr(function, "__self__", None)
+        if isinstance(owner, list | dict | set) and function.__name__ in _MUTATORS:
+            self._require_own(owner)
+        named = {name: self._inlinable(argument) for name, argument in keywords.items()}
+        return natives.call(function, tuple(map(self._inlinable, arguments)), named)
+
+    def _inlinable(self, argument: Any) -> Any:
+        """A helper that goes to `map` or `functools.reduce` is still inlined."""
+        return self._helper(argument) if _is_helper(argument) else argument
 
     def _helper(self, function: FunctionType) -> Helper:
         try:

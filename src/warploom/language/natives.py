@@ -103,6 +103,12 @@ def _extreme(name: str, combine: Callable[[Any, Any], Tile], *arguments: Any) ->
     return reduce(combine, items) if any(isinstance(x, Tile) for x in items) else NotImplemented
 
 
+def _sum(*arguments: Any) -> object:
+    if arguments and isinstance(arguments[0], Tile):
+        refuse("Python's sum does not reduce a tile", "use wl.sum(tile, axis)")
+    return NotImplemented
+
+
 def _on_a_tile(function: Callable[[Tile], Tile], *arguments: Any) -> object:
     match arguments:
         case [Tile() as tile]:
@@ -138,6 +144,7 @@ _STAND_INS: dict[int, Callable[..., object]] = {
     id(range): _range,
     id(reversed): _reversed,
     id(len): _len,
+    id(sum): _sum,
     id(min): partial(_extreme, "min", operations.minimum),
     id(max): partial(_extreme, "max", operations.maximum),
     **{id(function): partial(_on_a_tile, stand_in) for function, stand_in in _ON_A_TILE.items()},

@@ -83,6 +83,12 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f"did you mean {matches[0]}?" if matches else ""
 
 
+_REASSIGNED_AND_CHANGED = Unavailable(
+    "names a list or dict that one run-time loop or branch both changes in place and reassigns",
+    "either assign its items, or build a new one",
+)
+
+
 class Slot:
     """A variable, or an item of a list or dict."""
 
@@ -119,14 +125,13 @@ class Snapshot:
                 continue
             if isinstance(item, list | dict):
                 self._saved[id(item)] = item, item.copy()
-            if isinstance(item, tuple | list | dict):
-                pending += item.values() if isinstance(item, dict) else item
-            elif isinstance(item, Helper):
+            if isinstance(item, Helper):
                 pending += [outer.variables for outer in item.scope.chain()]
+            pending += _items(item)
 
     def changes(self) -> dict[Slot, Any]:
         """The slots that hold something else now, with what they hold."""
-        found = {}
+        found, previous = {}, {}
         for container, saved in self._saved.values():
             if isinstance(container, list) and len(container) != len(saved):
                 refuse(
@@ -134,9 +139,14 @@ class Snapshot:
                     "make it at its full length first, or unroll with `for i in tuple(range(n))`",
                 )
             for key in saved | container if isinstance(saved, dict) else range(len(saved)):
-                slot = Slot(container, key)
-                if slot.get() is not Slot(saved, key).get():
-                    found[slot] = slot.get()
+                slot, old = Slot(container, key), Slot(saved, key).get()
+                if slot.get() is not old:
+                    found[slot], previous[slot] = slot.get(), old
+        # Merging compares containers by their contents, so it cannot follow one that changes too.
+        changed = {id(slot.container) for slot in found}
+        for slot, value in found.items():
+            if any(id(part) in changed for part in _containers((value, previous[slot]))):
+                found[slot] = _REASSIGNED_AND_CHANGED
         return found
 
     def restore(self) -> None:
@@ -146,3 +156,17 @@ class Snapshot:
             else:
                 container.clear()
                 container.update(saved)
+
+
+def _items(thing: object) -> Iterable[object]:
+    if isinstance(thing, dict):
+        return thing.values()
+    return thing if isinstance(thing, tuple | list) else ()
+
+
+def _containers(thing: object) -> Iterator[object]:
+    """The lists and dicts within something, at any depth."""
+    if isinstance(thing, list | dict):
+        yield thing
+    for item in _items(thing):
+        yield from _containers(item)

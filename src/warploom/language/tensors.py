@@ -31,7 +31,6 @@ class Tensor:
     """An array in global memory. Indexing it loads a tile, and assigning to it stores one."""
 
     def __init__(self, value: Value, shape: Shape | None = None) -> None:
-        active()
         self._value, self._shape = value, shape
 
     @property
@@ -142,7 +141,6 @@ def temporary(shape: Indices, dtype: DType, fill: Operand | None = None) -> Tens
 
 
 def locate(tensor: object, indices: object) -> Place:
-    active()
     if not isinstance(tensor, Tensor):
         refuse(
             f"expected a tensor, not {describe(tensor)}",

@@ -207,7 +207,7 @@ class Axis(Tile):
 
     def _read(self) -> Value:
         builder = active().builder
-        return builder.add(self._origin(), builder.iota(*self._axes()))
+        return builder.add(self._origin(), builder.iota(self._axes()[0]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -302,7 +302,7 @@ def arithmetic(function: str, *operands: object) -> Tile:
     element = promote(*map(element_of, operands))
     if function == "div":
         element = element.floating
-    elif element == WEAK_BOOL and function not in ("and", "or", "xor", "max", "min"):
+    elif element == WEAK_BOOL and function not in ("and", "or", "xor", "not", "max", "min"):
         element = WEAK_INT
     elif element.dtype == bool_:
         function = _ON_BOOLS.get(function, function)
@@ -352,12 +352,12 @@ def _power(left: object, right: object) -> Tile:
             return compute("shl", element, 1, exponent)
     elif element.dtype.is_float or (element.weak and exponent < 0):
         return _float_power(base, exponent, element.floating)
-    elif exponent >= 0 and element.dtype.is_integer:
-        return _repeated_product(Tile(convert(base, element.dtype), element.weak), int(exponent))
-    refuse(
-        "an integer power needs a base of 2, or a compile-time exponent that is not negative",
-        "convert the base with .astype(wl.float32)",
-    )
+    if isinstance(exponent, Tile) or exponent < 0 or not element.dtype.is_integer:
+        refuse(
+            "an integer power needs a base of 2, or a compile-time exponent that is not negative",
+            "convert the base with .astype(wl.float32)",
+        )
+    return _repeated_product(Tile(convert(base, element.dtype), element.weak), int(exponent))
 
 
 def _float_power(base: object, exponent: Number, element: Element) -> Tile:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, NoReturn
 
-from warploom.errors import UNKNOWN, KernelError
+from warploom.errors import KernelError
 from warploom.ir import Block, Builder, Program, Value, ops
 
 Construct = Literal["kernel", "parallel", "grid", "serial", "range", "while", "if"]
@@ -74,12 +74,14 @@ class Tracer:
         self.builder.location = location
 
     @contextmanager
-    def discarded(self) -> Iterator[None]:
-        """Trace code only to see what it gives."""
-        declarations = self.declarations.copy()
-        with self.region("while", Block()):
-            yield
-        self.declarations = declarations
+    def discarded(self, construct: Construct) -> Iterator[Block]:
+        """Trace code only to see what it does."""
+        declarations, block = self.declarations.copy(), Block()
+        try:
+            with self.region(construct, block):
+                yield block
+        finally:
+            self.declarations = declarations
 
     def is_open(self, block: Block) -> bool:
         """Whether what was defined in a block can be used here."""
@@ -109,5 +111,4 @@ def active() -> Tracer:
 
 def refuse(message: str, hint: str = "") -> NoReturn:
     """Raise an error at the expression that is being traced."""
-    tracer = _ACTIVE.get()
-    raise KernelError(message, tracer.builder.location if tracer else UNKNOWN, hint)
+    raise KernelError(message, active().builder.location, hint)

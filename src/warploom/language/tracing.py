@@ -73,7 +73,8 @@ def _receive(parameter: Parameter, argument: Any, tracer: Tracer, reads: Reads) 
     name, kind, body = parameter.name, parameter.kind, tracer.program.body
     if kind == "const":
         return reads.adopt(argument)
-    if not isinstance(argument, {"tensor": TensorArgument, "int": Integral, "float": Real}[kind]):
+    expected: Any = {"tensor": TensorArgument, "int": Integral, "float": Real}[kind]
+    if not isinstance(argument, expected):
         article = "an" if kind == "int" else "a"
         raise ArgumentError(f"{name} must be {article} {kind}, not {describe(argument)}")
     if isinstance(argument, TensorArgument):
