@@ -41,7 +41,6 @@ MISTAKES = [
     ("for i, m in »enumerate(wl.parallel(4)):\n    pass", "directly in a for statement"),
     ("for »m, k in wl.parallel(4):\n    pass", "cannot unpack 1 values into 2"),
     ("for m in »wl.parallel(x.shape):\n    pass", r"not a shape.*\*x.shape"),
-    ("for m in »wl.parallel():\n    pass", "needs an extent"),
     ("for m in »wl.serial(v[d]):\n    pass", "must be a scalar"),
     ("for m in wl.parallel(4):\n    for k in »wl.parallel(4):\n        pass", "inside wl.parallel"),
     ("for m in wl.serial(4):\n    for k in »wl.grid(4):\n        pass", "inside wl.serial"),

@@ -100,10 +100,10 @@ def test_indices_are_any_integer_expression(run, random, tile):
 @tilings
 def test_one_kernel_transposes_any_rank(run, random, tile):
     def kernel(x: wl.Tensor, y: wl.Tensor):
-        for *outer, last in wl.parallel(*x.shape):
-            y[last, *reversed(outer)] += x[*outer, last]
+        for (*axes,) in wl.parallel(*x.shape):
+            y[*reversed(axes)] += x[*axes]
 
-    for shape in (5,), (2, 5), (2, 3, 4):
+    for shape in (), (5,), (2, 5), (2, 3, 4):
         x, y = random.random(shape), np.ones(shape[::-1])
         run(kernel, x, y, tile=tile)
         np.testing.assert_array_equal(y, x.T + 1)

@@ -34,9 +34,8 @@ class SpanLoop(Loop):
         return f"a wl.{self.construct} loop"
 
     def spans(self) -> list[Span]:
-        if not self.extents:
-            refuse(f"wl.{self.construct} needs an extent", "code outside a loop runs once")
-        return [as_span(extent) for extent in self.extents]
+        """With no extents it runs once, as `wl.parallel(*x.shape)` should for any rank."""
+        return [as_span(extent) for extent in self.extents or (1,)]
 
 
 @dataclass(frozen=True, repr=False)

@@ -120,14 +120,15 @@ def serial_loop(loop: SpanLoop, body: Body) -> None:
 def parallel_loop(loop: SpanLoop, body: Body) -> None:
     builder, spans = active().builder, loop.spans()
     _check_nesting(loop)
-    sizes = [_tile_size() for _ in spans] if loop.construct == "parallel" else []
+    sizes = [_tile_size() for _ in loop.extents] if loop.construct == "parallel" else []
     steps = tuple(size.result for size in sizes) or (builder.constant(1),) * len(spans)
 
     def run(starts: Sequence[Value]) -> None:
         targets: list[Tile] = [Tile(start, weak=True) for start in starts]
         for number, size in enumerate(sizes):
             targets[number] = Axis(size, starts[number], spans[number].stop, spans[number].source)
-        body.run(tuple(targets) if len(targets) > 1 else targets[0])
+        count = len(loop.extents)
+        body.run(targets[0] if count == 1 else tuple(targets[:count]))
 
     block, forms = _settle(loop.construct, len(spans), run, body)
     _check_writes(block)
