@@ -61,7 +61,11 @@ class Builder:
         self.emit(ops.If(condition, then, Block()))
 
     def constant(self, number: Number, dtype: DType = int64) -> Value:
-        return self.value(ops.Constant(arithmetic.exact(number, dtype)), Tile(dtype))
+        number = arithmetic.exact(number, dtype)
+        value = self.value(ops.Constant(number), Tile(dtype))
+        if dtype.is_integer:
+            value.hint = f"c{number}".replace("-", "_")
+        return value
 
     def iota(self, axis: Axis, dtype: DType = int64) -> Value:
         return self.value(ops.Iota(), Tile(dtype, (axis,)))

@@ -41,6 +41,8 @@ class For(Op, name="for", returns="many"):
     initial: tuple[TileValue, ...]
     body: Block
     axis: str | None = None
+    unordered: bool = False
+    """Its iterations are those of a parallel loop, so none depends on what another wrote."""
 
     @property
     def counter(self) -> Value:

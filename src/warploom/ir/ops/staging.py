@@ -14,7 +14,7 @@ from warploom.ir.core import (
     SharedValue,
     TileValue,
 )
-from warploom.ir.ops.memory import Access
+from warploom.ir.ops.memory import Access, Vector
 from warploom.ir.types import Tile
 
 STATE = Effect.STATE
@@ -104,7 +104,8 @@ class Drain(Op, name="drain", effects=STATE, level="tiles"):
 class CopyIn(Access, name="copy_in", effects=Effect.READ | STATE, level="tiles"):
     """Starts to copy a tile into the slot last acquired from `ring`.
 
-    Positions that are masked become 0. TMA takes no mask, and zeroes those outside the tensor.
+    TMA takes no mask, and zeroes the positions outside the tensor. For `cp.async`, masked
+    positions become 0, and the mask has all axes: its layout says which thread copies what.
     """
 
     buffer: SharedValue
@@ -112,6 +113,7 @@ class CopyIn(Access, name="copy_in", effects=Effect.READ | STATE, level="tiles")
     mask: MaskValue | None = None
     multicast: bool = False
     """Every block of the cluster wants this tile, so each fetches a part for all."""
+    vector: Vector | None = None
 
     @property
     def tile(self) -> Tile:

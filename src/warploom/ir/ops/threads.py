@@ -28,6 +28,7 @@ from warploom.ir.layout import Pattern, expand
 from warploom.ir.ops.memory import AtomicFunction, Order, Vector
 
 STATE = Effect.STATE
+ShuffleMode = Literal["index", "xor", "up"]
 
 
 class ThreadId(Op, name="thread_id", returns="scalar", level="threads"):
@@ -72,7 +73,7 @@ class Shuffle(Op, name="shuffle", returns="tile", effects=STATE, level="threads"
     below this one, where there is one, and else this lane.
     """
 
-    mode: Literal["index", "xor", "up"]
+    mode: ShuffleMode
     tile: TileValue
     lane: ScalarValue
 

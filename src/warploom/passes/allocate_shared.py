@@ -1,0 +1,101 @@
+"""Gives each buffer its place in shared memory. Large ones that are never live together share.
+
+    %a = allocate() : shared(…)       →       %a = allocate(offset=16384) : shared(…)
+
+This is also where a tile that is too large for the chip is refused.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+from warploom.errors import LimitError
+from warploom.ir import Block, Program, Tile, ops
+from warploom.passes.analysis.sharing import allocation_of, ring_of
+from warploom.passes.context import Context
+from warploom.targets import Target
+
+MBARRIER_BYTES = 8
+_SMALL = 1024
+"""Reusing a buffer costs a barrier, which this few bytes are not worth."""
+
+
+@dataclass
+class _Claim:
+    op: ops.Allocate | ops.Ring
+    bytes: int
+    alignment: int
+    first: float = 0
+    last: float = float("inf")
+
+
+def allocate_shared(program: Program, context: Context) -> None:
+    for launch in program.body.find(ops.Launch):
+        _check_registers(launch, context.target)
+        placed: list[tuple[int, _Claim]] = []
+        for claim in sorted(_claims(launch.body), key=lambda c: (-c.alignment, -c.bytes)):
+            offset = 0
+            for start, other in sorted(placed, key=lambda pair: pair[0]):
+                together = claim.first <= other.last and other.first <= claim.last
+                if together and offset < start + other.bytes and start < offset + claim.bytes:
+                    offset = -(-(start + other.bytes) // claim.alignment) * claim.alignment
+            claim.op.offset = offset
+            placed.append((offset, claim))
+        launch.shared_bytes = max((start + claim.bytes for start, claim in placed), default=0)
+        if launch.shared_bytes > context.target.shared_per_block:
+            largest = max((claim for _, claim in placed), key=lambda claim: claim.bytes)
+            raise LimitError(
+                f"the kernel needs {launch.shared_bytes:,} bytes of shared memory, "
+                f"{largest.bytes:,} of them for this tile, and a block of {context.target.name} "
+                f"has at most {context.target.shared_per_block:,}",
+                largest.op.location,
+                "use smaller tiles or fewer stages",
+            )
+
+
+def _claims(body: Block) -> list[_Claim]:
+    order = list(body.walk())
+    number = {op: place for place, op in enumerate(order)}
+    loops = [op for op in order if isinstance(op, ops.For | ops.While)]
+    spans = [(number[loop], number[loop] + sum(1 for _ in loop.walk()) - 1) for loop in loops]
+    drains = {op.ring.op: number[op] for op in body.find(ops.Drain)}
+    ends: dict[ops.Allocate, float] = {}
+    for op in order:
+        for operand in op.operands:
+            if allocation := allocation_of(operand):
+                born, used, ring = number[allocation], number[op], ring_of(operand)
+                end = max([used] + [last for first, last in spans if born < first <= used <= last])
+                if ring:
+                    end = max(end, drains.get(ring, 0))
+                # Other roles and other blocks keep no step with this one's order.
+                remote = isinstance(op, ops.CopyOut | ops.Reduce) or (ring and ring.engine == "tma")
+                ends[allocation] = max(ends.get(allocation, 0), float("inf") if remote else end)
+
+    claims = [
+        _Claim(ring, 2 * ring.slots * MBARRIER_BYTES, MBARRIER_BYTES)
+        for ring in body.find(ops.Ring)
+        if ring.engine == "tma"
+    ]
+    for op in body.find(ops.Allocate):
+        kind, death = op.result.shared, ends.get(op, 0)
+        claims.append(_Claim(op, kind.bytes, kind.alignment))
+        if kind.bytes > _SMALL and death != float("inf"):
+            claims[-1].first, claims[-1].last = number[op], death
+    return claims
+
+
+def _check_registers(launch: ops.Launch, target: Target) -> None:
+    threads = launch.warps * target.lanes
+    most = min(target.registers_per_thread, target.registers_per_multiprocessor // threads)
+    for op in launch.body.walk():
+        if isinstance(op, ops.Load | ops.Dot | ops.Store):
+            tile = op.result.tile if isinstance(op, ops.Dot) else op.tile
+            held = prod(tile.layout.held(*axis) for axis in tile.axes) if tile.layout else 1
+            if (needed := held * tile.dtype.bytes // 4) > most:
+                raise LimitError(
+                    f"a tile of {Tile(tile.dtype, tile.axes)} takes {needed:,} registers in each "
+                    f"of {threads} threads, and {target.name} has at most {most} for each",
+                    op.location,
+                    "use smaller tiles or more warps",
+                )

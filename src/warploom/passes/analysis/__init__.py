@@ -1,0 +1,1 @@
+"""Questions that passes ask about a program. Nothing here changes it."""

@@ -1,0 +1,91 @@
+"""How a tile lies in global memory: its contiguous axis, its vectors, and what TMA needs."""
+
+from __future__ import annotations
+
+from math import gcd
+
+from warploom.ir import Value, constant_of, ops
+from warploom.passes.analysis.affine import Affine, conjuncts, shortfall
+from warploom.passes.analysis.facts import Facts, divisor_of
+
+VECTOR_BYTES = 16
+TMA_RANK = 5
+
+
+def contiguous_axis(access: ops.Access) -> str | None:
+    """The axis along which neighbouring positions are neighbours in memory."""
+    gathered = {axis.name for index in access.indices for axis in index.origin.axes}
+    moves: dict[str, list[tuple[int, int | None]]] = {}
+    for index, stride in zip(access.indices, access.tensor.tensor.strides, strict=True):
+        for axis, step in index.steps:
+            if step and stride.value != 0:
+                moves.setdefault(axis, []).append((step, stride.value))
+    return next((a for a in reversed(moves) if moves[a] == [(1, 1)] and a not in gathered), None)
+
+
+def nearest_axis(access: ops.Access) -> str | None:
+    """The axis along which neighbouring positions are likely to be closest in memory."""
+    pairs = zip(access.indices, access.tensor.tensor.strides, strict=True)
+    ranked = sorted((pair for pair in pairs if pair[1].value != 0), key=lambda p: p[1].value == 1)
+    names = [name for index, _ in ranked for name, _ in (*index.origin.axes, *index.steps)]
+    return contiguous_axis(access) or (names[-1] if names else None)
+
+
+def aligned_width(access: ops.Access, facts: Facts) -> int:
+    """The most elements along the contiguous axis that are sure to form an aligned vector."""
+    axis, tensor = contiguous_axis(access), access.tensor.tensor
+    if axis is None or isinstance(access, ops.Atomic):
+        return 1
+    width = max(min(tensor.align, VECTOR_BYTES) // tensor.dtype.bytes, 1)
+    for index, stride in zip(access.indices, tensor.strides, strict=True):
+        moves = gcd(facts.divisor(index.origin), *(s for name, s in index.steps if name != axis))
+        width = gcd(width, moves * divisor_of(stride))
+    return gcd(width, access.tile.sizes[axis])
+
+
+def uniform_width(mask: Value | None, axis: str, facts: Facts) -> int:
+    """A width such that a mask never changes within an aligned group of it along an axis."""
+    width = VECTOR_BYTES
+    for part in conjuncts(mask):
+        if axis not in part.tile.sizes or constant_of(part) is not None:
+            continue
+        sum_ = shortfall(part)
+        if sum_ is None or any(axis in term.tile.sizes for term in sum_.terms):
+            return 1
+        steps = {along.name: step for along, step in sum_.steps.items()}
+        own = steps.pop(axis, 0)
+        # `x < 0` flips between -1 and 0, and so does `-1 - x < 0`, which rises if x falls.
+        rising = sum_ if own > 0 else Affine(-1) - sum_
+        if own:
+            width = gcd(width, facts.divisor(rising), *steps.values()) if abs(own) == 1 else 1
+    return width
+
+
+def vector_of(access: ops.Load | ops.Store, facts: Facts) -> ops.Vector | None:
+    """The widest vector that the addresses, the mask and the layout all allow."""
+    axis, tile = contiguous_axis(access), access.tile
+    if axis is None or tile.layout is None:
+        return None
+    run = tile.layout.run(axis, tile.sizes[axis])
+    width = gcd(aligned_width(access, facts), uniform_width(access.mask, axis, facts), run)
+    return (axis, width) if width > 1 else None
+
+
+def tma_obstacle(access: ops.Access, facts: Facts) -> str | None:
+    """Why TMA cannot address a tile, if it cannot."""
+    tensor, indices, inner = access.tensor.tensor, access.indices, contiguous_axis(access)
+    unit = VECTOR_BYTES // tensor.dtype.bytes
+    steps = [index.steps for index in indices if index.steps]
+    if any(index.origin.axes for index in indices):
+        return "it is a gather"
+    if sorted(steps) != [((axis.name, 1),) for axis in access.tile.axes] or len(steps) != 2:
+        return "it is not a matrix whose axes each walk one dimension"
+    if not tensor.regular or tensor.rank > TMA_RANK:
+        return "the tensor is empty, broadcast, reversed or too large"
+    if inner is None:
+        return "neither axis is contiguous"
+    for index, stride in zip(indices, tensor.strides, strict=True):
+        moves = facts.divisor(index.origin) if (inner, 1) in index.steps else divisor_of(stride)
+        if moves % unit or tensor.align < VECTOR_BYTES:
+            return "its rows do not start at multiples of 16 bytes"
+    return None

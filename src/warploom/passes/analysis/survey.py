@@ -1,0 +1,97 @@
+"""What the choice of a schedule needs to know about one parallel loop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from warploom.ir import Program, Value, arithmetic, ops
+from warploom.ir.rewrite import values_in
+from warploom.passes.analysis.affine import affine
+from warploom.passes.analysis.facts import Facts
+from warploom.passes.context import Context
+
+UNKNOWN_EXTENT = 4096
+_TYPICAL_TILE = 128
+
+
+@dataclass
+class Survey:
+    loop: ops.Parallel
+    parallel: list[str]
+    serial: list[str]
+    wholes: dict[str, int]
+    extents: dict[str, int]
+    """Estimates, for every axis."""
+    grid: int
+    """The iterations of the dimensions that are not axes."""
+    shapes: set[frozenset[str]]
+    """The sets of axes that its tiles have."""
+    even: bool
+    """Every iteration walks serial loops of the same lengths."""
+
+    def largest(self, sizes: Mapping[str, int]) -> int:
+        """The elements of its largest tile. Axes without a size count as 1."""
+        return max((prod(sizes.get(a, 1) for a in shape) for shape in self.shapes), default=1)
+
+    def tiles(self, sizes: Mapping[str, int]) -> int:
+        return self.grid * prod(-(-self.extents[a] // sizes.get(a, 1)) for a in self.parallel)
+
+    def spans(self, axis: str) -> bool:
+        """Whether everything that it writes has this axis."""
+        writes = [x for x in self.loop.body.find(ops.Access) if not isinstance(x, ops.Load)]
+        return all(axis in write.tile.sizes for write in writes)
+
+
+def outer_loops(program: Program) -> list[ops.Parallel]:
+    """The parallel loops that each become a launch."""
+    loops = program.body.find(ops.Parallel)
+    nested = {inner for loop in loops for inner in loop.body.find(ops.Parallel)}
+    return [loop for loop in loops if loop not in nested]
+
+
+def survey(loop: ops.Parallel, facts: Facts, context: Context) -> Survey:
+    def extent(start: Value, stop: Value) -> int:
+        ends = [_estimate(value, facts, context) for value in (start, stop)]
+        return UNKNOWN_EXTENT if ends[0] is None or ends[1] is None else max(ends[1] - ends[0], 1)
+
+    nest = [loop, *loop.body.find(ops.Parallel)]
+    ranges = [item for x in nest for item in zip(x.axes, x.starts, x.stops, strict=True)]
+    parallel = [axis for axis, _, _ in ranges if axis]
+    serial = [x.axis for x in loop.body.find(ops.For) if x.axis]
+    inside = set(values_in(loop.body))
+    shapes = {frozenset(value.tile.sizes) for value in inside if value.axes}
+    wholes = {a: n for a, n in facts.wholes.items() if any(a in shape for shape in shapes)}
+    extents = {a: extent(facts.axes[a].start, facts.axes[a].stop) for a in parallel + serial}
+    grid = prod(extent(start, stop) for axis, start, stop in ranges if not axis)
+    lengths = [affine(x.stop) - affine(x.start) for x in loop.body.find(ops.For)]
+    even = all(inside.isdisjoint(length.terms) for length in lengths)
+    return Survey(loop, parallel, serial, wholes, extents | wholes, grid, shapes, even)
+
+
+def _estimate(value: Value, facts: Facts, context: Context) -> int | None:
+    """An integer's value in the call at hand, with counters half way through their loops."""
+    if span := facts.spans.get(value):
+        start, stop = (_estimate(end, facts, context) for end in (span.start, span.stop))
+        return None if start is None or stop is None else (start + stop) // 2
+    match value.op:
+        case None:
+            given = context.sizes.get(value.hint)
+            return given if isinstance(given, int) else None
+        case ops.Constant(value=int(number)):
+            return number
+        case ops.TileSize():
+            return _TYPICAL_TILE
+        case ops.Size(tensor=tensor, dimension=dimension):
+            shape = context.sizes.get(tensor.hint)
+            return shape[dimension] if isinstance(shape, tuple) else None
+        case ops.Apply(function, arguments) if not any(
+            x.dtype.is_float for x in (value, *arguments)
+        ):
+            numbers = [_estimate(argument, facts, context) for argument in arguments]
+            if None not in numbers:
+                return int(arithmetic.apply(function, list(map(np.asarray, numbers)), value.dtype))
+    return None

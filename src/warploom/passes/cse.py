@@ -1,0 +1,69 @@
+"""Computes each value once, and drops what nothing uses.
+
+    %a = add(%x, %y)                %a = add(%x, %y)
+    %b = add(%x, %y)         →      store(%t, [%a], %a)
+    %c = mul(%x, %y)
+    store(%t, [%a], %b)
+
+Loads take part where nothing in the program writes their tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from warploom.ir import Block, Effect, Op, Program, Value, ops
+from warploom.ir.rewrite import Mapping, written_tensors
+from warploom.passes.analysis.facts import read_only
+from warploom.passes.context import Context
+
+_LASTING = Effect.WRITE | Effect.STATE
+
+
+def cse(program: Program, context: Context) -> None:
+    tidy(program)
+
+
+def tidy(program: Program) -> None:
+    """What most passes end with."""
+    _merge(program.body, {}, {}, written_tensors(program.body))
+    drop_unused(program.body)
+
+
+def _key(op: Op, written: set[Value]) -> Hashable | None:
+    if isinstance(op, ops.Constant):
+        return repr(op.value), op.result.type
+    steady = isinstance(op, ops.Load) and read_only(op.tensor, written)
+    if (op.effects and not steady) or op.blocks or isinstance(op, ops.Temporary):
+        return None
+    return op.name, op.result.type, *(getattr(op, name) for name in op.field_names)
+
+
+def _merge(block: Block, seen: dict[Hashable, Op], same: Mapping, written: set[Value]) -> None:
+    kept = []
+    for op in block.ops:
+        op.map_operands(lambda value: same.get(value, value))
+        for inner in op.blocks:
+            _merge(inner, dict(seen), same, written)
+        key = _key(op, written)
+        first = op if key is None else seen.setdefault(key, op)
+        if first is op:
+            kept.append(op)
+        else:
+            same[op.result] = first.result
+    block.ops, block.yields = kept, tuple(same.get(value, value) for value in block.yields)
+
+
+def drop_unused(block: Block, used: set[Value] | None = None) -> None:
+    """Remove the ops that neither have a lasting effect nor lead to one."""
+    used = set() if used is None else used
+    used.update(block.yields)
+    kept = []
+    for op in reversed(block.ops):
+        if used.isdisjoint(op.results) and not any(x.effects & _LASTING for x in op.walk()):
+            continue
+        for inner in op.blocks:
+            drop_unused(inner, used)
+        used.update(op.operands)
+        kept.append(op)
+    block.ops = kept[::-1]

@@ -1,0 +1,155 @@
+"""The layouts that suit memory accesses and dots. `infer-layouts` spreads them from there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import gcd, prod
+
+from warploom.ir import Digit, Layout, Tile, ops
+from warploom.passes.analysis.accesses import VECTOR_BYTES, nearest_axis
+from warploom.passes.analysis.dots import free_axes, instructions_for, loads_behind
+from warploom.targets import MatrixInstruction, Target
+
+PANEL_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Team:
+    """The threads that hold a launch's tiles."""
+
+    lanes: int
+    warps: int
+    spread: tuple[str, int] | None = None
+
+
+class _Dealer:
+    """Gives out the digits of a tile's positions, from the bottom or from the top of each axis."""
+
+    def __init__(self, tile: Tile, runs: Mapping[str, int]) -> None:
+        self.low = {name: runs.get(name, 1) for name in tile.sizes}
+        self.high = dict(tile.sizes)
+
+    def deal(self, owners: int, axes: Iterable[str], top: bool = False) -> list[Digit]:
+        """Digits for `owners`, from each axis in turn. Owners that are left over replicate."""
+        digits = []
+        for axis in axes:
+            count = gcd(owners, self.high[axis] // self.low[axis])
+            owners //= count
+            if top:
+                self.high[axis] //= count
+            digits.append(Digit(axis, count, self.high[axis] if top else self.low[axis]))
+            if not top:
+                self.low[axis] *= count
+        return [*digits, Digit(None, owners)]
+
+
+def blocked(tile: Tile, team: Team, order: Sequence[str], run: int, reduced: set[str]) -> Layout:
+    """Lanes side by side along `order[0]`, each with `run` neighbours, so accesses coalesce.
+
+    Warps go along the axes that are not `reduced` first, which spares them shared memory.
+    """
+    order = list(dict.fromkeys([*order, *reversed(tile.sizes)]))
+    axis, count = team.spread or ("", 1)
+    own = tile.elements // (count if axis in tile.sizes else 1)
+    while run > 1 and own // run % (team.lanes * team.warps):
+        run //= 2
+    dealer = _Dealer(tile, {})
+    blocks = dealer.deal(count, [axis] if axis in tile.sizes else [], top=True)
+    dealer.low[order[0]] = gcd(run, dealer.high[order[0]])
+    lanes = dealer.deal(team.lanes, order)
+    outer_first = sorted(order[::-1], key=lambda name: name in reduced)
+    return Layout.of(lanes, dealer.deal(team.warps, outer_first, top=True), blocks)
+
+
+def coalesces(layout: Layout, tile: Tile, axis: str) -> bool:
+    """Whether a warp's accesses come in pieces of at least one vector along an axis."""
+    size = tile.sizes[axis]
+    reach = layout.run(axis, size)
+    for stride, count in sorted((d.stride, d.size) for d in layout.lanes if d.axis == axis):
+        reach *= count if stride == reach else 1
+    return reach == size or reach * tile.dtype.bytes >= VECTOR_BYTES
+
+
+def product_layout(dot: ops.Dot, team: Team, target: Target, chained: bool) -> tuple[str, Layout]:
+    """The instruction for a dot, or "" for multiply-adds, and the layout of its result."""
+    rows, columns = free_axes(dot)
+    if len(dot.result.axes) == len(rows) + len(columns) == 2:
+        for instruction in instructions_for(dot, target):
+            if layout := _matrix_layout(dot, instruction, team, chained):
+                return instruction.name, layout
+    return "", _register_tiles(dot, team, chained)
+
+
+def named(digits: Iterable[Digit], dot: ops.Dot) -> list[Digit]:
+    """A fragment's digits over a dot's own axes."""
+    (rows,), (columns,) = free_axes(dot)
+    names = {"m": rows, "n": columns, "k": dot.axis, None: None}
+    return [digit._replace(axis=names[digit.axis]) for digit in digits]
+
+
+def operand_layout(dot: ops.Dot, instruction: MatrixInstruction, first: bool) -> Layout:
+    """The layout in which a matrix instruction takes `a`, if `first`, or `b` from registers."""
+    fragment, operand = (instruction.a, dot.a) if first else (instruction.b, dot.b)
+    result = dot.result.tile.layout
+    assert result
+    return Layout.of(named(fragment.lanes, dot), result.warps).project(operand.tile.sizes)
+
+
+def _matrix_layout(
+    dot: ops.Dot, instruction: MatrixInstruction, team: Team, chained: bool
+) -> Layout | None:
+    (rows,), (columns,) = free_axes(dot)
+    height, width = dot.result.tile.sizes[rows], dot.result.tile.sizes[columns]
+    depth, band = dot.a.tile.sizes[dot.axis], instruction.m * instruction.warps
+    if height % band or width % instruction.n or depth % instruction.k:
+        return None
+    if team.warps % instruction.warps:
+        return None
+    groups = team.warps // instruction.warps
+    # A warpgroup's columns start on a panel, since that is where a descriptor can start.
+    unit = PANEL_BYTES // dot.a.dtype.bytes if instruction.widest else 2 * instruction.n
+
+    def split(down: int) -> tuple[int, int]:
+        return down, gcd(groups // down, width // unit) if width % unit == 0 else 1
+
+    def merit(shape: tuple[int, int]) -> tuple[int, int]:
+        """Keep all warps busy. Then keep rows whole, or else read the fewest operands."""
+        down, across = shape
+        rows_first = chained or instruction.widest
+        return down * across, down if rows_first else -(height // down + width // across)
+
+    downs = [d for d in range(groups, 0, -1) if groups % d == 0 and height // band % d == 0]
+    down, across = max(map(split, downs), key=merit)
+    if instruction.widest and (width // across > instruction.widest or width % 16):
+        return None
+    warps = [
+        Digit(rows, instruction.warps * down, instruction.m),
+        Digit(columns, across, width // across),
+        Digit(None, groups // (down * across)),
+    ]
+    return Layout.of(named(instruction.c.lanes, dot), warps)
+
+
+def _register_tiles(dot: ops.Dot, team: Team, chained: bool) -> Layout:
+    """A patch of the result for each thread, so that each operand that it reads serves many."""
+    tile, (rows, columns) = dot.result.tile, free_axes(dot)
+    share = tile.elements // (team.lanes * team.warps)
+    runs = {}
+    for operand, axes in ((dot.a, rows), (dot.b, columns)):
+        # Neighbours along a contiguous axis come as one vector. Along any other, lanes that
+        # read neighbouring rows fall in different banks.
+        for axis in {nearest_axis(load) for load in loads_behind(operand)} & set(axes):
+            assert axis
+            runs[axis] = gcd(4 if share >= 16 else 2 if share >= 4 else 1, tile.sizes[axis])
+    dealer = _Dealer(tile, runs)
+    rest = [*rows, *columns, *(name for name in tile.sizes if name not in rows + columns)]
+    lanes = dealer.deal(8, columns)[:-1]
+    lanes += dealer.deal(team.lanes // _count(lanes), rest)
+    warps = [] if chained else dealer.deal(gcd(team.warps, 2), columns[:1], top=True)[:-1]
+    others = [name for name in rest if name not in {digit.axis for digit in warps}]
+    return Layout.of(lanes, warps + dealer.deal(team.warps // _count(warps), others, top=True))
+
+
+def _count(digits: Iterable[Digit]) -> int:
+    return prod(digit.size for digit in digits)

@@ -1,0 +1,1 @@
+"""The rules of `lower-to-threads`, one file for each kind of hardware."""

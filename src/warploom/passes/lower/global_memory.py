@@ -1,0 +1,82 @@
+"""Loads, stores and atomics, as offsets for each thread's vectors."""
+
+from __future__ import annotations
+
+from warploom.ir import Tile, Value, constant_of, ops
+from warploom.ir.dtypes import int64
+from warploom.ir.rewrite import written_tensors
+from warploom.passes.analysis.facts import read_only
+from warploom.passes.lower import shared_memory
+from warploom.passes.lower.registers import heads
+from warploom.passes.lower.threads import Threads, held
+
+
+def offsets(b: Threads, access: ops.Access, tile: Tile, vector: ops.Vector | None) -> Value:
+    """One base for the thread, plus terms that vary by register, with the constant ones last.
+
+    In that order, the constants fold into the instructions.
+    """
+    base, gathered = b.constant(0), []
+    moves: dict[str, Value] = {}
+    for dimension, (origin, steps) in enumerate(access.indices):
+        known = access.tensor.tensor.strides[dimension].value
+        measured = ops.Stride(access.tensor, dimension)
+        stride = b.value(measured, Tile(int64)) if known is None else b.constant(known)
+        term = b.mul(heads(b, b.get(origin), vector), stride)
+        if term.axes:
+            gathered.append(term)
+        else:
+            base = b.add(base, term)
+        for axis, step in steps:
+            moves[axis] = b.add(moves.get(axis) or b.constant(0), b.mul(stride, step))
+    for axis, move in moves.items():
+        base = b.add(base, b.mul(b.cast(b.origin(tile.layout, axis), int64), move))
+    for term in gathered:
+        base = b.add(base, term)
+    for axis in sorted(moves, key=lambda axis: constant_of(moves[axis]) is not None):
+        base = b.add(base, b.mul(b.offsets(tile, axis, int64, vector), moves[axis]))
+    return base
+
+
+def mask_of(b: Threads, mask: Value | None, vector: ops.Vector | None) -> Value | None:
+    return heads(b, b.get(mask), vector) if mask and not constant_of(mask) else None
+
+
+def load(b: Threads, op: ops.Load) -> Value:
+    constant = read_only(op.tensor, written_tensors(b.launch.body))
+    offset, mask = offsets(b, op, op.tile, op.vector), mask_of(b, op.mask, op.vector)
+    fill = b.get(op.fill) if op.fill and mask else None
+    return b.value(
+        ops.LoadGlobal(op.tensor, offset, mask, fill, op.vector, constant), held(op.tile)
+    )
+
+
+def store(b: Threads, op: ops.Store) -> None:
+    mask = b.all_of([mask_of(b, op.mask, op.vector), b.owner(op.tile.layout, in_cluster=True)])
+    offset = offsets(b, op, op.tile, op.vector)
+    b.emit(ops.StoreGlobal(op.tensor, offset, b.get(op.value), mask, op.vector))
+
+
+def atomic(b: Threads, op: ops.Atomic) -> Value:
+    mask = b.all_of([mask_of(b, op.mask, None), b.owner(op.tile.layout, in_cluster=True)])
+    value, expected = (operand and b.get(operand) for operand in (op.value, op.expected))
+    offset = offsets(b, op, op.tile, None)
+    update = ops.AtomicGlobal(op.tensor, offset, op.function, value, expected, mask, op.order)
+    old = b.value(update, held(op.tile))
+    if not op.scratch:
+        return old
+    scratch = shared_memory.buffer(b, op.scratch)
+    shared_memory.write(b, scratch, op.tile, old)
+    b.block_barrier()
+    return shared_memory.read(b, scratch, op.tile)
+
+
+def copy_async(b: Threads, op: ops.CopyIn) -> None:
+    assert op.mask
+    tile, target = op.mask.tile.astype(op.tile.dtype), shared_memory.buffer(b, op.buffer)
+    size = tile.dtype.bytes * (op.vector[1] if op.vector else 1)
+    address, offset = (
+        shared_memory.addresses(b, target, tile, op.vector),
+        offsets(b, op, tile, op.vector),
+    )
+    b.emit(ops.CopyAsync(address, op.tensor, offset, size, mask_of(b, op.mask, op.vector)))

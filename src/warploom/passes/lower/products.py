@@ -1,0 +1,152 @@
+"""Dots, as wgmma, as one warp's matrix instructions, or as multiply-adds."""
+
+from __future__ import annotations
+
+from itertools import product
+from math import gcd, lcm
+
+from warploom.ir import Axis, Block, Digit, Layout, Tile, Value, constant_of, ops
+from warploom.ir.dtypes import bfloat16, int32, uint32, uint64
+from warploom.passes.analysis.dots import free_axes
+from warploom.passes.layouts import named, operand_layout
+from warploom.passes.lower import shared_memory
+from warploom.passes.lower.registers import assembled, corners, fragment, locate
+from warploom.passes.lower.shared_memory import SWIZZLE_ROWS, Buffer
+from warploom.passes.lower.threads import Threads, held
+from warploom.targets import MatrixInstruction
+
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
+"""As a descriptor numbers them. A tensor map counts the other way."""
+_ADDRESS_BITS = 0x3FFFF
+
+
+def dot(b: Threads, op: ops.Dot) -> Value:
+    if not op.instruction:
+        return _multiply_adds(b, op)
+    instruction = b.target.instruction(op.instruction)
+    return (_wgmma if instruction.family == "wgmma" else _mma)(b, op, instruction)
+
+
+def _initial(b: Threads, op: ops.Dot) -> Value:
+    if op.accumulator:
+        return b.get(op.accumulator)
+    return b.broadcast(b.constant(0, op.result.dtype), held(op.result.tile))
+
+
+def _thinned(operand: Value, axis: str, depth: int, layout: Layout | None) -> Tile:
+    """The type of a slice of an operand, `depth` deep along the contracted axis."""
+    axes = (Axis(name, depth if name == axis else size) for name, size in operand.tile.axes)
+    return Tile.of(operand.dtype, axes, layout)
+
+
+def _multiply_adds(b: Threads, op: ops.Dot) -> Value:
+    """A loop over whole swizzle periods, since only there does a step just add to the address."""
+    k, depth = op.axis, op.a.tile.sizes[op.axis]
+    buffers = [shared_memory.buffer(b, operand) for operand in (op.a, op.b)]
+    panels = [x.kind.swizzle // x.kind.dtype.bytes for x in buffers if x.kind.axes[-1].name == k]
+    period = gcd(depth, lcm(SWIZZLE_ROWS, *filter(None, panels)))
+    step, initial = gcd(period, 4), _initial(b, op)
+    counter, total = arguments = Value(Tile(int32), k), Value(initial.type)
+    with b.inside(Block(arguments)) as body:
+        starts = [b.add(x.address, shared_memory.linear(b, x.kind, {k: counter})) for x in buffers]
+        for corner in range(0, period, step):
+            slices = []
+            for operand, buffer, start in zip((op.a, op.b), buffers, starts, strict=True):
+                tile = _thinned(operand, k, step, op.result.tile.layout)
+                values = shared_memory.read(b, Buffer(buffer.kind, start, {k: corner}), tile)
+                slices.append(b.cast(values, total.dtype))
+            total = b.value(ops.Dot(slices[0], slices[1], k, total), total.type)
+        body.yields = (total,)
+    loop = ops.For(b.number(0), b.number(depth), b.number(period), (initial,), body)
+    return b.value(loop, initial.type)
+
+
+def _mma(b: Threads, op: ops.Dot, instruction: MatrixInstruction) -> Value:
+    (rows,), (columns,) = free_axes(op)
+    k, result, initial = op.axis, op.result.tile, _initial(b, op)
+    tops, lefts = corners(result, rows, instruction.m), corners(result, columns, instruction.n)
+    places = {
+        (top, left): locate(result, named(instruction.c.registers, op), {rows: top, columns: left})
+        for top, left in product(tops, lefts)
+    }
+    totals = {corner: fragment(b, initial, numbers) for corner, numbers in places.items()}
+
+    def fragments(first: bool, depth: int) -> dict[int, Value]:
+        operand, axis, starts = (op.a, rows, tops) if first else (op.b, columns, lefts)
+        digits = named((instruction.a if first else instruction.b).registers, op)
+        tile, values = operand.tile, b.get(operand)
+        if not operand.axes:
+            tile = _thinned(operand, k, instruction.k, operand_layout(op, instruction, first))
+            window = Buffer(operand.shared, values, {k: depth})
+            values, depth = shared_memory.read(b, window, tile, rows if first else k), 0
+        return {s: fragment(b, values, locate(tile, digits, {axis: s, k: depth})) for s in starts}
+
+    for depth in range(0, op.a.tile.sizes[k], instruction.k):
+        first, second = fragments(True, depth), fragments(False, depth)
+        for (top, left), total in totals.items():
+            multiply = ops.Mma(instruction.k, first[top], second[left], total)
+            totals[top, left] = b.value(multiply, total.type)
+    return assembled(b, [(totals[corner], places[corner]) for corner in places], result)
+
+
+def _wgmma(b: Threads, op: ops.Dot, instruction: MatrixInstruction) -> Value:
+    (rows,), (columns,) = free_axes(op)
+    k, result = op.axis, op.result.tile
+    assert result.layout
+    tops, depths = corners(result, rows, instruction.m), range(0, op.a.tile.sizes[k], instruction.k)
+    across = Digit(columns, len(corners(result, columns, instruction.n)), instruction.n)
+    digits = [*named(instruction.c.registers, op), across]
+    places = [locate(result, digits, {rows: top, columns: 0}) for top in tops]
+
+    inputs: dict[tuple[int, int | None], Value] = {}
+    if op.accumulator and constant_of(op.accumulator) != 0:
+        for top, numbers in zip(tops, places, strict=True):
+            inputs[top, None] = fragment(b, b.get(op.accumulator), numbers)
+    for top, depth in product(tops, depths) if op.a.axes else ():
+        numbers = locate(op.a.tile, named(instruction.a.registers, op), {rows: top, k: depth})
+        inputs[top, depth] = fragment(b, b.get(op.a), numbers)
+    fenced = b.emit(ops.WgmmaFence(tuple(inputs.values())), *(x.type for x in inputs.values()))
+    inputs = dict(zip(inputs, fenced, strict=True))
+
+    warps = Layout((), result.layout.warps)
+    first_row = b.apply("and", b.origin(warps, rows), -instruction.m * instruction.warps)
+    second = _Matrix(b, op.b, k, {columns: b.origin(warps, columns)})
+    first = None if op.a.axes else _Matrix(b, op.a, k, {rows: first_row})
+    kind = Tile(result.dtype, (Axis("r", len(places[0])),))
+    for depth, top in product(depths, tops):
+        multiply = ops.Wgmma(
+            "bf16" if instruction.dtype == bfloat16 else "f16",
+            first.descriptor({rows: top, k: depth}) if first else inputs[top, depth],
+            second.descriptor({k: depth}),
+            inputs.get((top, None)),
+            transpose_a=bool(first and first.transposed),
+            transpose_b=second.transposed,
+        )
+        inputs[top, None] = b.value(multiply, kind)
+    b.emit(ops.CommitGroup("matrix"))
+    totals = [inputs[top, None] for top in tops]
+    return assembled(b, list(zip(totals, places, strict=True)), result)
+
+
+class _Matrix:
+    """A warpgroup's part of an operand in shared memory."""
+
+    def __init__(self, b: Threads, operand: Value, k: str, origin: dict[str, Value]) -> None:
+        self.builder, self.kind = b, operand.shared
+        outer, inner = self.kind.axes
+        self.transposed = inner.name != k
+        address = b.add(b.get(operand), shared_memory.linear(b, self.kind, origin))
+        self.start = b.cast(b.quotient(b.apply("and", address, _ADDRESS_BITS), 16), uint32)
+        # The leading offset leads from panel to panel, which only a transposed operand crosses.
+        leading = outer.size * self.kind.swizzle if self.transposed else 16
+        stride = SWIZZLE_ROWS * self.kind.swizzle
+        self.low, self.high = (
+            leading // 16 << 16,
+            stride // 16 | _SWIZZLE_MODES[self.kind.swizzle] << 30,
+        )
+
+    def descriptor(self, corner: dict[str, int]) -> Value:
+        b = self.builder
+        offset = shared_memory.linear(b, self.kind, {a: b.number(p) for a, p in corner.items()})
+        low = b.add(self.start, self.low + int(constant_of(offset) or 0) // 16)
+        return b.apply("or", b.cast(low, uint64), self.high << 32)

@@ -1,0 +1,119 @@
+"""Rings, as cursors in registers plus mbarriers or groups of `cp.async`."""
+
+from __future__ import annotations
+
+from warploom.ir import Handle, Tile, Value, ops
+from warploom.ir.dtypes import int32
+from warploom.passes.allocate_shared import MBARRIER_BYTES
+from warploom.passes.analysis.dots import is_wgmma
+from warploom.passes.lower.threads import Threads
+
+
+class _Cursor:
+    """A slot's number, and a parity that flips each time round."""
+
+    def __init__(self, b: Threads, slots: int, hint: str, parity: int = 0) -> None:
+        self.builder, self.slots = b, slots
+        self.slot = b.named(hint, b.value(ops.Variable(b.number(0)), Handle("variable")))
+        self.parity = b.value(ops.Variable(b.number(parity)), Handle("variable"))
+        self.parity.hint = f"{hint}_parity"
+
+    def peek(self) -> Value:
+        b = self.builder
+        return b.value(ops.Get(self.slot), Tile(int32)) if self.slots > 1 else b.number(0)
+
+    def advance(self) -> tuple[Value, Value]:
+        """Move on by one, and give the slot and parity from before."""
+        b, slot = self.builder, self.peek()
+        parity = b.value(ops.Get(self.parity), Tile(int32))
+        wraps = b.equal(slot, self.slots - 1)
+        b.emit(ops.Set(self.slot, b.select(wraps, 0, b.add(slot, 1))))
+        b.emit(ops.Set(self.parity, b.apply("xor", parity, b.cast(wraps, int32))))
+        return slot, parity
+
+
+class CopyRing:
+    """A slot is free once all threads have passed the barrier after it, so `release` is nothing."""
+
+    def __init__(self, b: Threads, op: ops.Ring) -> None:
+        self.builder, self.slots = b, op.slots
+        self.head, self.tail = _Cursor(b, op.slots, "head"), _Cursor(b, op.slots, "tail")
+
+    def acquire(self, size: int) -> Value:
+        return self.head.advance()[0]
+
+    def commit(self) -> None:
+        self.builder.emit(ops.CommitGroup("copy"))
+
+    def wait(self) -> Value:
+        b = self.builder
+        b.emit(ops.WaitGroup("copy", self.slots - 2))
+        if any(map(is_wgmma, b.launch.body.walk())):
+            b.emit(ops.Fence("proxy"))
+        b.block_barrier()
+        return self.tail.advance()[0]
+
+    def release(self, when: Value | None) -> None:
+        pass
+
+    def drain(self) -> None:
+        self.builder.emit(ops.WaitGroup("copy", 0))
+
+
+class TmaRing:
+    """Each slot has a `full` mbarrier that TMA completes, and an `empty` one that warps do."""
+
+    def __init__(self, b: Threads, op: ops.Ring) -> None:
+        assert op.offset is not None
+        self.builder, self.slots = b, op.slots
+        self.sharers = b.launch.cluster if op.multicast else 1
+        self.full = b.named("full", b.add(b.value(ops.SharedBase(), Tile(int32)), op.offset))
+        self.empty = b.named("empty", b.add(self.full, op.slots * MBARRIER_BYTES))
+        # Waiting for parity 1 of a fresh mbarrier passes at once: all slots start empty.
+        self.head = _Cursor(b, op.slots, "head", parity=1)
+        self.tail, self.freed = _Cursor(b, op.slots, "tail"), _Cursor(b, op.slots, "freed")
+        self.filling = self.full
+        """The mbarrier of the slot last acquired."""
+        with b.when(b.equal(b.thread, 0)):
+            for slot in map(b.number, range(op.slots)):
+                b.emit(ops.MbarrierInit(self.at(self.full, slot), 1))
+                b.emit(ops.MbarrierInit(self.at(self.empty, slot), b.launch.warps * self.sharers))
+
+    def at(self, mbarriers: Value, slot: Value) -> Value:
+        return self.builder.add(mbarriers, self.builder.mul(slot, MBARRIER_BYTES))
+
+    def pass_by(self, cursor: _Cursor, mbarriers: Value) -> Value:
+        slot, parity = cursor.advance()
+        self.builder.emit(ops.MbarrierWait(self.at(mbarriers, slot), parity))
+        return slot
+
+    def acquire(self, size: int) -> Value:
+        slot = self.pass_by(self.head, self.empty)
+        self.filling = self.at(self.full, slot)
+        self.builder.emit(ops.MbarrierArrive(self.filling, size))
+        return slot
+
+    def commit(self) -> None:
+        pass
+
+    def wait(self) -> Value:
+        return self.pass_by(self.tail, self.full)
+
+    def release(self, when: Value | None) -> None:
+        """One lane of each warp tells each block that fills the ring."""
+        b, body = self.builder, self.builder.launch.body
+        if body.find(ops.Read) or not all(map(is_wgmma, body.find(ops.Dot))):
+            b.emit(ops.Barrier("warp"))
+        slot, _ = self.freed.advance()
+        mask, block = b.all_of([b.less(b.lane, self.sharers), when]), b.lane
+        b.emit(
+            ops.MbarrierArrive(
+                self.at(self.empty, slot), 0, mask, block if self.sharers > 1 else None
+            )
+        )
+        if when:
+            b.emit(ops.Set(self.freed.slot, b.select(when, self.freed.peek(), slot)))
+
+    def drain(self) -> None:
+        for _ in range(self.slots):
+            self.pass_by(self.head, self.empty)

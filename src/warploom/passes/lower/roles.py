@@ -1,0 +1,74 @@
+"""Roles as branches on the warp's number, and the turns that warpgroups take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from warploom.ir import Block, ops
+from warploom.passes.lower.threads import COMPUTE_BARRIER, Threads
+
+GROUP_WARPS = 4
+_REGISTER_UNIT = 8
+_LOADER_REGISTERS = 24
+_MOST_REGISTERS = 232
+
+
+def loader_warps(compute_warps: int) -> int:
+    """One warp loads. It takes a whole warpgroup along where that can give registers away."""
+    return GROUP_WARPS if compute_warps > GROUP_WARPS else 1
+
+
+def _register_split(b: Threads) -> tuple[int, int]:
+    """The registers of each loading thread and each computing one."""
+    groups, size = b.launch.warps // GROUP_WARPS, GROUP_WARPS * b.target.lanes
+
+    def share(total: int, ways: int) -> int:
+        return total // ways // _REGISTER_UNIT * _REGISTER_UNIT
+
+    pool = share(b.target.registers_per_multiprocessor // size, groups + 1) * (groups + 1)
+    compute = min(share(pool - _LOADER_REGISTERS, groups), _MOST_REGISTERS)
+    return share(pool - groups * compute, 1), compute
+
+
+def roles(b: Threads, op: ops.Roles, lower: Callable[[Block], object]) -> None:
+    clustered = any(ring.multicast for ring in b.launch.body.find(ops.Ring))
+    b.emit(ops.Fence("mbarrier"))
+    b.emit(ops.Barrier("cluster" if clustered else "block"))
+    trades = loader_warps(b.launch.warps) == GROUP_WARPS
+    few, many = _register_split(b)
+    with b.inside(Block()) as loader:
+        if trades:
+            b.emit(ops.SetRegisters("dec", few))
+        with b.when(b.equal(b.warp, b.launch.warps)), b.one_lane():
+            lower(op.loader)
+    with b.inside(Block()) as compute:
+        if trades:
+            b.emit(ops.SetRegisters("inc", many))
+        lower(op.compute)
+        if op.compute.find(ops.CopyOut):
+            b.emit(ops.WaitGroup("bulk", 0))
+    b.location = op.location
+    b.emit(ops.If(b.less(b.warp, b.launch.warps), compute, loader))
+
+
+def turn(b: Threads, op: ops.Turn) -> None:
+    """Each warpgroup waits at a named barrier of its own, at which the one before it arrives."""
+    groups, group = b.launch.warps // GROUP_WARPS, b.quotient(b.warp, GROUP_WARPS)
+    threads = 2 * GROUP_WARPS * b.target.lanes
+    own = b.add(group, COMPUTE_BARRIER + 1)
+    following = b.add(b.remainder(b.add(group, 1), groups), COMPUTE_BARRIER + 1)
+    take, hand_on = (
+        ops.Barrier("block", own, threads),
+        ops.Barrier("block", following, threads, "arrive"),
+    )
+    match op.action:
+        case "take":
+            b.emit(take)
+        case "pass":
+            b.emit(hand_on)
+        case "open":
+            with b.when(b.equal(group, groups - 1)):
+                b.emit(hand_on)
+        case "close":
+            with b.when(b.equal(group, 0)):
+                b.emit(take)

@@ -1,0 +1,94 @@
+"""Tiles moved by TMA, one panel of a buffer at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import product
+
+from warploom.ir import Digit, Handle, Layout, Shared, Tile, Value, ops
+from warploom.ir.dtypes import int32
+from warploom.passes.lower import registers, shared_memory
+from warploom.passes.lower.shared_memory import SWIZZLE_ROWS, Buffer
+from warploom.passes.lower.threads import Threads, held
+
+_LONGEST_SIDE = 256
+_FAR = 2**31 - 16
+"""A coordinate that is outside any tensor, on either side, and still fits."""
+
+
+class _Boxes:
+    """The tensor map for an access whose boxes have so many rows of one panel."""
+
+    def __init__(self, b: Threads, access: ops.Access, kind: Shared, rows: int) -> None:
+        self.builder, self.access = b, access
+        outer, inner = (axis.name for axis in kind.axes)
+        self.axes = [steps[0][0] if steps else None for _, steps in access.indices]
+        self.order = [self.axes.index(inner), self.axes.index(outer)]
+        self.order += [d for d in reversed(range(len(self.axes))) if d not in self.order]
+        box = (kind.swizzle // kind.dtype.bytes, rows) + (1,) * (len(self.order) - 2)
+        encode = ops.TensorMap(access.tensor, tuple(self.order), box, kind.swizzle)
+        self.map = b.named(f"{access.tensor.hint}_map", b.value(encode, Handle("tensor_map")))
+
+    def coordinates(self, corner: Mapping[str, Value]) -> tuple[Value, ...]:
+        b, found = self.builder, []
+        for dimension in self.order:
+            index, axis = self.access.indices[dimension], self.axes[dimension]
+            origin = b.get(index.origin)
+            if not b.facts.never_below(index) or not b.facts.span_of(index):
+                origin = b.clamp(origin, -_FAR, _FAR)
+            origin = b.cast(origin, int32)
+            found.append(b.add(origin, corner[axis]) if axis else origin)
+        return tuple(found)
+
+
+def copy_in(b: Threads, op: ops.CopyIn, mbarrier: Value) -> None:
+    kind, sharers = op.buffer.shared, b.launch.cluster if op.multicast else 1
+    (outer, height), (inner, width) = kind.axes
+    panel = kind.swizzle // kind.dtype.bytes
+    # The blocks that share a tile each fetch some of its panels, or else some of its rows.
+    if width // panel % sharers:
+        height //= sharers
+        first = {outer: b.mul(b.rank, height), inner: b.number(0)}
+    else:
+        width //= sharers
+        first = {outer: b.number(0), inner: b.mul(b.rank, width if sharers > 1 else 0)}
+    rows = max(n for n in range(SWIZZLE_ROWS, _LONGEST_SIDE + 1, SWIZZLE_ROWS) if height % n == 0)
+    boxes = _Boxes(b, op, kind, rows)
+    for top, left in product(range(0, height, rows), range(0, width, panel)):
+        corner = {outer: b.add(first[outer], top), inner: b.add(first[inner], left)}
+        address = b.add(b.get(op.buffer), shared_memory.linear(b, kind, corner))
+        blocks = 2**sharers - 1 if op.multicast else 0
+        b.emit(ops.TmaLoad(boxes.map, boxes.coordinates(corner), address, mbarrier, blocks))
+
+
+def copy_out(b: Threads, op: ops.CopyOut) -> None:
+    kind, tile = op.staging.shared, op.tile
+    assert tile.layout
+    (outer, height), (inner, width) = kind.axes
+    slots, boxes = kind.slots // b.launch.warps, _Boxes(b, op, kind, height)
+    own = b.add(b.get(op.staging), b.mul(b.warp, slots * kind.slot_bytes))
+    warps = Layout((), tile.layout.warps)
+    piece = Tile.of(tile.dtype, kind.axes, Layout(tile.layout.lanes))
+    assert piece.layout
+    digits = [
+        Digit(axis, count, stride)
+        for axis, size in reversed(piece.axes)
+        for count, stride in piece.layout.registers(axis, size)
+    ]
+    starts = product(registers.corners(tile, outer, height), registers.corners(tile, inner, width))
+    for number, (top, left) in enumerate(starts):
+        address = b.add(own, number % slots * kind.slot_bytes)
+        numbers = registers.locate(tile, digits, {outer: top, inner: left})
+        b.emit(ops.WaitGroup("bulk", slots - 1))
+        b.emit(ops.Barrier("warp"))
+        value = registers.pick(b, [b.get(op.value)], numbers, held(piece))
+        shared_memory.write(b, Buffer(kind, address), piece, value)
+        b.emit(ops.Fence("proxy"))
+        b.emit(ops.Barrier("warp"))
+        corner = {
+            outer: b.add(b.origin(warps, outer), top),
+            inner: b.add(b.origin(warps, inner), left),
+        }
+        with b.one_lane():
+            b.emit(ops.TmaStore(boxes.map, boxes.coordinates(corner), address))
+            b.emit(ops.CommitGroup("bulk"))

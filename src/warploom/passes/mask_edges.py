@@ -1,0 +1,106 @@
+"""Spells out which positions exist, so that tiles can have their full size from here on.
+
+    %x = load(%t, [%n + n])            %live = lt(iota(n), sub(%stop, %n))
+    %s = reduce(max, %x, n)      →     %x = load(%t, [%n + n], mask=%live)
+                                       %s = reduce(max, select(%live, %x, -inf), n)
+
+An access is also masked by the bounds of its tensor, unless it provably stays inside.
+"""
+
+from __future__ import annotations
+
+from warploom.ir import Axis, Builder, Index, Op, Program, Value, constant_of, ops
+from warploom.ir.arithmetic import identity
+from warploom.ir.rewrite import rewrite
+from warploom.passes.analysis.affine import Affine, affine
+from warploom.passes.analysis.facts import Facts
+from warploom.passes.context import Context
+from warploom.passes.cse import tidy
+
+
+def mask_edges(program: Program, context: Context) -> None:
+    if not program.masked:
+        rewrite(program.body, _Masker(program).rule)
+        program.masked = True
+        tidy(program)
+
+
+class _Masker:
+    def __init__(self, program: Program) -> None:
+        self.facts = Facts(program)
+        self.clustered = {
+            counter
+            for loop in program.body.find(ops.Parallel)
+            for counter, blocks in zip(loop.body.arguments, loop.cluster, strict=False)
+            if blocks > 1
+        }
+        """Counters that may pass their stop, in the blocks that fill up the last cluster."""
+
+    def rule(self, builder: Builder, op: Op) -> list[Value] | None:
+        match op:
+            case ops.Whole():
+                return []
+            case ops.Load() | ops.Store() | ops.Atomic():
+                self.mask_access(builder, op)
+            case ops.Reduce():
+                op.tile = self.neutralised(builder, op.tile, op.axis, op.combiner)
+            case ops.Dot():
+                op.a = self.neutralised(builder, op.a, op.axis, "add")
+                op.b = self.neutralised(builder, op.b, op.axis, "add")
+            # A scan needs nothing: positions that do not exist come after all that do.
+        return None
+
+    def live(self, builder: Builder, axis: Axis) -> Value | None:
+        """The positions of an axis that exist, or None if all do."""
+        limits = []
+        if span := self.facts.axes.get(axis.name):
+            step = int(constant_of(span.step) or 0)
+            length = affine(span.stop) - affine(span.start)
+            ragged = (length.constant if length.is_constant else self.facts.divisor(length)) % step
+            if ragged or span.counter in self.clustered:
+                limits.append(builder.sub(span.stop, span.counter))
+        else:
+            step = self.facts.wholes[axis.name]
+        if step < axis.size:
+            limits.append(builder.constant(step))
+        return builder.all_of([builder.less(builder.iota(axis), limit) for limit in limits])
+
+    def neutralised(self, builder: Builder, tile: Value, name: str, combiner: str) -> Value:
+        if combiner == "add" and isinstance(tile.op, ops.Load) and not tile.op.fill:
+            return tile
+        live = self.live(builder, Axis(name, tile.tile.sizes[name]))
+        return builder.select(live, tile, identity(combiner, tile.dtype)) if live else tile
+
+    def mask_access(self, builder: Builder, op: ops.Load | ops.Store | ops.Atomic) -> None:
+        facts, sizes = self.facts, op.tile.sizes
+        edges = {axis.name: self.live(builder, axis) for axis in op.tile.axes}
+        masks = [op.mask, *edges.values()]
+        for dimension, index in enumerate(op.indices):
+            steps = {Axis(name, sizes[name]): step for name, step in index.steps}
+            position = Affine(0, steps, {index.origin: 1}).build(builder)
+            if not facts.never_below(index):
+                masks.append(builder.apply("le", 0, position))
+            strays = index.origin in self.clustered and not index.steps
+            if strays or not facts.never_beyond(index, op.tensor, dimension):
+                masks.append(builder.less(position, facts.size(builder, op.tensor, dimension)))
+        if not isinstance(op, ops.Atomic):
+            flush = {
+                index.steps[0][0]
+                for dimension, index in enumerate(op.indices)
+                if self.ends_with_tensor(index, op, dimension)
+            }
+            op.clipped = not op.mask and all(a in flush for a, live in edges.items() if live)
+            if isinstance(op, ops.Store):
+                op.clipped &= all(map(facts.never_below, op.indices))
+        op.mask = builder.all_of(masks)
+
+    def ends_with_tensor(self, index: Index, op: ops.Access, dimension: int) -> bool:
+        """Whether the positions of a bare axis that do not exist all lie outside the tensor."""
+        if [step for _, step in index.steps] != [1]:
+            return False
+        axis = index.steps[0][0]
+        if span := self.facts.span_of(index):
+            full = constant_of(span.step) == op.tile.sizes[axis]
+            return full and self.facts.is_size(span.stop, op.tensor, dimension)
+        size = self.facts.size_fact(op.tensor, dimension).value
+        return constant_of(index.origin) == 0 and self.facts.wholes.get(axis, -1) == size

@@ -1,0 +1,48 @@
+"""Rings that the computing threads fill themselves with `cp.async`, some iterations ahead."""
+
+from __future__ import annotations
+
+from warploom.ir import Block, Builder, Tile, Value, ops
+from warploom.ir.dtypes import bool_, int32
+from warploom.ir.rewrite import clone, dependencies
+from warploom.passes.analysis.accesses import vector_of
+from warploom.passes.analysis.facts import Facts
+from warploom.passes.pipeline.plan import Feed
+from warploom.passes.pipeline.roles import hand_over, take_slot
+
+
+def prefetch(feed: Feed, facts: Facts) -> None:
+    outer, loop = feed.path[-1]
+    assert isinstance(loop, ops.For)
+    loads, ahead = feed.loads, feed.slots - 1
+    recipe = dependencies([x for load in loads for x in load.operands], feed.block.ops)
+    before = Builder(Block(), loads[0].location)
+    ring, buffers = feed.declare(before)
+
+    def fetch(builder: Builder, counter: Value) -> None:
+        """Fill the next slot for the iteration at `counter`. Past the end, leave it empty."""
+        number = builder.value(ops.Acquire(ring), Tile(int32))
+        with builder.when(builder.less(counter, loop.stop)):
+            mapping = {loop.counter: counter}
+            builder.block.ops += [clone(op, mapping) for op in recipe]
+            for original, buffer in zip(loads, buffers, strict=True):
+                load, builder.location = clone(original, mapping), original.location
+                mask = builder.broadcast(load.mask or builder.constant(True, bool_), load.tile)
+                slot, vector = take_slot(builder, buffer, number), vector_of(original, facts)
+                builder.emit(ops.CopyIn(load.tensor, load.indices, slot, ring, mask, vector=vector))
+        builder.emit(ops.Commit(ring))
+
+    reach = before.mul(loop.step, ahead)
+    with before.inside(Block((Value(loop.counter.type, loop.counter.hint),))) as first:
+        fetch(before, before.add(loop.start, first.arguments[0]))
+    before.emit(ops.For(before.constant(0, loop.counter.dtype), reach, loop.step, (), first))
+
+    builder = Builder(Block(), loads[0].location)
+    number = builder.value(ops.Wait(ring), Tile(int32))
+    slots = [take_slot(builder, buffer, number) for buffer in buffers]
+    fetch(builder, builder.add(loop.counter, reach))
+    hand_over(feed, ring, builder.block.ops, slots)
+
+    drain, place = ops.Drain(ring), outer.ops.index(loop)
+    drain.location = loop.location
+    outer.ops[place : place + 1] = [*before.block.ops, loop, drain]

@@ -1,0 +1,149 @@
+"""Rings that a loader role fills with TMA."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import reduce
+
+from warploom.ir import Block, Builder, Op, Tile, Value, ops
+from warploom.ir.dtypes import int32
+from warploom.ir.rewrite import blocks_in, clone_block, substitute
+from warploom.passes.analysis.affine import Affine, affine, conjuncts, shortfall
+from warploom.passes.analysis.facts import Facts
+from warploom.passes.cse import drop_unused
+from warploom.passes.pipeline.plan import Feed
+
+_LOADING = ops.Acquire | ops.CopyIn | ops.Commit
+
+
+def feed_by_tma(launch: ops.Launch, feed: Feed, facts: Facts) -> None:
+    """Put both ends of a ring in the feed's block, for `split_roles` to pull apart."""
+    loads = feed.loads
+    shares = [_is_common(launch, feed, load) for load in loads]
+    prelude = Builder(Block(), loads[0].location)
+    ring, buffers = feed.declare(prelude, multicast=any(shares))
+
+    builder = Builder(Block(), loads[0].location)
+    size = sum(load.tile.elements * load.tile.dtype.bytes for load in loads)
+    number = builder.value(ops.Acquire(ring, size), Tile(int32))
+    for load, buffer, shared in zip(loads, buffers, shares, strict=True):
+        builder.location = load.location
+        slot = take_slot(builder, buffer, number)
+        builder.emit(ops.CopyIn(load.tensor, load.indices, slot, ring, multicast=shared))
+    builder.emit(ops.Commit(ring))
+
+    number = builder.value(ops.Wait(ring), Tile(int32))
+    slots = [take_slot(builder, buffer, number) for buffer in buffers]
+    for load, slot in zip(loads, slots, strict=True):
+        _clear_overhang(builder, load, slot, facts)
+    hand_over(feed, ring, builder.block.ops, slots)
+    launch.body.ops[:0] = prelude.block.ops
+
+
+def take_slot(builder: Builder, buffer: Value, number: Value) -> Value:
+    return builder.value(ops.Slot(buffer, number), replace(buffer.shared, slots=1))
+
+
+def hand_over(feed: Feed, ring: Value, opening: list[Op], slots: list[Value]) -> None:
+    """Let the readers of a feed's buffers use `slots`, between `opening` and a release."""
+    first, last = feed.consumers()
+    body, release = feed.block.ops, ops.Release(ring)
+    release.location = body[last - 1].location
+    feed.block.ops = [*body[:first], *opening, *body[first:last], release, *body[last:]]
+    substitute(feed.block, {w.buffer: slot for w, slot in zip(feed.writes, slots, strict=True)})
+
+
+def _is_common(launch: ops.Launch, feed: Feed, load: ops.Load) -> bool:
+    """Whether all blocks of a cluster load the same tile, the same number of times."""
+    rows = feed.writes[feed.loads.index(load)].buffer.shared.axes[0].size
+    if launch.cluster == 1 or rows % (8 * launch.cluster):
+        return False
+    own = {launch.body.arguments[0]}
+    for op in launch.body.walk():
+        by_cluster = isinstance(op, ops.Apply) and _is_cluster_number(op, launch)
+        if not by_cluster and not own.isdisjoint(op.operands):
+            own.update(op.results, *(block.arguments for block in op.blocks))
+    steering = [index.origin for index in load.indices]
+    steering += [
+        x for _, op in feed.path for x in op.operands[: 3 if isinstance(op, ops.For) else 1]
+    ]
+    return own.isdisjoint(steering)
+
+
+def _is_cluster_number(op: ops.Apply, launch: ops.Launch) -> bool:
+    match op:
+        case ops.Apply(
+            "floordiv", (Value(op=ops.Apply("cast", (block,))), Value(op=ops.Constant(size)))
+        ):
+            return block is launch.body.arguments[0] and size == launch.cluster
+    return False
+
+
+def _clear_overhang(builder: Builder, load: ops.Load, slot: Value, facts: Facts) -> None:
+    """Zero the positions that do not exist but lie inside the tensor, which TMA has fetched."""
+    if load.clipped:
+        return
+    dimensions = {index.steps[0][0]: d for d, index in enumerate(load.indices) if index.steps}
+    for mask in conjuncts(load.mask):
+        sum_ = shortfall(mask)
+        if not sum_ or list(sum_.steps.values()) != [1]:
+            continue
+        (axis,) = sum_.steps
+        dimension = dimensions[axis.name]
+        size = facts.size(builder, load.tensor, dimension)
+        live = Affine() - sum_.origin
+        end = affine(load.indices[dimension].origin) + live
+        if isinstance(mask.op, ops.Apply) and facts.is_size(
+            mask.op.arguments[1], load.tensor, dimension
+        ):
+            continue
+        tests = builder.less(live.build(builder), axis.size), builder.less(end.build(builder), size)
+        with builder.when(reduce(lambda a, b: builder.apply("and", a, b), tests)):
+            zeros = builder.broadcast(builder.constant(0, load.tile.dtype), load.tile)
+            builder.emit(ops.Write(slot, zeros, builder.apply("not", mask)))
+            builder.emit(ops.Fence("proxy"))
+            builder.emit(ops.Barrier())
+
+
+def split_roles(launch: ops.Launch) -> None:
+    """Copy the launch's body, and keep the loading in one copy and the rest in the other."""
+    body = launch.body
+    rings = [op for op in body.find(ops.Ring) if op.engine == "tma"]
+    copies = [op for op in body.find(ops.CopyIn) if op.ring.op in rings]
+    shared = {
+        *rings,
+        *(op.buffer.op.buffer.op for op in copies if isinstance(op.buffer.op, ops.Slot)),
+    }
+    compute = Block((), [op for op in body.ops if op not in shared])
+    loader = clone_block(compute, {})
+
+    def loads(op: Op) -> bool:
+        return isinstance(op, _LOADING) and op.ring.op in rings
+
+    for block in blocks_in(compute):
+        block.ops = [op for op in block.ops if not loads(op)]
+    _keep_only(loader, [op for op in loader.walk() if loads(op)])
+    # Other blocks of the cluster signal these rings, so this one must outlast their releases.
+    for ring in (ring for ring in rings if ring.multicast):
+        Builder(loader, ring.location).emit(ops.Drain(ring.result))
+    body.ops = [op for op in body.ops if op in shared]
+    Builder(body, launch.location).emit(ops.Roles(loader, compute))
+
+
+def _keep_only(role: Block, wanted: list[Op]) -> None:
+    """Strip a role to some ops, the loops and branches around them, and the scalars they need."""
+    for block in blocks_in(role):
+        block.ops = [
+            op
+            for op in block.ops
+            if any(inner in wanted for inner in op.walk())
+            or isinstance(op, ops.Constant | ops.Measure | ops.Apply | ops.Load | ops.Slot)
+        ]
+        for op in block.ops:
+            if isinstance(op, ops.If) or (isinstance(op, ops.For) and not op.unordered):
+                op.results = ()
+                for inner in op.blocks:
+                    inner.arguments, inner.yields = inner.arguments[:1], ()
+                if isinstance(op, ops.For):
+                    op.initial = ()
+    drop_unused(role)

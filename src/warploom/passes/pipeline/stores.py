@@ -1,0 +1,72 @@
+"""Stores that leave through shared memory and TMA, while their warps go on to the next tile."""
+
+from __future__ import annotations
+
+from warploom.ir import Axis, Block, Builder, Digit, Op, Shared, Value, ops
+from warploom.ir.rewrite import rewrite
+from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis, tma_obstacle
+from warploom.passes.analysis.facts import Facts, divisor_of, may_overlap
+from warploom.passes.promote_shared import is_replicated, swizzle_for
+
+ROWS = 16
+"""A warp's rows of an accumulator lie together in bands of this many."""
+
+
+def _panel(store: ops.Store) -> Shared | None:
+    """The piece that a warp sends at once, if the tile lies in its registers as accumulators do."""
+    tile, inner = store.tile, contiguous_axis(store)
+    if not tile.layout or is_replicated(tile) or not inner or len(tile.axes) != 2:
+        return None
+    (outer,) = set(tile.sizes) - {inner}
+    if tile.layout.lanes != (Digit(inner, 4, 2), Digit(outer, 8, 1)):
+        return None
+    width = min([d.stride for d in tile.layout.warps if d.axis == inner] + [tile.sizes[inner]])
+    swizzle = swizzle_for([Axis(outer, ROWS), Axis(inner, width)], tile.dtype.bytes)
+    axes = Axis(outer, ROWS), Axis(inner, swizzle // tile.dtype.bytes)
+    return Shared(tile.dtype, axes, swizzle) if swizzle and tile.dtype.bytes in (2, 4) else None
+
+
+def suits_tma(store: ops.Store, launch: ops.Launch, facts: Facts) -> bool:
+    if not store.clipped or not _panel(store) or tma_obstacle(store, facts):
+        return False
+    # TMA writes whole 16-byte pieces of a row, and keeps no order with other accesses.
+    tensor, inner = store.tensor, (contiguous_axis(store), 1)
+    dimension = next(d for d, index in enumerate(store.indices) if inner in index.steps)
+    row_bytes = divisor_of(facts.size_fact(tensor, dimension)) * tensor.dtype.bytes
+    others = [x for x in launch.body.find(ops.Access) if may_overlap(x.tensor, tensor)]
+    origins = {index.origin for index in store.indices}
+    repeats = any(
+        not (isinstance(op, ops.For) and (op.unordered or op.counter in origins))
+        for op in launch.body.walk()
+        if isinstance(op, ops.For | ops.While) and store in op.body.walk()
+    )
+    return row_bytes % VECTOR_BYTES == 0 and others == [store] and not repeats
+
+
+def staging_bytes(store: ops.Store, warps: int) -> int:
+    """Two panels for each warp, so that it can fill one while the other leaves."""
+    panel = _panel(store)
+    return 2 * warps * panel.bytes if panel else 0
+
+
+def stage_stores(launch: ops.Launch, stores: list[ops.Store], spare_bytes: int) -> None:
+    prelude = Builder(Block())
+
+    def rule(builder: Builder, op: Op) -> list[Value] | None:
+        panel = _panel(op) if isinstance(op, ops.Store) and op in stores else None
+        if not isinstance(op, ops.Store) or not panel:
+            return None
+        pieces = op.tile.elements // (launch.warps * panel.tile.elements)
+        room = spare_bytes // len(stores) // (launch.warps * panel.bytes)
+        slots = max((n for n in range(1, min(room, pieces) + 1) if pieces % n == 0), default=0)
+        if not slots:
+            return None
+        prelude.location = op.location
+        kind = Shared(panel.dtype, panel.axes, panel.swizzle, slots * launch.warps)
+        staging = prelude.value(ops.Allocate(), kind)
+        staging.hint = "staging"
+        builder.emit(ops.CopyOut(op.tensor, op.indices, op.value, staging))
+        return []
+
+    rewrite(launch.body, rule)
+    launch.body.ops[:0] = prelude.block.ops

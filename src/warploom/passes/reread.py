@@ -1,0 +1,146 @@
+"""Turns a `whole` axis that cannot stay on chip into serial loops that read it again.
+
+    %x = load(%t, [%m + m, %c0 + n])         %s = for %n { %x = load(…); yield %s + sum(%x) }
+    %s = reduce(add, %x, n)           →      for %n { %x = load(…); store(…, div(%x, %s)) }
+    store(…, div(%x, %s))
+
+Each op that ends the axis, by reducing over it or writing along it, gets a loop of its own, which
+computes all that the op needs from memory, one tile at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from warploom.errors import LimitError
+from warploom.ir import Axis, Block, Builder, Index, Op, Program, Tile, Value, ops
+from warploom.ir.arithmetic import identity
+from warploom.ir.dtypes import int64
+from warploom.ir.rewrite import blocks_in, clone, dependencies, rewrite, users
+from warploom.passes.analysis.facts import Facts, may_overlap, same_view
+from warploom.passes.analysis.survey import Survey, outer_loops, survey
+from warploom.passes.axes import axis_names, fresh_axis, rename_axes
+from warploom.passes.context import Context
+from warploom.passes.cse import tidy
+from warploom.passes.defaults import oversized_axis
+
+
+def reread(program: Program, context: Context) -> None:
+    for loop in outer_loops(program):
+        while axis := oversized_axis(found := survey(loop, Facts(program), context), context):
+            _check(found, axis)
+            _Rereader(found, axis, axis_names(program)).run()
+            tidy(program)
+
+
+def _has(value: Value, axis: str) -> bool:
+    return any(own.name == axis for own in value.axes)
+
+
+def _check(found: Survey, axis: str) -> None:
+    def refuse(op: Op, reason: str) -> LimitError:
+        return LimitError(
+            f"the whole axis {axis!r} has {found.wholes[axis]:,} positions, too many to keep on "
+            f"chip, and it cannot be read again because {reason}",
+            op.location,
+            "walk it with wl.serial",
+        )
+
+    body = found.loop.body
+    uses, accesses = users(body), body.find(ops.Access)
+    for op in body.walk():
+        if any(_has(value, axis) and uses[value] for value in op.results):
+            if op.blocks:
+                raise refuse(op, "this statement carries it")
+            if isinstance(op, ops.Atomic):
+                raise refuse(op, "the result of this atomic is used")
+    along = [access for access in accesses if axis in access.tile.sizes]
+    for load in (access for access in along if isinstance(access, ops.Load)):
+        for write in accesses:
+            if isinstance(write, ops.Load) or not may_overlap(write.tensor, load.tensor):
+                continue
+            in_place = same_view(write.tensor, load.tensor) and write.indices == load.indices
+            later = list(body.walk())[list(body.walk()).index(write) + 1 :]
+            last = write in body.ops and not any(_has(x, axis) for y in later for x in y.operands)
+            if not (in_place and last):
+                raise refuse(write, f"this overwrites {load.tensor.hint}")
+
+
+class _Rereader:
+    def __init__(self, found: Survey, axis: str, taken: set[str]) -> None:
+        self.body, self.axis, self.taken = found.loop.body, axis, taken
+        self.extent = found.wholes[axis]
+        self.makers = [op for op in self.body.walk() if any(_has(x, axis) for x in op.results)]
+
+    def run(self) -> None:
+        rewrite(self.body, self.loop_for)
+        gone = set(self.makers)
+        for block in blocks_in(self.body):
+            block.ops = [op for op in block.ops if op not in gone]
+
+    def loop_for(self, builder: Builder, op: Op) -> Sequence[Value] | None:
+        """The loop that stands in for an op, if the op ends the axis."""
+        writes = isinstance(op, ops.Store | ops.Atomic) and self.axis in op.tile.sizes
+        reduces = isinstance(op, ops.Reduce | ops.Dot) and op.axis == self.axis
+        if not writes and not reduces:
+            return None
+        needed = dependencies(op.operands, self.makers)
+        scans = [x for x in needed if isinstance(x, ops.Scan) and x.axis == self.axis]
+        combiner = op.combiner if isinstance(op, ops.Reduce) else "add"
+        initial = [_filled(builder, "add", scan.result.tile.without(self.axis)) for scan in scans]
+        if reduces:
+            given = op.accumulator if isinstance(op, ops.Dot) else None
+            initial.append(given or _filled(builder, combiner, op.result.tile))
+
+        name = fresh_axis(self.axis, self.taken)
+        counter, carried = Value(Tile(int64), self.axis), [Value(x.type) for x in initial]
+        mapping: dict[Value, Value] = {}
+        with builder.inside(Block((counter, *carried))) as body:
+            for original in [*needed, op]:
+                before = carried[scans.index(original)] if original in scans else None
+                body.yields += self.copy(builder, original, mapping, counter, before)
+            last = body.ops[-1]
+            if isinstance(last, ops.Dot):
+                last.accumulator = carried[-1]
+                body.yields += last.results
+            elif reduces:
+                body.yields += (builder.apply(combiner, carried[-1], last.result),)
+        rename_axes(body, {self.axis: name})
+        bounds = builder.constant(0), builder.constant(self.extent)
+        step = builder.value(ops.TileSize(name), Tile(int64))
+        loop = ops.For(*bounds, step, tuple(initial), body, name)
+        results = builder.emit(loop, *(value.type for value in initial))
+        return results[-1:] if reduces else op.results
+
+    def copy(
+        self,
+        builder: Builder,
+        original: Op,
+        mapping: dict[Value, Value],
+        counter: Value,
+        before: Value | None,
+    ) -> tuple[Value, ...]:
+        """Copy an op for the tile at `counter`. A scan starts from `before`, and gives the next."""
+        op = clone(original, mapping)
+        builder.location = op.location
+        if isinstance(op, ops.Access):
+            op.indices = tuple(
+                Index(
+                    builder.add(origin, builder.mul(counter, dict(steps).get(self.axis, 0))), steps
+                )
+                for origin, steps in op.indices
+            )
+        builder.block.ops.append(op)
+        if isinstance(op, ops.Iota) and op.result.axes == (Axis(self.axis),):
+            mapping[original.result] = builder.add(
+                op.result, builder.cast(counter, op.result.dtype)
+            )
+        if before and isinstance(op, ops.Scan):
+            mapping[original.result] = builder.add(op.result, before)
+            total = builder.value(ops.Reduce("add", op.tile, self.axis), before.type)
+            return (builder.add(before, total),)
+        return ()
+
+
+def _filled(builder: Builder, combiner: str, tile: Tile) -> Value:
+    return builder.broadcast(builder.constant(identity(combiner, tile.dtype), tile.dtype), tile)

@@ -1,0 +1,159 @@
+"""Applies the schedule: gives every axis a size, and every parallel loop its warps.
+
+    %step = tile_size(m)                      %step = constant(128)
+    parallel([h, m], …) {              →      parallel([h, m], …, warps=8) {
+      %x = load(…) : bf16[d, h, m]              %x = load(…) : bf16[d:64, m:128]
+
+An axis of size 1 leaves the types. A tile may have more positions than its loop's step, where
+threads or matrix instructions could not share out the step itself; the rest never exist.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+
+from warploom.errors import LimitError, ScheduleError
+from warploom.ir import Axis, Builder, Index, Op, Program, Tile, Value, ops
+from warploom.ir.rewrite import rewrite, values_in
+from warploom.ir.types import labels
+from warploom.passes import defaults
+from warploom.passes.analysis.dots import free_axes, instructions_for
+from warploom.passes.analysis.facts import Facts
+from warploom.passes.analysis.survey import Survey, outer_loops, survey
+from warploom.passes.canonicalize import fold
+from warploom.passes.context import Context
+from warploom.passes.cse import tidy
+from warploom.passes.defaults import Choice, given
+
+
+def tile(program: Program, context: Context) -> None:
+    facts = Facts(program)
+    _check_labels(program, facts, context)
+    steps: dict[str, int] = {}
+    for loop in outer_loops(program):
+        found = survey(loop, facts, context)
+        choice = defaults.choose(found, context)
+        _record(found, choice, context)
+        _resize(found, _sizes(found, choice, context))
+        steps |= choice.tiles
+
+    def rule(builder: Builder, op: Op) -> Value | Sequence[Value] | None:
+        if isinstance(op, ops.TileSize):
+            return builder.constant(steps[op.axis])
+        return _without_lost_axes(builder, op) or fold(builder, op)
+
+    rewrite(program.body, rule)
+    tidy(program)
+
+
+def _check_labels(program: Program, facts: Facts, context: Context) -> None:
+    tiled = {label for axis in facts.axes for label in labels(axis)}
+    known = tiled | {label for axis in facts.wholes for label in labels(axis)}
+    shown = sorted(label for label in known if not label.startswith("_"))
+    for verb, pairs in (("tile", context.schedule.tiles), ("cluster", context.schedule.clusters)):
+        for label, _ in pairs:
+            if label not in known:
+                near = get_close_matches(label, shown, 1)
+                hint = f"did you mean {near[0]!r}?" if near else f"its axes are {', '.join(shown)}"
+                raise ScheduleError(f"{verb}: {program.name} has no axis {label!r}", hint=hint)
+            if verb == "tile" and label not in tiled:
+                raise ScheduleError(
+                    f"tile: {label!r} is a whole axis, which has no tiles",
+                    hint="walk it with wl.serial, or leave it out of the schedule",
+                )
+
+
+def _record(found: Survey, choice: Choice, context: Context) -> None:
+    """Write the choices on the loop, with the user's in place of the defaults."""
+    schedule, target, loop = context.schedule, context.target, found.loop
+    if choice.warps * target.lanes > target.threads_per_block:
+        raise LimitError(
+            f"{choice.warps} warps make {choice.warps * target.lanes} threads, and a block of "
+            f"{target.name} has at most {target.threads_per_block}",
+            loop.location,
+        )
+    cluster = given(schedule.clusters, [*found.extents]) or choice.cluster
+    cluster = {axis: blocks for axis, blocks in cluster.items() if blocks > 1}
+    _check_cluster(found, choice, cluster, context)
+    loop.warps, loop.stages = choice.warps, schedule.stage_count or 0
+    loop.persistent = (
+        choice.persistent if schedule.is_persistent is None else schedule.is_persistent
+    )
+    loop.spread = next(((a, n) for a, n in cluster.items() if a in found.wholes), None)
+    if cluster and not loop.spread:
+        loop.cluster = tuple(cluster.get(axis or "", 1) for axis in loop.axes)
+    innermost = [loop, *loop.body.find(ops.Parallel)][-1]
+    innermost.band = schedule.band_depth or choice.band
+
+
+def _check_cluster(
+    found: Survey, choice: Choice, cluster: dict[str, int], context: Context
+) -> None:
+    target, blocks = context.target, 1
+    for axis, count in cluster.items():
+        blocks *= count
+        reason = None
+        if axis in found.wholes:
+            if len(cluster) > 1 or not defaults.can_spread(found) or found.wholes[axis] < 2:
+                reason = "a whole axis spreads only on its own, and without dots, scans or atomics"
+        elif axis not in found.loop.axes:
+            reason = "only the axes of an outermost parallel loop form clusters"
+        elif choice.tiles[axis] == 1 or not found.spans(axis):
+            reason = "it needs a tile of more than 1, and every store and atomic must have it"
+        if reason:
+            raise ScheduleError(f"cluster({axis}={count}): {reason}", found.loop.location)
+    if blocks > target.blocks_per_cluster:
+        raise LimitError(
+            f"a cluster of {blocks} blocks is more than the {target.blocks_per_cluster} that "
+            f"{target.name} allows",
+            found.loop.location,
+        )
+
+
+def _sizes(found: Survey, choice: Choice, context: Context) -> dict[str, int]:
+    """How many positions each axis has in the types."""
+    steps = choice.tiles | {axis: extent or 2 for axis, extent in found.wholes.items()}
+    units: dict[str, int] = {}
+    for dot in defaults.matrix_dots(found):
+        for instruction in instructions_for(dot, context.target)[:1]:
+            for axis in dot.a.tile.sizes | dot.b.tile.sizes:
+                unit = max(instruction.k if axis == dot.axis else 0, instruction.m)
+                units[axis] = max(units.get(axis, 0), unit)
+    sizes = {
+        axis: -(-step // units[axis]) * units[axis] if axis in units else defaults.padded(step)
+        for axis, step in steps.items()
+        if step > 1
+    }
+    if found.loop.spread:
+        axis, blocks = found.loop.spread
+        sizes[axis] = blocks * defaults.padded(-(-steps[axis] // blocks))
+    return sizes
+
+
+def _resize(found: Survey, sizes: dict[str, int]) -> None:
+    for value in values_in(found.loop.body):
+        if value.axes:
+            kept = (Axis(name, sizes[name]) for name, _ in value.axes if name in sizes)
+            value.type = Tile.of(value.dtype, kept)
+    for access in found.loop.body.find(ops.Access):
+        access.indices = tuple(
+            Index(origin, tuple(step for step in steps if step[0] in sizes))
+            for origin, steps in access.indices
+        )
+
+
+def _without_lost_axes(builder: Builder, op: Op) -> Value | None:
+    """What an op comes to now that axes of size 1 are gone."""
+    match op:
+        case ops.Iota() if not op.result.axes:
+            return builder.constant(0, op.result.dtype)
+        case ops.Reduce() | ops.Scan() if op.axis not in op.tile.tile.sizes:
+            return op.tile
+        case ops.Dot() if op.axis not in op.a.tile.sizes or not all(free_axes(op)):
+            result = op.result.tile
+            total = builder.mul(*(builder.cast(x, result.dtype) for x in (op.a, op.b)))
+            if op.axis in total.tile.sizes:
+                total = builder.value(ops.Reduce("add", total, op.axis), result)
+            return builder.add(op.accumulator, total) if op.accumulator else total
+    return None

@@ -1,0 +1,20 @@
+"""Chooses how many elements each instruction of a load or store moves.
+
+    %x = load(%t, [%i + i])       →       %x = load(%t, [%i + i], vector=[i, 4])
+
+A vector must be contiguous, aligned, in one thread's registers, and masked as a whole.
+"""
+
+from __future__ import annotations
+
+from warploom.ir import Program, ops
+from warploom.passes.analysis.accesses import vector_of
+from warploom.passes.analysis.facts import Facts
+from warploom.passes.context import Context
+
+
+def vectorize(program: Program, context: Context) -> None:
+    facts = Facts(program)
+    for op in program.body.walk():
+        if isinstance(op, ops.Load | ops.Store):
+            op.vector = vector_of(op, facts)
