@@ -67,7 +67,7 @@ def test_new_extents_and_read_only_overlaps_reuse_the_code(steps):
 
 def test_a_new_whole_extent_needs_a_new_trace(steps):
     kernel = wl.kernel(examples.row_sums)
-    for rows, columns in ((4, 16), (4, 32), (8, 16)):
+    for rows, columns in ((16, 16), (16, 32), (32, 16)):
         x, y = counting(rows, columns), aligned(rows)
         kernel(x, y)
         np.testing.assert_array_equal(y, x.sum(1))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -98,9 +98,17 @@ class Work:
         return slots
 
 
-def run(program: Program, arguments: Sequence[Strided | Number]) -> Work:
-    """The work of a program whose launches are outlined, for one argument a parameter."""
+def run(
+    program: Program,
+    arguments: Sequence[Strided | Number],
+    known_parameters: Mapping[ops.Launch, Sequence[Value]] | None = None,
+) -> Work:
+    """The work of a program whose launches are outlined, for one argument a parameter.
+
+    Finding a launch's parameters takes a walk through its body, which `known_parameters` spares.
+    """
     host = _Host(program, arguments)
+    host.parameters.update(known_parameters or {})
     host.block(program.body, [host.known[value] for value in program.body.arguments])
     return host.work
 
@@ -144,6 +152,7 @@ class _Host:
         self.work = Work()
         self.known: dict[Value, Any] = {}
         self.temporaries: dict[Op, int] = {}
+        self.parameters: dict[ops.Launch, Sequence[Value]] = {}
         self.tensors = self.slots = self.iterations = 0
         for value, argument in zip(program.body.arguments, arguments, strict=True):
             if isinstance(argument, Strided):
@@ -201,9 +210,7 @@ class _Host:
             case ops.SameSize():
                 self.same_size(op)
             case ops.Launch():
-                if (grid := self.integer(op.grid)) > 0:
-                    given = tuple(self.known[value] for value in parameters(op))
-                    self.work.launches.append(Launch(op, grid, given))
+                self.launch(op)
             case _:
                 raise IRError(f"the host cannot run {op.name} outside a launch", op.location)
         return ()
@@ -253,6 +260,13 @@ class _Host:
             sizes.append(0)
         sizes[number] = max(sizes[number], prod(shape) * op.result.dtype.bytes)
         return Tensor(self.tensors + number, op.result.dtype, shape, strides)
+
+    def launch(self, op: ops.Launch) -> None:
+        if op not in self.parameters:
+            self.parameters[op] = parameters(op)
+        if (grid := self.integer(op.grid)) > 0:
+            given = tuple(self.known[value] for value in self.parameters[op])
+            self.work.launches.append(Launch(op, grid, given))
 
     def same_size(self, op: ops.SameSize) -> None:
         extent = self.known[op.source].shape[op.source_dimension]

@@ -21,6 +21,7 @@ from warploom.language import Parameter
 from warploom.runtime import View, frameworks
 from warploom.runtime.arrays import as_dtype, row_major
 
+_NO_DEFAULT = inspect.Parameter.empty
 _SPEC_SPACING = 1 << 128
 """Specs get addresses this far apart, so that they overlap nothing."""
 
@@ -51,22 +52,22 @@ def bind(
     kernel: str, parameters: Sequence[Parameter], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Any, ...]:
     """One value for each parameter, by Python's rules."""
+    values, unused, missing = list(args), dict(kwargs), None
+    for name, _, default in parameters[len(args) :]:
+        values.append(value := unused.pop(name, default))
+        if value is _NO_DEFAULT:
+            missing = missing or name
+    if len(values) == len(parameters) and not unused and not missing:
+        return tuple(values)
 
-    def refusal(problem: str) -> ArgumentError:
-        names = ", ".join(parameter.name for parameter in parameters)
-        return ArgumentError(f"{kernel}({names}) {problem}")
-
-    if len(args) > len(parameters):
-        raise refusal(f"takes {len(parameters)} arguments, but got {len(args)}")
-    unused = dict(kwargs)
-    rest = [unused.pop(each.name, each.default) for each in parameters[len(args) :]]
-    for name in unused:
-        known = any(parameter.name == name for parameter in parameters)
-        raise refusal(f"got two values for {name}" if known else f"has no parameter {name}")
-    for parameter, value in zip(parameters[len(args) :], rest, strict=True):
-        if value is inspect.Parameter.empty:
-            raise refusal(f"got no value for {parameter.name}")
-    return (*args, *rest)
+    names = [parameter.name for parameter in parameters]
+    if len(args) > len(names):
+        problem = f"takes {len(names)} arguments, but got {len(args)}"
+    elif extra := next(iter(unused), None):
+        problem = f"got two values for {extra}" if extra in names else f"has no parameter {extra}"
+    else:
+        problem = f"got no value for {missing}"
+    raise ArgumentError(f"{kernel}({', '.join(names)}) {problem}")
 
 
 def exact_key(value: Any) -> Hashable:

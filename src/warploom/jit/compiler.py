@@ -14,8 +14,8 @@ from typing import Any
 
 from warploom import codegen, language, passes
 from warploom.errors import ArgumentError
-from warploom.ir import Program, Tensor, host, ops, to_text
-from warploom.ir.rewrite import clone_program, written_tensors
+from warploom.ir import Program, Tensor, Value, host, ops, to_text
+from warploom.ir.rewrite import clone_program, parameters, written_tensors
 from warploom.jit import disk, facts
 from warploom.jit.arguments import Call
 from warploom.jit.recent import remember
@@ -63,10 +63,15 @@ class Code:
                     disk.store(key, self.program, self._binary)
             return self._binary
 
+    @cached_property
+    def launches(self) -> dict[ops.Launch, list[Value]]:
+        """Each launch, in order, with its parameters."""
+        return {launch: parameters(launch) for launch in self.program.body.find(ops.Launch)}
+
     def kernels(self, target: Target) -> dict[ops.Launch, codegen.Resources]:
         """The built kernel of each launch, once it is known to fit a chip."""
         binary = self.build()
-        kernels = dict(zip(self.program.body.find(ops.Launch), binary.kernels, strict=True))
+        kernels = dict(zip(self.launches, binary.kernels, strict=True))
         for launch, resources in kernels.items():
             limits.check_block(launch, target, resources.registers)
         return kernels

@@ -40,7 +40,7 @@ class Prepared:
             hint = f"compile it for {device.target.name}, or emulate it"
             raise DeviceError(f"code for {code.target.name} does not run on {device}", hint=hint)
         names = {op: kernel.name for op, kernel in code.kernels(device.target).items()}
-        work = host.run(code.program, call.host_values)
+        work = host.run(code.program, call.host_values, code.launches)
         self.plan = Plan(device, work, code.build().cubin, names, len(call.views))
         self.written = [n for n, name in enumerate(call.views) if name in variant.outputs]
 

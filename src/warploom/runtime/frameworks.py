@@ -29,9 +29,9 @@ def _is(array: object, module: str, class_name: str) -> bool:
 
 
 def _torch_glance(tensor: Any) -> tuple[int, Hashable]:
-    address = tensor.data_ptr()
-    layout = tensor.shape, tensor.stride(), tensor.dtype
-    return address, (layout, tensor.device, tensor.is_neg(), address & 15)
+    address, negated = tensor.data_ptr(), tensor.is_neg()
+    key = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, negated, address & 15
+    return address, key
 
 
 def _cupy_glance(array: Any) -> tuple[int, Hashable]:
