@@ -15,9 +15,11 @@ from warploom.targets import Target, get_target
 from .drawing import Drawing, InexactError, View, aligned_copy
 from .families import FAMILIES
 
-TARGETS = ["sm_90a"] * 6 + ["sm_80"] * 3 + ["sm_75", "sm_86", "sm_90", "sm_100", "sm_120"]
+FAST_TARGETS = ["sm_90a"] * 3 + ["sm_80"]
+TARGETS = [*FAST_TARGETS * 2, "sm_75", "sm_86", "sm_90", "sm_100", "sm_120"]
 TILE_SIZES = (1, 2, 3, 5, 8, 12, 16, 24, 32, 40, 48, 64, 64, 96, 100, 128, 128, 176, 256)
-MOST_TILES = 16
+FAST_TILE_SIZES = {"m": (64, 64, 128, 128, 192), "n": (32, 48, 64, 128, 176), "k": (16, 32, 64, 64)}
+MOST_TILES = 24
 """It bounds the time that the emulator takes."""
 MOST_TILE_ELEMENTS = 2**14
 
@@ -87,9 +89,11 @@ def _buffer_of(array: np.ndarray, view: View) -> np.ndarray:
 
 def _tiles(draw: Drawing) -> dict[str, int]:
     """Sizes for most axes: neither so small that tiles are many, nor too large for any chip."""
-    axes = [axis for axis in draw.tiled if axis != "b" or draw.chance(0.3)]
+    choices = dict.fromkeys(draw.tiled, TILE_SIZES) | {"b": (1, 1, 2, 3)}
+    if draw.fast:
+        choices |= FAST_TILE_SIZES | {"b": (1,)}
     for _ in range(200):
-        sizes = {axis: draw.pick(*TILE_SIZES) for axis in axes if draw.chance(0.85)}
+        sizes = {axis: draw.pick(*choices[axis]) for axis in draw.tiled if draw.chance(0.85)}
         count = prod(-(-draw.sizes[axis] // size) for axis, size in sizes.items())
         held = [sizes.get(axis, size) for axis, size in draw.sizes.items() if axis != "g"]
         # No tile of a kernel with a dot has more than two of its axes.
@@ -105,14 +109,14 @@ def _schedule(draw: Drawing, target: Target) -> wl.Schedule:
         return schedule
     schedule = schedule.tile(**_tiles(draw))
     if draw.chance(0.5):
-        schedule = schedule.warps(draw.pick(1, 2, 3, 4, 4, 4, 8, 8, 12))
+        schedule = schedule.warps(draw.pick(*(4, 8) if draw.fast else (1, 2, 3, 4, 4, 8, 12)))
     if draw.chance(0.4):
         schedule = schedule.stages(draw.pick(1, 2, 3, 4))
     if draw.chance(0.3):
         schedule = schedule.persistent(draw.chance(0.8))
     if draw.chance(0.15):
         schedule = schedule.band(draw.pick(2, 3))
-    if target.blocks_per_cluster > 1 and draw.chance(0.15):
+    if target.blocks_per_cluster > 1 and draw.chance(0.3 if draw.fast else 0.15):
         axes = [axis for axis in "mk" if axis == "m" or f"{axis} = wl.whole" in draw.source()]
         schedule = schedule.cluster(**{draw.pick(*axes): 2})
     return schedule
@@ -135,6 +139,6 @@ def draw_case(seed: int) -> Case:
             continue
         if _changes_nothing(draw):
             continue
-        target = get_target(draw.pick(*TARGETS))
+        target = get_target(draw.pick(*FAST_TARGETS if draw.fast else TARGETS))
         return Case(seed, family.__name__, draw, target, _schedule(draw, target))
     raise AssertionError(f"{family.__name__} draws no usable kernel")

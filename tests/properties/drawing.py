@@ -123,8 +123,10 @@ class Drawing:
         self.expected: dict[str, np.ndarray] = {}
         """What each output holds afterwards."""
         self.exact = True
-        self._tidy = self.chance(0.35)
+        self.tidy = self.chance(0.35)
         """All is aligned and contiguous, which is what the fastest paths ask for."""
+        self.fast = False
+        """It is tidy, and its sizes, target and schedule suit tensor cores and TMA."""
         self._extents: dict[str, str] = {}
         self._lines: list[str] = []
         self._depth = 1
@@ -143,7 +145,9 @@ class Drawing:
         """Give an axis an extent: 1, small and odd, next to a round number, or round."""
         round_ = self.pick(*[size for size in (8, 16, 32, 48, 64, 128, 256) if size <= most], most)
         ragged = self.pick(1, 3, 7, round_ - 1, round_ + 1, self.random.randint(1, most), round_)
-        self.sizes[axis] = round_ if self._tidy else max(1, ragged)
+        self.sizes[axis] = round_ if self.tidy else max(1, ragged)
+        if self.fast and most >= 64:
+            self.sizes[axis] = self.pick(64, most, 8 * self.random.randint(5, most // 8))
 
     # The source
 
@@ -184,7 +188,7 @@ class Drawing:
         if self.chance(0.25):
             self.random.shuffle(order)
         kinds = ["plain"] * 4 + ["padded", "stepped", "offset"] + ["broadcast"] * bool(values)
-        kind = "plain" if self._tidy else self.pick(*kinds)
+        kind = "plain" if self.tidy else self.pick(*kinds)
         strides, span = [0] * len(shape), 2 if kind == "stepped" else 1
         for dimension in reversed(order):
             strides[dimension] = span
@@ -278,7 +282,7 @@ class Drawing:
 
     def load(self, axes, dtype: str) -> Term:
         """A new input: plain, or with an index that is shifted, strided or gathered."""
-        if self.chance(0.85 if self._tidy else 0.65):
+        if self.chance(0.85 if self.tidy else 0.65):
             return self.plain(axes, dtype)
         order = self.shuffled(axes)
         odd = self.pick(*order)

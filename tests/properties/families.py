@@ -107,8 +107,11 @@ def serial_scan(draw: Drawing) -> None:
             draw.line(f"carry += {_reduced(draw, 'sum', part, 'k').text}")
 
 
-def _operand_dtype(draw: Drawing) -> str:
-    dtype = draw.pick(*["bfloat16", "float16"] * 3, "float32", "float32", "int8", "float64")
+def _operand_dtype(draw: Drawing, *others: str) -> str:
+    """A 16-bit float, or one of the others unless the kernel is to take the fastest path."""
+    if draw.chance(0.6):
+        draw.fast = draw.tidy = True
+    dtype = draw.pick("bfloat16", "float16", *(() if draw.fast else others))
     draw.dtype = {"int8": "int32", "float64": "float64"}.get(dtype, "float32")
     return dtype
 
@@ -133,9 +136,10 @@ def _dot(draw: Drawing, left: Term, right: Term, axis: str) -> Term:
 
 def serial_dot(draw: Drawing) -> None:
     """A matrix product, perhaps batched, whose left tile may feed a sum as well."""
-    dtype, batch = _operand_dtype(draw), draw.pick("", "", "b")
+    dtype = _operand_dtype(draw, "float32", "float32", "int8", "float64")
+    batch = draw.pick("", "", "b")
     draw.size("b", 2)
-    for axis, most in (("m", 136), ("n", 136), ("k", 200)):
+    for axis, most in (("m", 200), ("n", 136), ("k", 264)):
         draw.size(axis, most)
     also_sums = draw.chance(0.3)
     with draw.loop("parallel", batch + "mn"):
@@ -160,7 +164,7 @@ def serial_dot(draw: Drawing) -> None:
 
 def whole_dot(draw: Drawing) -> None:
     """A product over a whole axis, with no loop around it."""
-    dtype = _operand_dtype(draw)
+    dtype = _operand_dtype(draw, "float32", "int8", "float64")
     for axis, most in (("m", 136), ("n", 72), ("k", 64)):
         draw.size(axis, most)
     draw.whole("k")
@@ -171,7 +175,7 @@ def whole_dot(draw: Drawing) -> None:
 
 def chained_dots(draw: Drawing) -> None:
     """As in attention, one product is an operand of the next, and may be masked by position."""
-    dtype, draw.dtype = draw.pick("bfloat16", "float16", "float16", "float32"), "float32"
+    dtype = _operand_dtype(draw, "float32")
     for axis, most in (("m", 136), ("n", 136), ("k", 64), ("e", 64)):
         draw.size(axis, most)
     draw.whole("k")
