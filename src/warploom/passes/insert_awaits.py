@@ -49,15 +49,15 @@ def _interrupts(op: Op) -> bool:
 
 
 class _Scheduler:
-    def __init__(self, block: Block) -> None:
-        self.block, self.builder = block, Builder(block)
+    def __init__(self, block: Block, loop: ops.For | None = None) -> None:
+        self.block, self.loop, self.builder = block, loop, Builder(block)
         self.flights: list[_Flight] = []
         self.landed: Mapping = {}
         self.uses: dict[Value | None, list[Op | Block]] = dict(users(block).items())
 
-    def run(self, loop: ops.For | None = None) -> list[_Flight]:
-        """Rewrite the block. For the body of `loop`, give the dots that stay in flight."""
-        old, self.block.ops = self.block.ops, []
+    def run(self) -> list[_Flight]:
+        """Rewrite the block. For a loop's body, give the dots that stay in flight."""
+        loop, old, self.block.ops = self.loop, self.block.ops, []
         for op in old:
             self.builder.location = op.location
             self.place(op)
@@ -83,14 +83,15 @@ class _Scheduler:
                 readers[-1].releases.append(op)
                 return
             self.land(self.flights.index(readers[-1]) + 1 if readers else 0)
+        if isinstance(op, ops.For):
+            self.place_loop(op)
+            return
         self.block.ops.append(op)
         if isinstance(op, ops.Dot) and is_wgmma(op):
             op.asynchronous = True
             self.flights.append(_Flight(op))
         for inner in op.blocks:
-            loop = op if isinstance(op, ops.For) else None
-            if (staying := _Scheduler(inner).run(loop)) and loop:
-                self.await_loop(loop, staying)
+            _Scheduler(inner).run()
 
     def land(self, count: int) -> None:
         """Await the oldest dots."""
@@ -99,8 +100,21 @@ class _Scheduler:
             # A dot that a later one accumulates into is still in flight in that one's registers.
             taken = {flight.dot.accumulator for flight in done + self.flights}
             tiles = tuple(x.dot.result for x in done if x.dot.result not in taken)
+            tiles += tuple(x for flight in done for x in self.successors(flight.dot))
             self.give_back(tiles, len(self.flights))
             self.block.ops += [release for flight in done for release in flight.releases]
+
+    def successors(self, dot: ops.Dot) -> list[Value]:
+        """What the next value of a dot's register operand is made from, if that is still to come.
+
+        Passed through the wait, it cannot overwrite those registers while the dot reads them.
+        """
+        if not self.loop or dot.a not in self.loop.carried:
+            return []
+        maker = self.block.yields[self.loop.carried.index(dot.a)].op
+        if not isinstance(maker, ops.Apply) or maker in self.block.ops:
+            return []
+        return [x for x in maker.arguments if x.axes and x.op in self.block.ops]
 
     def give_back(self, tiles: tuple[Value, ...], pending: int) -> None:
         results = self.builder.emit(ops.Await(tiles, pending), *(tile.type for tile in tiles))
@@ -120,7 +134,16 @@ class _Scheduler:
             for dot in dots
         )
 
-    def await_loop(self, loop: ops.For, staying: list[_Flight]) -> None:
+    def place_loop(self, loop: ops.For) -> None:
+        staying = _Scheduler(loop.body, loop).run()
+        if not staying:
+            self.block.ops.append(loop)
+            return
+        # Settle the first values here. Set on the path that skips the loop, just before the last
+        # wait, they would make ptxas run every multiply of the kernel one at a time.
+        first = ops.Await(loop.initial)
+        loop.initial = self.builder.emit(first, *(value.type for value in loop.initial))
+        self.block.ops.append(loop)
         places = [loop.body.yields.index(flight.dot.result) for flight in staying]
         self.give_back(tuple(loop.results[place] for place in places), 0)
         self.release_all(staying, self.builder.less(loop.start, loop.stop))

@@ -68,6 +68,10 @@ class _Masker:
     def neutralised(self, builder: Builder, tile: Value, name: str, combiner: str) -> Value:
         if combiner == "add" and isinstance(tile.op, ops.Load) and not tile.op.fill:
             return tile
+        if combiner == "add" and isinstance(tile.op, ops.Apply) and tile.op.function == "cast":
+            # Zero stays zero, and 16-bit floats in pairs are dear to mask.
+            wide = self.neutralised(builder, tile.op.arguments[0], name, combiner)
+            return builder.cast(wide, tile.dtype)
         live = self.live(builder, Axis(name, tile.tile.sizes[name]))
         return builder.select(live, tile, identity(combiner, tile.dtype)) if live else tile
 
