@@ -96,7 +96,7 @@ def _integer(name: str, value: object) -> int:
 
 
 def _real(name: str, value: Any) -> float:
-    if not isinstance(value, Real | bfloat16.numpy.type):
+    if not isinstance(value, Real) and type(value) is not bfloat16.numpy.type:
         raise ArgumentError(f"{name} must be a float, not {type(value).__name__}")
     try:
         return float(value)

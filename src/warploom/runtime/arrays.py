@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from warploom.errors import ArgumentError
 from warploom.ir.dtypes import DTYPES, DType
 
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
-
 
 class View(NamedTuple):
     address: int
@@ -84,19 +82,21 @@ def as_dtype(dtype: Any, name: str = "the array") -> DType:
     """Our dtype for one of ours, a name, NumPy's or PyTorch's. `name` is for the error."""
     if isinstance(dtype, DType):
         return dtype
+    if dtype is None:
+        raise unsupported(name, dtype)
     if not isinstance(dtype, np.dtype):
         if named := DTYPES.get(str(dtype).removeprefix("torch.")):
             return named
         try:
-            dtype = dtype if dtype is None else np.dtype(dtype)
+            dtype = np.dtype(dtype)
         except (TypeError, ValueError):
             raise unsupported(name, dtype) from None
-    if dtype in _BY_NUMPY:
-        return _BY_NUMPY[dtype]
-    if dtype is not None and not dtype.isnative:
+    if not dtype.isnative:
         hint = "convert it with .astype(array.dtype.newbyteorder('='))"
         raise ArgumentError(f"{name} is byte-swapped ({dtype.str})", hint=hint)
-    raise unsupported(name, dtype)
+    if dtype.name not in DTYPES:
+        raise unsupported(name, dtype)
+    return DTYPES[dtype.name]
 
 
 def misaligned(name: str, dtype: DType) -> ArgumentError:
