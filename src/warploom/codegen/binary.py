@@ -8,6 +8,7 @@ from warploom.codegen import nvidia, worker
 from warploom.codegen.emitter import Backend
 from warploom.codegen.module import entry_names, write_module
 from warploom.codegen.nvidia import ptxas
+from warploom.codegen.nvidia.lines import with_callers
 from warploom.errors import ArgumentError
 from warploom.ir import Program, ops
 from warploom.targets import Target
@@ -49,7 +50,8 @@ def to_llvm(program: Program, target: Target) -> str:
 def build(program: Program, target: Target) -> Binary:
     """Compile a thread-level program. It needs no GPU."""
     llvm = to_llvm(program, target)
-    ptx = worker.compile_llvm(llvm, nvidia.BACKEND.triple, target.name, nvidia.features(target))
+    text = worker.compile_llvm(llvm, nvidia.BACKEND.triple, target.name, nvidia.features(target))
+    ptx = with_callers(text)
     assembled = ptxas.assemble(ptx, target.name)
     kernels = []
     launches = program.body.find(ops.Launch)

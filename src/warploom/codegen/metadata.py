@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from warploom.codegen.function import quoted
 from warploom.errors import Location
 
@@ -48,7 +50,9 @@ class Metadata:
         return self._numbers[text]
 
     def _file(self, path: str) -> str:
-        return self._node(f'!DIFile(filename: {quoted(path or "<unknown>")}, directory: "")')
+        # ptxas cannot read a quotation mark even escaped, and LLVM's comments escape nothing.
+        name = re.sub(r'["\x00-\x1f\x7f]', "?", path or "<unknown>")
+        return self._node(f'!DIFile(filename: {quoted(name)}, directory: "")')
 
     def _subprogram(self, name: str, file: str, line: int) -> str:
         return self._node(

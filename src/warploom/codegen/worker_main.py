@@ -15,6 +15,7 @@ def compile_module(llvm: ModuleType, text: str, triple: str, processor: str, fea
     machine = llvm.Target.from_triple(triple).create_target_machine(
         cpu=processor, features=features, opt=3, codemodel="default"
     )
+    machine.set_asm_verbosity(True)  # Only the comments say where a helper was called from.
     # A context keeps its metadata for as long as it lives, so each module gets its own.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.data_layout = str(machine.target_data)

@@ -12,7 +12,7 @@ from warploom.codegen.nvidia.inline import capability
 from warploom.ir import ops
 from warploom.targets import Target
 
-_RESERVED = re.compile(r"[\d_].*|WARP_SZ|function_name|inlined_at|")
+_RESERVED = re.compile(r"[\d_].*|A7|WARP_SZ|function_name|inlined_at|")
 """Names that PTX does not allow for a kernel, or that ptxas keeps for its own."""
 
 

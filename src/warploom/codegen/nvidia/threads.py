@@ -63,6 +63,16 @@ def _set_registers(emitter: Emitter, op: ops.SetRegisters) -> None:
     Inline(emitter.code).emit(f"setmaxnreg.{op.change}.sync.aligned.u32 {op.count};")
 
 
+@RULES.of(ops.GridDependency)
+def _grid_dependency(emitter: Emitter, op: ops.GridDependency) -> None:
+    code = emitter.code
+    Inline(code).emit(f"griddepcontrol.{op.action};")
+    # LLVM orders loads of constant memory with nothing but the ends of basic blocks.
+    (after,) = code.labels("started")
+    code.jump(after)
+    code.start(after)
+
+
 @RULES.of(ops.Shuffle)
 def _shuffle(emitter: Emitter, op: ops.Shuffle) -> None:
     lane, words = emitter.scalar(op.lane), emitter.words([op.tile], op.results)
@@ -89,7 +99,8 @@ def _barrier(emitter: Emitter, op: ops.Barrier) -> None:
         Inline(code).emit("bar.warp.sync 0xffffffff;")
     elif op.scope == "cluster":
         if op.part != "wait":
-            Inline(code).emit("barrier.cluster.arrive.release.aligned;")
+            order = "relaxed" if op.relaxed else "release"
+            Inline(code).emit(f"barrier.cluster.arrive.{order}.aligned;")
         if op.part != "arrive":
             Inline(code).emit("barrier.cluster.wait.acquire.aligned;")
     else:
