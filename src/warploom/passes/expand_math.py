@@ -1,0 +1,57 @@
+"""Rewrites float functions in terms of those that the chip has instructions for.
+
+    %y = exp(%x) : bf16         →       %wide = cast(%x) : f32
+                                        %e = exp2(mul(%wide, 1.442695)) : f32
+                                        %y = cast(%e) : bf16
+
+Afterwards a 16-bit float is only converted, selected or moved. The host's scalars are left alone.
+`docs/numerics.md` gives the error of each function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from warploom.ir import Builder, Op, Program, Value, ops
+from warploom.ir.dtypes import float32
+from warploom.ir.rewrite import rewrite
+from warploom.passes.context import Context
+from warploom.passes.math import division, exponential, logarithm, trigonometry
+from warploom.passes.math.terms import Term
+
+EXPANSIONS: dict[str, Callable[..., Term]] = {
+    "exp": exponential.exp,
+    "exp2": exponential.exp2,
+    "tanh": exponential.tanh,
+    "erf": exponential.erf,
+    "log": logarithm.log,
+    "pow": logarithm.power,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "floordiv": division.floordiv,
+    "mod": division.mod,
+}
+
+
+def expand_math(program: Program, context: Context | None = None) -> None:
+    for launch in program.body.find(ops.Launch):
+        rewrite(launch.body, _expand)
+
+
+def _expand(builder: Builder, op: Op) -> Value | None:
+    if not isinstance(op, ops.Apply) or op.function in ("cast", "bitcast", "select"):
+        return None
+    dtype, result = op.arguments[0].dtype, op.result.tile
+    if not dtype.is_float or (dtype.bytes > 2 and op.function not in EXPANSIONS):
+        return None
+    terms = [Term(builder, value) for value in op.arguments]
+    if dtype.bytes == 2:
+        terms = [term.cast(float32) for term in terms]
+    if result.layout:
+        # Operands with different axes do not tell the builder which layout they meet in.
+        terms = [Term(builder, builder.broadcast(term.value, result)) for term in terms]
+    if op.function in EXPANSIONS:
+        outcome = EXPANSIONS[op.function](*terms)
+    else:
+        outcome = terms[0].apply(op.function, *terms[1:])
+    return builder.broadcast(outcome.cast(result.dtype).value, result)

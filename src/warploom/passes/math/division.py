@@ -1,0 +1,40 @@
+"""Python's `%` and `//` for floats."""
+
+from __future__ import annotations
+
+import math
+
+from warploom.passes.math.terms import Term
+
+STEPS = 3
+"""Each step of the long division takes as many bits off the quotient as the float has."""
+
+
+def _remainder(a: Term, b: Term) -> Term:
+    """The exact remainder of |a| / |b|, or NaN if the quotient has too many bits."""
+    left, divisor = abs(a), abs(b)
+    small = left < divisor
+    for _ in range(STEPS):
+        left = (-(left / divisor).apply("round")).fma(divisor, left)
+    found = (left < 0).select(left + divisor, abs(left))
+    return small.select(abs(a), (abs(left) < divisor).select(found, math.nan))
+
+
+def _signs_differ(a: Term, b: Term) -> Term:
+    return a.bits().apply("xor", b.bits()) < 0
+
+
+def mod(a: Term, b: Term) -> Term:
+    left = _remainder(a, b)
+    return (_signs_differ(a, b) & (left > 0)).select(abs(b) - left, left).signed_like(b)
+
+
+def floordiv(a: Term, b: Term) -> Term:
+    left, negative = _remainder(a, b), _signs_differ(a, b)
+    inexact = left > 0
+    quotient = (abs(a) - inexact.select(left, 0)) / abs(b)
+    quotient = negative.select(-quotient - inexact.select(a.like(1), 0), quotient)
+    # The division may have missed the integer by a rounding, on either side.
+    below = quotient.apply("floor")
+    quotient = (quotient - below > 0.5).select(below + 1, below)
+    return (abs(a).equals(math.inf) & ~b.equals(0)).select(math.nan, quotient)

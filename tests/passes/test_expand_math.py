@@ -1,0 +1,280 @@
+"""The expanded functions keep the error bounds of docs/numerics.md.
+
+The expanded IR is evaluated as a GPU may run it at worst: products fuse with sums or do not, and
+the approximate instructions are as far off as PTX allows, in either direction.
+"""
+
+import itertools
+import math
+
+import mpmath
+import numpy as np
+import pytest
+
+from warploom.codegen import build
+from warploom.ir import arithmetic, ops
+from warploom.ir.dtypes import bfloat16, float16, float32, float64
+from warploom.ir.parser import parse
+from warploom.ir.verifier import verify
+from warploom.passes.expand_math import EXPANSIONS, expand_math
+from warploom.targets import TARGETS
+
+UNARY = ["exp", "exp2", "log", "tanh", "erf", "sin", "cos"]
+CHIPS = [(False, 0), (True, 1), (True, -1)]
+"""Whether products fuse, and which way the approximate instructions err."""
+
+wide_dtypes = pytest.mark.parametrize("dtype", [float32, float64], ids=repr)
+precise_reference = pytest.mark.skipif(
+    np.finfo(np.longdouble).nmant < 63, reason="the reference needs a long double"
+)
+
+
+def expanded(function, dtype, second="%b"):
+    arity, short = arithmetic.FUNCTIONS[function].arity, dtype.short
+    result = arithmetic.FUNCTIONS[function].result_dtype(dtype).short
+    program = parse(f"""warploom-ir 1
+        kernel example threads masked
+        body(%out: tensor({result}, [?], [1], align=16), %n: i64, %a: {short}, %b: {short}) {{
+          launch(%n)
+          body(%block: i32, %blocks: i32) {{
+            %three = constant(3.0) : {short}
+            %y = {function}({", ".join(["%a", second, "%b"][:arity])}) : {result}
+            store_global(%out, %n, %y)
+          }}
+        }}
+    """)
+    expand_math(program)
+    verify(program)
+    return program
+
+
+def steps(program):
+    return program.body.find(ops.Apply)
+
+
+def evaluate(program, arrays, fused=False, bias=0):
+    values = dict(zip(program.body.arguments[2:], arrays, strict=False))
+    for op in program.body.find(ops.Constant):
+        values[op.result] = np.asarray(op.value, op.result.dtype.numpy)
+    for op in steps(program):
+        function, dtype = op.function, op.result.dtype
+        operands = [values[value] for value in op.arguments]
+        products = [getattr(value.op, "function", "") == "mul" for value in op.arguments]
+        if fused and dtype.is_float and function in ("add", "sub") and any(products):
+            side, signs = products.index(True), (1, -1 if function == "sub" else 1)
+            x, y = (values[value] for value in op.arguments[side].op.arguments)
+            function, operands = "fma", [signs[side] * x, y, signs[1 - side] * operands[1 - side]]
+        result = arithmetic.apply(function, operands, dtype)
+        if bias and dtype == float32 and function in ("exp2", "fastdiv"):
+            # Two places from the correctly rounded result, for all but 0, infinity and NaN.
+            moved = (result.view(np.int32) + np.int32(2 * bias)).view(np.float32)
+            normal = np.isfinite(result) & np.isfinite(moved) & (abs(result) > 2.0**-125)
+            result = np.where(normal, moved, result)
+        values[op.result] = result
+    return values[program.body.find(ops.StoreGlobal)[0].value]
+
+
+def ulps(result, reference, dtype):
+    """The error in units of the spacing of floats at the reference."""
+    with np.errstate(all="ignore"):
+        rounded = reference.astype(dtype.numpy)
+        errors = abs(result.astype(reference.dtype) - reference) / np.spacing(abs(rounded))
+    same = (result == rounded) | (np.isnan(result) & np.isnan(rounded))
+    return np.where(np.isfinite(errors), errors, np.where(same, 0, np.inf))
+
+
+def reference(function, *arrays):
+    if function == "erf" and arrays[0].dtype == np.float64:
+        with mpmath.workdps(25):
+            return np.array([np.longdouble(str(mpmath.erf(x))) for x in arrays[0].tolist()])
+    wide = np.float64 if arrays[0].dtype == np.float32 else np.longdouble
+    with np.errstate(all="ignore"):
+        return arithmetic.FUNCTIONS[function].compute(*(array.astype(wide) for array in arrays))
+
+
+def worst(function, dtype, *arrays):
+    """Each element's greatest error on any of the chips."""
+    program, wanted = expanded(function, dtype), reference(function, *arrays)
+    return np.max([ulps(evaluate(program, arrays, *chip), wanted, dtype) for chip in CHIPS], 0)
+
+
+def any_floats(dtype, count, seed=0):
+    """Evenly spread over the bit patterns, so over all exponents and the subnormals."""
+    floats = np.frombuffer(np.random.default_rng(seed).bytes(count * dtype.bytes), dtype.numpy)
+    return floats[np.isfinite(floats)]
+
+
+def sweep(dtype, low, high, count):
+    """Evenly spread over an interval, and over the bit patterns in it, and close around 1."""
+    scattered = any_floats(dtype, count)
+    even = [np.linspace(max(low, -x), min(high, x), count) for x in (1.5, 8, 2000)]
+    points = np.concatenate([scattered, *even]).astype(dtype.numpy)
+    return points[(low <= points) & (points <= high)]
+
+
+def specials(dtype):
+    limits = np.finfo(dtype.numpy)
+    sizes = [0, limits.smallest_subnormal, limits.smallest_normal, 0.5, 1, 2, 3, limits.max, np.inf]
+    return np.array([*sizes, *(-float(size) for size in sizes), np.nan], dtype.numpy)
+
+
+def assert_identical(result, wanted):
+    np.testing.assert_array_equal(result, wanted)
+    numbers = ~np.isnan(wanted)
+    np.testing.assert_array_equal(np.signbit(result[numbers]), np.signbit(wanted[numbers]))
+
+
+@precise_reference
+@pytest.mark.parametrize(
+    ("function", "dtype", "reach", "bound"),
+    [
+        ("log", float32, math.inf, 1.5),
+        ("tanh", float32, math.inf, 2.5),
+        ("erf", float32, math.inf, 7),
+        ("sin", float32, 2**40 - 2**20, 2.5),
+        ("cos", float32, 2**40 - 2**20, 2.5),
+        ("exp", float64, math.inf, 1.5),
+        ("exp2", float64, math.inf, 1.5),
+        ("log", float64, math.inf, 1.5),
+        ("tanh", float64, math.inf, 2),
+        ("erf", float64, math.inf, 2.5),
+        ("sin", float64, 2**40 - 1, 3),
+        ("cos", float64, 2**40 - 1, 3),
+    ],
+    ids=str,
+)
+def test_error_bound(function, dtype, reach, bound):
+    count = 3_000 if (function, dtype) == ("erf", float64) else 50_000
+    assert worst(function, dtype, sweep(dtype, -reach, reach, count)).max() <= bound
+
+
+def test_the_error_of_float32_exp_grows_with_its_argument():
+    x = sweep(float32, -87, 88.7, 50_000)
+    assert (worst("exp", float32, x) <= 4 + 1.25 * abs(x)).all()
+
+
+@precise_reference
+@wide_dtypes
+@pytest.mark.parametrize("function", ["sin", "cos"])
+def test_angles_next_to_a_quarter_turn_keep_their_precision(function, dtype):
+    turns = np.concatenate([np.arange(1, 20_000), np.geomspace(2e4, 2**39, 20_000).round()])
+    assert worst(function, dtype, (turns * (np.pi / 2)).astype(dtype.numpy)).max() <= 3
+
+
+@wide_dtypes
+def test_an_angle_out_of_range_gives_nan(dtype):
+    angles = np.array([2.0**40, -1e30], dtype.numpy)
+    assert np.isnan(evaluate(expanded("sin", dtype), [angles])).all()
+
+
+@precise_reference
+@wide_dtypes
+def test_pow_up_to_the_ends_of_the_range(dtype):
+    random = np.random.default_rng(1)
+    near_one = 1 + random.uniform(-1, 1, 10_000) * np.geomspace(1e-6, 0.5, 10_000)
+    x = np.concatenate([abs(any_floats(dtype, 10_000)), near_one, random.uniform(0.5, 2, 20_000)])
+    x = x.astype(dtype.numpy)
+    x = x[(x != 1) & (x != 0)]
+    reach = 1.1 * np.log(np.finfo(dtype.numpy).max)
+    y = (random.uniform(-reach, reach, len(x)) / np.log(x)).astype(dtype.numpy)
+    assert worst("pow", dtype, x, y).max() <= 3
+    assert worst("pow", dtype, -x, y.round()).max() <= 3
+
+
+def test_a_small_constant_power_is_multiplied_out():
+    assert [op.function for op in steps(expanded("pow", float32, "%three"))] == ["mul", "mul"]
+
+
+@wide_dtypes
+@pytest.mark.parametrize("function", EXPANSIONS)
+def test_zeros_infinities_and_nan(function, dtype):
+    values, arity = specials(dtype), arithmetic.FUNCTIONS[function].arity
+    if function in ("sin", "cos", "mod"):  # The greatest float is out of their range.
+        values = values[abs(values) != np.finfo(dtype.numpy).max]
+    if function == "mod":
+        values = values[~((abs(values) > 0) & (abs(values) < 0.5))]
+    arrays = list(np.array(list(itertools.product(values, repeat=arity))).T)
+    wanted = arithmetic.apply(function, arrays, dtype)
+    special = ~np.isfinite(wanted) | (wanted == 0) | (abs(wanted) == 1)
+    for fused in (False, True):
+        result = evaluate(expanded(function, dtype), arrays, fused)
+        assert_identical(result[special], wanted[special])
+        assert ulps(result, wanted, dtype).max() <= 4
+
+
+@pytest.mark.parametrize("function", ["mod", "floordiv"])
+def test_float32_division_is_exactly_numpys(function):
+    a, b = (any_floats(float32, 100_000, seed)[:90_000] for seed in (1, 2))
+    steps_ = np.arange(-300, 300, dtype=np.float32)
+    a = np.concatenate([a, np.repeat(steps_ / 10, 600)])
+    b = np.concatenate([b, np.tile(steps_ / 100, 600)])
+    result = evaluate(expanded(function, float32), [a, b], fused=True)
+    wanted = arithmetic.apply(function, [a, b], float32)
+    kept = abs(a.astype(np.float64)) < 2.0**70 * abs(b.astype(np.float64))
+    kept |= ~np.isnan(result) | (function == "floordiv")
+    assert_identical(result[kept], wanted[kept])
+
+
+@pytest.mark.parametrize("function", ["mod", "floordiv"])
+def test_float64_division_is_exactly_numpys(function):
+    # The products are kept short, since NumPy has no exact multiply-add for float64.
+    random = np.random.default_rng(3)
+    a, b = random.normal(0, 1e9, 50_000), random.integers(-1000, 1000, 50_000) / 64
+    result = evaluate(expanded(function, float64), [a, b], fused=True)
+    assert_identical(result, arithmetic.apply(function, [a, b], float64))
+
+
+@pytest.mark.parametrize("dtype", [float16, bfloat16], ids=repr)
+@pytest.mark.parametrize("function", [*UNARY, "sqrt", "neg", "add", "max", "lt", "fma"])
+def test_every_16_bit_value_is_within_one_place(function, dtype):
+    a = np.arange(2**16, dtype=np.uint16).view(dtype.numpy)
+    if function in ("sin", "cos"):
+        a = a[abs(a.astype(np.float32)) < 2.0**40]
+    b = np.random.default_rng(4).permutation(a)
+    program = expanded(function, dtype)
+    assert all(op.function == "cast" for op in steps(program) if op.arguments[0].dtype == dtype)
+    operands = [a, b, b][: arithmetic.FUNCTIONS[function].arity]
+    result = evaluate(program, [a, b])
+    wanted = arithmetic.apply(function, operands, dtype)
+    if function == "lt":
+        np.testing.assert_array_equal(result, wanted.astype(bool))
+        return
+    numbers = ~np.isnan(wanted.astype(np.float32))
+    np.testing.assert_array_equal(~np.isnan(result.astype(np.float32)), numbers)
+    places = abs(result.view(np.int16).astype(int) - wanted.view(np.int16))[numbers]
+    assert places.max() <= (function in (*UNARY, "fma"))
+
+
+def test_float32_erf_stays_cheap():
+    functions = [op.function for op in steps(expanded("erf", float32))]
+    # Bit casts and abs cost nothing, and the sign's and-or is one instruction.
+    assert len([name for name in functions if name not in ("bitcast", "abs", "and")]) <= 17
+    assert functions.count("exp2") == 1
+
+
+@pytest.mark.parametrize("dtype", [float16, float32, float64], ids=repr)
+def test_the_back_end_takes_every_expansion(dtype):
+    for function in EXPANSIONS:
+        assert build(expanded(function, dtype), TARGETS["sm_90a"]).notices == ()
+
+
+def test_tiles_keep_their_layout_and_the_host_its_functions():
+    program = parse("""warploom-ir 1
+        kernel example tiles masked
+        body(%n: i64, %a: f16) {
+          %host = exp(%a) : f16
+          launch(%n, warps=1)
+          body(%block: i32, %blocks: i32) {
+            %x = broadcast(%host) : f16[i:8] lanes(i:8*1, _:4)
+            %j = iota() : i32[j:4] lanes(_:8, j:4*1)
+            %y = cast(%j) : f16[j:4] lanes(_:8, j:4*1)
+            %z = pow(%x, %y) : f16[i:8, j:4] lanes(i:8*1, j:4*1)
+          }
+        }
+    """)
+    wanted = steps(program)[-1].result.type
+    expand_math(program)
+    verify(program)
+    assert steps(program)[0].function == "exp"
+    assert "pow" not in [op.function for op in steps(program)]
+    assert steps(program)[-1].result.type == wanted
