@@ -57,7 +57,7 @@ def test_the_samples_are_sound(sample: str) -> None:
         (MASKED, "%a = iota() : i64[m:32] lanes(m:2*1, m:16*2)", "spelt lanes(m:32*1)"),
         (MASKED, "%a = iota() : i64[m:16] lanes(m:16*1) warps(_:4)", "spans 16 lanes"),
         (MASKED, "%a = iota() : i64[m:32] lanes(m:32*1)", "1 warps, but the launch has 4"),
-        (MASKED, f"%a = iota() : i64[m:128] {SPREAD} blocks(_:2)", "clusters of 1"),
+        (MASKED, f"%a = iota() : i64[m:128] {SPREAD} blocks(_:2)", "spans 2 blocks"),
         (THREADS, f"%a = iota() : i64[m:128] {SPREAD}", "one thread's registers"),
     ],
 )

@@ -166,8 +166,8 @@ class _Verifier:
             return f"spans {lanes} lanes, but a warp has {' or '.join(map(str, counts))}"
         if self.launch and warps != self.launch.warps:
             return f"spans {warps} warps, but the launch has {self.launch.warps}"
-        if self.launch and self.launch.cluster % blocks:
-            return f"spans {blocks} blocks, but the launch has clusters of {self.launch.cluster}"
+        if self.launch and blocks != (spread := (self.launch.spread or ("", 1))[1]):
+            return f"spans {blocks} blocks, but the launch spreads its tiles over {spread}"
         return None
 
 
