@@ -161,9 +161,9 @@ class TestWhatOnlyAPassCanBreak:
 @pytest.mark.parametrize(
     ("option", "most", "message"),
     [
-        ("warps", 32, "1056 threads in a block, but sm_90a allows 1024"),
+        ("warps", 32, "1056 threads a block, but sm_90a allows 1024"),
         ("shared_bytes", 232448, "232449 bytes of shared memory"),
-        ("cluster", 8, "9 blocks in a cluster, but sm_90a allows 8"),
+        ("cluster", 8, "9 blocks a cluster, but sm_90a allows 8"),
     ],
 )
 def test_a_launch_stays_within_the_limits(option: str, most: int, message: str) -> None:

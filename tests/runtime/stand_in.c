@@ -163,7 +163,11 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction handle, void **par
   NEEDS_CONTEXT;
   REQUIRE(function->context == stack[depth - 1], INVALID_HANDLE);
   REQUIRE(c->gridDimX && c->gridDimY * c->gridDimZ * c->blockDimY * c->blockDimZ == 1, INVALID_VALUE);
-  REQUIRE(c->sharedMemBytes <= function->shared_bytes && !c->numAttrs && !extra, INVALID_VALUE);
+  REQUIRE(c->sharedMemBytes <= function->shared_bytes && c->numAttrs <= 1 && !extra, INVALID_VALUE);
+  if (c->numAttrs) {
+    REQUIRE(c->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, INVALID_VALUE);
+    REQUIRE(c->attrs->value.programmaticStreamSerializationAllowed == 1, INVALID_VALUE);
+  }
   if (!on_launch) return CUDA_SUCCESS;
   int device = function->context == CONTEXT(1);
   return on_launch(function->name, c->gridDimX, c->blockDimX, c->sharedMemBytes, c->hStream, device,

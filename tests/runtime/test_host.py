@@ -142,7 +142,7 @@ def test_a_block_beyond_a_limit_is_refused_by_name(options, registers, message):
     [
         (False, 1, 2**31 - 1, 0, 2**31 - 1),
         (False, 2, -2, 0, 0),
-        (True, 1, 2**40, 264, 264),
+        (True, 1, 2**31 - 1, 264, 264),
         (True, 1, 7, 264, 7),
         (True, 4, 1000, 130, 128),
         (True, 4, 6, 130, 8),
@@ -164,3 +164,9 @@ def test_blocks_to_start(persistent, cluster, grid, resident, blocks):
 def test_a_grid_that_cannot_start_is_refused(options, grid, message):
     with pytest.raises(LimitError, match=message):
         limits.blocks_to_start(Host().launch(1, **options), HOPPER, grid, resident=1)
+
+
+def test_a_persistent_launch_has_no_more_tiles_than_its_blocks_can_number():
+    launch = ops.Launch(None, None, persistent=True)
+    with pytest.raises(LimitError, match="1099511627776 blocks a grid"):
+        limits.blocks_to_start(launch, get_target("sm_90a"), 2**40, 264)

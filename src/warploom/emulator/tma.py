@@ -89,9 +89,9 @@ def _tensor_map(frame: Frame, op: ops.TensorMap) -> None:
     frame.give(_Map(op, frame.values[op.tensor]))
 
 
-@handles(ops.PrefetchMap)
-def _prefetch_map(frame: Warpgroup, op: ops.PrefetchMap) -> None:
-    """It changes only how soon the first copy starts."""
+@handles(ops.PrefetchMap, ops.GridDependency)
+def _head_start(frame: Warpgroup, op: ops.PrefetchMap | ops.GridDependency) -> None:
+    """These change only how soon work starts."""
 
 
 @handles(ops.TmaLoad)

@@ -39,6 +39,8 @@ class Limits(Protocol):
     @property
     def stmatrix(self) -> bool: ...
     @property
+    def early_launch(self) -> bool: ...
+    @property
     def tma(self) -> bool: ...
 
 
@@ -53,14 +55,14 @@ def check_limits(op: Op, limits: Limits) -> None:
 def _check_launch(launch: ops.Launch, limits: Limits) -> None:
     threads = launch.warps * limits.lanes
     needs = (
-        (threads, limits.threads_per_block, "threads in a block", "use fewer warps"),
+        (threads, limits.threads_per_block, "threads a block", "use fewer warps"),
         (
             launch.shared_bytes,
             limits.shared_per_block,
-            "bytes of shared memory in a block",
+            "bytes of shared memory a block",
             "use smaller tiles or fewer stages",
         ),
-        (launch.cluster, limits.blocks_per_cluster, "blocks in a cluster", "use a smaller cluster"),
+        (launch.cluster, limits.blocks_per_cluster, "blocks a cluster", "use a smaller cluster"),
     )
     for needed, limit, what, hint in needs:
         if needed > limit:
@@ -79,6 +81,8 @@ def _lacking(op: Op, limits: Limits) -> str | None:
             return None if limits.tma else "TMA"
         case ops.Ring() | ops.CopyAsync() | ops.WaitGroup() | ops.CommitGroup(queue="copy"):
             return None if limits.async_copy else "cp.async"
+        case ops.GridDependency():
+            return None if limits.early_launch else "programmatic dependent launch"
         case ops.LoadMatrix():
             return None if limits.ldmatrix else "ldmatrix"
         case ops.StoreMatrix():

@@ -38,8 +38,12 @@ def lower_to_threads(program: Program, context: Context) -> None:
         if op.spread:
             op.grid = host.mul(op.grid, op.spread[1])
             b.lowered |= {x: b.quotient(x, op.spread[1]) for x in op.body.arguments}
+            # A block may write to another's shared memory only once that one has started.
+            b.emit(ops.Barrier("cluster", relaxed=True))
+        if not b.has_roles:
+            b.follow_previous_kernel()
         _Lowering(b).block(op.body)
-        op.body, op.stages = b.block, 0
+        op.body, op.stages, op.early = b.block, 0, context.target.early_launch
         if op.spread:
             op.cluster, op.spread = op.spread[1], None
         if b.has_roles:

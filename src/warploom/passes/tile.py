@@ -117,7 +117,8 @@ def _sizes(found: Survey, choice: Choice, context: Context) -> dict[str, int]:
     units: dict[str, int] = {}
     for dot in defaults.matrix_dots(found):
         for instruction in instructions_for(dot, context.target)[:1]:
-            for axis in dot.a.tile.sizes | dot.b.tile.sizes:
+            tiled = [axis for axis in dot.result.tile.sizes if steps[axis] > 1]
+            for axis in [dot.axis, *tiled] if len(tiled) == 2 else []:
                 unit = max(instruction.k if axis == dot.axis else 0, instruction.m)
                 units[axis] = max(units.get(axis, 0), unit)
     sizes = {

@@ -168,7 +168,7 @@ class CudaDevice(Device):
         return function
 
     def resident_blocks(self, function: int, block: BlockShape) -> int:
-        threads, shared_bytes, cluster = block
+        threads, shared_bytes, cluster, _ = block
         multiprocessors = self.target.multiprocessors
         with self._outside_capture():
             if cluster == 1:
@@ -186,6 +186,9 @@ class CudaDevice(Device):
     ) -> Callable[[int], None]:
         # The kernel declares its own cluster size, so the launch needs no attribute for it.
         config = LaunchConfig((grid, 1, 1), (block.threads, 1, 1), block.shared_bytes)
+        if block.early:
+            config.attributes = pointer(LaunchAttribute(libcuda.LAUNCH_EARLY, 0, (1,)))
+            config.attribute_count = 1
         pointers = (c_void_p * len(parameters))(*parameters)
         arguments = byref(config), c_void_p.from_param(function), byref(pointers), None
         driver, launch_kernel = self.driver, self.driver.bare("cuLaunchKernelEx")

@@ -22,6 +22,8 @@ class BlockShape(NamedTuple):
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
+    early: bool = False
+    """The kernel itself waits for the one before it, so it may start before that one ends."""
 
 
 class Device(ABC):

@@ -61,7 +61,8 @@ class Plan:
         self._launchers = []
         with self._current:
             for op, grid, parameters in work.launches:
-                block = BlockShape(op.warps * device.target.lanes, op.shared_bytes, op.cluster)
+                threads = op.warps * device.target.lanes
+                block = BlockShape(threads, op.shared_bytes, op.cluster, op.early)
                 function = device.load(image, names[op], op.shared_bytes)
                 resident = device.resident_blocks(function, block) if op.persistent else 0
                 blocks = limits.blocks_to_start(op, device.target, grid, resident)

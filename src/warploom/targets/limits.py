@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from warploom.errors import LimitError
 from warploom.ir import ops
+from warploom.ir.limits import check_limits
 from warploom.targets.table import Target
 
 _SMALLER = "use smaller tiles or fewer stages"
@@ -14,11 +15,9 @@ def check_block(launch: ops.Launch, target: Target, registers: int = 0) -> None:
 
     `registers` is each thread's, which only the assembler knows.
     """
+    check_limits(launch, target)
     threads = launch.warps * target.lanes
     limits = (
-        ("threads a block", threads, target.threads_per_block, "use fewer warps"),
-        ("bytes of shared memory a block", launch.shared_bytes, target.shared_per_block, _SMALLER),
-        ("blocks a cluster", launch.cluster, target.blocks_per_cluster, "use smaller clusters"),
         ("registers a thread", registers, target.registers_per_thread, "use smaller tiles"),
         (
             "registers a block",
@@ -41,18 +40,18 @@ def blocks_to_start(launch: ops.Launch, target: Target, grid: int, resident: int
     cluster = launch.cluster
     if grid <= 0:
         return 0
-    if launch.persistent:
-        if resident < cluster:
-            message = f"not even one cluster of {cluster} blocks fits this {target.name} at once"
-            raise LimitError(message, launch.location, f"{_SMALLER}, or smaller clusters")
-        return min(-(-grid // cluster), resident // cluster) * cluster
     if grid > target.blocks_per_grid:
         raise LimitError(
             f"the kernel needs {grid} blocks a grid, but {target.name} allows "
             f"{target.blocks_per_grid}",
             launch.location,
-            "use larger tiles, or a persistent schedule",
+            "use larger tiles",
         )
+    if launch.persistent:
+        if resident < cluster:
+            message = f"not even one cluster of {cluster} blocks fits this {target.name} at once"
+            raise LimitError(message, launch.location, f"{_SMALLER}, or smaller clusters")
+        return min(-(-grid // cluster), resident // cluster) * cluster
     if grid % cluster:
         message = f"a grid of {grid} blocks is no whole number of clusters of {cluster}"
         raise LimitError(message, launch.location)

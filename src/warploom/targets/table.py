@@ -40,6 +40,8 @@ class Target:
     async_copy: bool = False
     ldmatrix: bool = False
     stmatrix: bool = False
+    early_launch: bool = False
+    """A kernel can set itself up while the one before it ends."""
     tma: bool = False
     """It has TMA, mbarriers and `setmaxnreg`, so a kernel can have a loader role."""
 
@@ -54,7 +56,7 @@ def _nvidia(name: str, count: int, shared_kib: int, threads: int, blocks: int) -
 
 
 def _clustered(chip: Target) -> Target:
-    return replace(chip, blocks_per_cluster=8, stmatrix=True)
+    return replace(chip, blocks_per_cluster=8, stmatrix=True, early_launch=True)
 
 
 _TURING = Target("sm_75", "nvidia", 40, 64 * KIB, 64 * KIB, 1024, 16, matrix.TURING)

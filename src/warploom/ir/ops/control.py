@@ -137,6 +137,8 @@ class Launch(Op, name="launch", effects=Effect.STATE):
     shared_bytes: int = 0
     resident: int = 0
     """The blocks that must fit one multiprocessor, which caps the registers. 0 sets no cap."""
+    early: bool = False
+    """It may start while the kernel before it ends, since it waits with `grid_dependency`."""
 
     def check(self) -> str | None:
         if [str(value.type) for value in self.body.arguments] != ["i32", "i32"]:

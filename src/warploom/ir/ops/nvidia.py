@@ -34,6 +34,12 @@ class SetRegisters(Op, name="set_registers", effects=STATE, level="threads"):
     count: int
 
 
+class GridDependency(Op, name="grid_dependency", effects=STATE, level="threads"):
+    """`griddepcontrol`: wait for the stream's last kernel to end, or let its next one start."""
+
+    action: Literal["wait", "launch_dependents"]
+
+
 class LoadMatrix(Op, name="ldmatrix", returns="tile", effects=STATE, level="threads"):
     """`ldmatrix.m8n8.b16`. A fragment of 2, 4 or 8 elements makes it `.x1`, `.x2` or `.x4`."""
 

@@ -177,6 +177,8 @@ class Barrier(Op, name="barrier", effects=STATE):
     threads: int = 0
     part: Literal["both", "arrive", "wait"] = "both"
     """`arrive` does not wait. Only a cluster's barrier has a separate `wait`."""
+    relaxed: bool = False
+    """A cluster's barrier that orders no memory accesses, and so costs no fence."""
 
 
 class Fence(Op, name="fence", effects=STATE):

@@ -71,8 +71,9 @@ def _exchange(
     written = Tile(tile.dtype, axes, writers)
     value = b.broadcast(partial, held(written))
     if blocks := [digit.size for digit in layout.blocks if digit.axis == axis]:
-        # The other blocks must have started, and be done with what the scratch held before.
-        b.emit(ops.Barrier("cluster"))
+        loops = [x for x in b.launch.body.walk() if isinstance(x, ops.For | ops.While)]
+        if any(scratch.op in loop.body.find(ops.Allocate) for loop in loops):
+            b.emit(ops.Barrier("cluster"))  # The others must be done with the last round's parts.
         for rank in range(blocks[0]):
             shared_memory.write(b, target, written, value, block=b.number(rank))
         b.emit(ops.Barrier("cluster"))

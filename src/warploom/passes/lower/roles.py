@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 
 from warploom.ir import Block, ops
 from warploom.passes.lower.threads import COMPUTE_BARRIER, Threads
@@ -32,23 +33,37 @@ def _register_split(b: Threads) -> tuple[int, int]:
 
 def roles(b: Threads, op: ops.Roles, lower: Callable[[Block], object]) -> None:
     clustered = any(ring.multicast for ring in b.launch.body.find(ops.Ring))
+    opening = Block()
+    b.emit(ops.If(b.equal(b.thread, b.target.lanes), opening, Block()))
     b.emit(ops.Fence("mbarrier"))
-    b.emit(ops.Barrier("cluster" if clustered else "block"))
+    b.emit(ops.Barrier())
+    if clustered:
+        b.emit(ops.Barrier("cluster", relaxed=True))
     trades = loader_warps(b.launch.warps) == GROUP_WARPS
     few, many = _register_split(b)
     with b.inside(Block()) as loader:
         if trades:
             b.emit(ops.SetRegisters("dec", few))
         with b.when(b.equal(b.warp, b.launch.warps)), b.one_lane():
+            b.follow_previous_kernel()
             lower(op.loader)
     with b.inside(Block()) as compute:
         if trades:
             b.emit(ops.SetRegisters("inc", many))
+        b.follow_previous_kernel()
         lower(op.compute)
         if op.compute.find(ops.CopyOut):
             b.emit(ops.WaitGroup("bulk", 0))
     b.location = op.location
+    _prefetch_maps(b, [compute, loader], opening)
     b.emit(ops.If(b.less(b.warp, b.launch.warps), compute, loader))
+
+
+def _prefetch_maps(b: Threads, bodies: list[Block], opening: Block) -> None:
+    """Fetch the tensor maps while the mbarriers are set up. Equal maps merge on the host."""
+    with b.inside(opening):
+        for op in (op for body in bodies for op in body.find(ops.TensorMap)):
+            b.emit(ops.PrefetchMap(b.value(copy(op), op.result.type)))
 
 
 def turn(b: Threads, op: ops.Turn) -> None:

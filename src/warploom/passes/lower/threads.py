@@ -112,6 +112,12 @@ class Threads(Builder):
         else:
             self.emit(ops.Barrier())
 
+    def follow_previous_kernel(self) -> None:
+        """Mark the end of the set-up, which touches no global memory and so can start early."""
+        if self.target.early_launch:
+            self.emit(ops.GridDependency("wait"))
+            self.emit(ops.GridDependency("launch_dependents"))
+
     @contextmanager
     def one_lane(self) -> Iterator[None]:
         with self.when(self.value(ops.Elect(), Tile(bool_))):

@@ -1,6 +1,8 @@
 """log and pow.
 
-With x = m * 2**e and s = (m - 1) / (m + 1), log(x) is e * ln(2) + 2 * (s + s**3 / 3 + s**5 / 5 ...).
+With x = m * 2**e and s = (m - 1) / (m + 1),
+
+    log(x) = e * ln(2) + 2 * (s + s**3 / 3 + s**5 / 5 + ...)
 """
 
 from __future__ import annotations
