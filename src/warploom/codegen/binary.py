@@ -39,7 +39,7 @@ class Binary:
     cubin: bytes
     kernels: tuple[Resources, ...]
     notices: tuple[str, ...]
-    """ptxas's warnings, and its remarks that it serialised wgmma or ignored `setmaxnreg`."""
+    """ptxas's warnings, and its remarks that it held up wgmma or ignored `setmaxnreg`."""
 
 
 def to_llvm(program: Program, target: Target) -> str:
@@ -50,8 +50,8 @@ def to_llvm(program: Program, target: Target) -> str:
 def build(program: Program, target: Target) -> Binary:
     """Compile a thread-level program. It needs no GPU."""
     llvm = to_llvm(program, target)
-    text = worker.compile_llvm(llvm, nvidia.BACKEND.triple, target.name, nvidia.features(target))
-    ptx = with_callers(text)
+    machine = nvidia.BACKEND.triple, target.name, nvidia.features(target)
+    ptx = with_callers(worker.compile_llvm(llvm, *machine, optimise=_needs_optimiser(program)))
     assembled = ptxas.assemble(ptx, target.name)
     kernels = []
     launches = program.body.find(ops.Launch)
@@ -64,6 +64,15 @@ def build(program: Program, target: Target) -> Binary:
 def fingerprint() -> str:
     """Text that changes when LLVM or ptxas does. It starts no process and loads no library."""
     return f"llvmlite {file_identity(worker.find_llvmlite())}\nptxas {find_tool('ptxas').identity}"
+
+
+def _needs_optimiser(program: Program) -> bool:
+    """LLVM's optimiser nearly doubles its time, and gains only on the addresses in a loop.
+
+    A loop of wgmma has next to none.
+    """
+    loops = [op for op in program.body.walk() if isinstance(op, ops.For | ops.While)]
+    return bool(loops) and not program.body.find(ops.Wgmma)
 
 
 def _backend(target: Target) -> Backend:

@@ -50,8 +50,9 @@ class Metadata:
         return self._numbers[text]
 
     def _file(self, path: str) -> str:
-        # ptxas cannot read a quotation mark even escaped, and LLVM's comments escape nothing.
-        name = re.sub(r'["\x00-\x1f\x7f]', "?", path or "<unknown>")
+        # ptxas cannot read a quotation mark even escaped, and crashes on a final separator.
+        # LLVM's comments escape nothing, so a control character would break their line.
+        name = re.sub(r'["\x00-\x1f\x7f]|[/\\]$', "?", path or "<unknown>")
         return self._node(f'!DIFile(filename: {quoted(name)}, directory: "")')
 
     def _subprogram(self, name: str, file: str, line: int) -> str:

@@ -41,7 +41,7 @@ class _Process:
         assert self.child.stdin and self.child.stdout
         self.requests, self.replies = self.child.stdin, self.child.stdout
 
-    def ask(self, request: tuple[str, ...]) -> tuple[bool, str]:
+    def ask(self, request: tuple[str | bool, ...]) -> tuple[bool, str]:
         """Whether LLVM succeeded, and the assembly or its complaint."""
         unsent = memoryview(marshal.dumps(request))
         try:
@@ -84,12 +84,14 @@ class Worker:
             finally:
                 self._lock.release()
 
-    def compile_llvm(self, llvm: str, triple: str, processor: str, features: str) -> str:
-        """LLVM IR as the target's assembly."""
+    def compile_llvm(
+        self, llvm: str, triple: str, processor: str, features: str, optimise: bool = False
+    ) -> str:
+        """LLVM IR as the target's assembly. The code generator's own passes always run."""
         with self._lock:
             process = self._running()
             try:
-                succeeded, text = process.ask((llvm, triple, processor, features))
+                succeeded, text = process.ask((llvm, triple, processor, features, optimise))
             except BaseException:
                 self.stop()  # Or the next request would get this one's reply.
                 raise

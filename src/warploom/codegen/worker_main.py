@@ -11,7 +11,9 @@ from importlib import import_module
 from types import ModuleType
 
 
-def compile_module(llvm: ModuleType, text: str, triple: str, processor: str, features: str) -> str:
+def compile_module(
+    llvm: ModuleType, text: str, triple: str, processor: str, features: str, optimise: bool
+) -> str:
     machine = llvm.Target.from_triple(triple).create_target_machine(
         cpu=processor, features=features, opt=3, codemodel="default"
     )
@@ -20,6 +22,10 @@ def compile_module(llvm: ModuleType, text: str, triple: str, processor: str, fea
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.data_layout = str(machine.target_data)
         module.verify()
+        if optimise:
+            options = llvm.create_pipeline_tuning_options(speed_level=1)
+            builder = llvm.create_pass_builder(machine, options)
+            builder.getModulePassManager().run(module, builder)
         return str(machine.emit_assembly(module))
 
 

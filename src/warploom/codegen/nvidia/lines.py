@@ -27,7 +27,7 @@ def with_callers(ptx: str) -> str:
         _FRAME.findall(comment)[0][0]: int(number) for number, _, comment in _LOCATION.findall(ptx)
     }
     declared = max(map(int, re.findall(r"^\t\.file\t(\d+)", ptx, re.M)), default=0)
-    lines, ending = [], []
+    ending: list[str] = []
 
     def place(file: str, line: str, column: str) -> str:
         if file not in files:
@@ -36,7 +36,7 @@ def with_callers(ptx: str) -> str:
             ending.append(f'\t.file\t{files[file]} "{"".join(spelt)}"')
         return f"{files[file]} {line} {column or 0}"
 
-    inlined = False
+    lines, inlined = [], False
     for line in ptx.split("\n"):
         if found := _LOCATION.fullmatch(line):
             places = [place(*frame) for frame in reversed(_FRAME.findall(found[3]))]
