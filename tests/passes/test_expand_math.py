@@ -205,9 +205,9 @@ def test_zeros_infinities_and_nan(function, dtype):
 @pytest.mark.parametrize("function", ["mod", "floordiv"])
 def test_float32_division_is_exactly_numpys(function):
     a, b = (any_floats(float32, 100_000, seed)[:90_000] for seed in (1, 2))
-    steps_ = np.arange(-300, 300, dtype=np.float32)
-    a = np.concatenate([a, np.repeat(steps_ / 10, 600)])
-    b = np.concatenate([b, np.tile(steps_ / 100, 600)])
+    numbers = np.arange(-300, 300, dtype=np.float32)
+    a = np.concatenate([a, np.repeat(numbers / 10, 600)])
+    b = np.concatenate([b, np.tile(numbers / 100, 600)])
     result = evaluate(expanded(function, float32), [a, b], fused=True)
     wanted = arithmetic.apply(function, [a, b], float32)
     kept = abs(a.astype(np.float64)) < 2.0**70 * abs(b.astype(np.float64))
@@ -247,8 +247,8 @@ def test_every_16_bit_value_is_within_one_place(function, dtype):
 
 def test_float32_erf_stays_cheap():
     functions = [op.function for op in steps(expanded("erf", float32))]
-    # Bit casts and abs cost nothing, and the sign's and-or is one instruction.
-    assert len([name for name in functions if name not in ("bitcast", "abs", "and")]) <= 17
+    # Bit casts and abs cost nothing, and the select becomes a predicate.
+    assert len([name for name in functions if name not in ("bitcast", "abs", "select")]) <= 17
     assert functions.count("exp2") == 1
 
 
