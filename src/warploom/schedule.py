@@ -24,6 +24,7 @@ _FIELD_OF_VERB = {
     "cluster": "clusters",
     "persistent": "is_persistent",
     "band": "band_depth",
+    "split": "splits",
 }
 
 
@@ -42,6 +43,7 @@ class Schedule:
     stage_count: int | None = None
     is_persistent: bool | None = None
     band_depth: int | None = None
+    splits: AxisSizes = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.is_persistent, bool | None):
@@ -50,6 +52,7 @@ class Schedule:
         checked = {
             "tiles": _axis_sizes("tile", self.tiles),
             "clusters": _axis_sizes("cluster", self.clusters),
+            "splits": _axis_sizes("split", self.splits),
             "warp_count": _optional_count("warps", self.warp_count, MAX_WARPS),
             "stage_count": _optional_count("stages", self.stage_count),
             "band_depth": _optional_count("band", self.band_depth),
@@ -81,6 +84,10 @@ class Schedule:
         """Run tiles in bands this many deep along the second-last parallel axis."""
         return replace(self, band_depth=depth)
 
+    def split(self, /, **parts: int) -> Schedule:
+        """Share the sum over each named serial axis among this many blocks."""
+        return replace(self, splits=(*self.splits, *parts.items()))
+
     def __repr__(self) -> str:
         calls = ["Schedule()"]
         for verb, choice in self._choices().items():
@@ -103,7 +110,7 @@ class Schedule:
                     f"a schedule has no key {reprlib.repr(verb)}",
                     hint=f"the keys are version, {', '.join(_FIELD_OF_VERB)}",
                 )
-            if verb in ("tile", "cluster"):
+            if verb in ("tile", "cluster", "split"):
                 if not isinstance(choice, dict):
                     raise ScheduleError(
                         f"{verb} must map axes to sizes, not be {reprlib.repr(choice)}",

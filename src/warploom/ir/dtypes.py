@@ -39,7 +39,8 @@ class DType:
         if self.name == "bfloat16":
             import ml_dtypes  # A kernel that comes from the disk cache may never need it.
 
-            return np.dtype(ml_dtypes.bfloat16)
+            scalar: type[Any] = ml_dtypes.bfloat16
+            return np.dtype(scalar)
         return np.dtype(self.name)
 
     @cached_property

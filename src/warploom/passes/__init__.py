@@ -26,7 +26,7 @@ class Pass(NamedTuple):
 PREPARE = (Pass("canonicalize"), Pass("cse"), Pass("fuse"), Pass("outline"))
 """These depend on the program alone."""
 
-CHOOSE = (Pass("reread"), Pass("tile"))
+CHOOSE = (Pass("reread"), Pass("orient"), Pass("split-sums"), Pass("tile"))
 """These read the schedule and the sizes, and write every choice into the program."""
 
 LOWER = (

@@ -16,7 +16,6 @@ from dataclasses import replace
 from warploom.ir import Builder, Index, Op, Program, Value, constant_of, ops
 from warploom.ir.rewrite import inline, rewrite, users
 from warploom.passes.analysis.affine import affine
-from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.facts import Facts
 from warploom.passes.context import Context
 from warploom.passes.cse import drop_unused
@@ -39,7 +38,6 @@ def canonicalize(program: Program, context: Context) -> None:
     rewrite(program.body, rule)
     drop_unused(program.body)
     _accumulate(program)
-    _orient(program)
     drop_unused(program.body)
 
 
@@ -98,15 +96,3 @@ def _accumulate(program: Program) -> None:
         return None
 
     rewrite(program.body, rule)
-
-
-def _orient(program: Program) -> None:
-    """Make `a` the operand that is better kept in registers, as only `a` can be."""
-    dots = program.body.find(ops.Dot)
-    contracted = {dot.axis for dot in dots}
-    for dot in dots:
-        rows, columns = free_axes(dot)
-        claim_a = contracted.isdisjoint(rows), not isinstance(dot.a.op, ops.Load)
-        claim_b = contracted.isdisjoint(columns), not isinstance(dot.b.op, ops.Load)
-        if claim_b > claim_a:
-            dot.a, dot.b = dot.b, dot.a

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import reduce
 from math import prod
 
@@ -42,7 +43,8 @@ def distribute(program: Program, context: Context) -> None:
                 _deal(builder, op, tiles, *body.arguments)
         persistent = op.persistent or nested
         cluster = prod(op.cluster)
-        builder.emit(ops.Launch(grid, body, op.warps, op.stages, cluster, op.spread, persistent))
+        launch = ops.Launch(grid, body, op.warps, op.stages, cluster, op.spread, persistent)
+        builder.emit(replace(launch, resident=op.resident))
         return []
 
     rewrite(program.body, rule)

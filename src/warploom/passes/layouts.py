@@ -58,7 +58,7 @@ def blocked(tile: Tile, team: Team, order: Sequence[str], run: int, reduced: set
     blocks = dealer.deal(count, [axis] if axis in tile.sizes else [], top=True)
     dealer.low[order[0]] = gcd(run, dealer.high[order[0]])
     lanes = dealer.deal(team.lanes, order)
-    outer_first = sorted(order[::-1], key=lambda name: name in reduced)
+    outer_first = sorted(order, key=lambda name: (name in reduced, -order.index(name)))
     return Layout.of(lanes, dealer.deal(team.warps, outer_first, top=True), blocks)
 
 

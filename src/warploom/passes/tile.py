@@ -51,15 +51,17 @@ def _check_labels(program: Program, facts: Facts, context: Context) -> None:
     tiled = {label for axis in facts.axes for label in labels(axis)}
     known = tiled | {label for axis in facts.wholes for label in labels(axis)}
     shown = sorted(label for label in known if not label.startswith("_"))
-    for verb, pairs in (("tile", context.schedule.tiles), ("cluster", context.schedule.clusters)):
+    schedule = context.schedule
+    verbs = {"tile": schedule.tiles, "cluster": schedule.clusters, "split": schedule.splits}
+    for verb, pairs in verbs.items():
         for label, _ in pairs:
             if label not in known:
                 near = get_close_matches(label, shown, 1)
                 hint = f"did you mean {near[0]!r}?" if near else f"its axes are {', '.join(shown)}"
                 raise ScheduleError(f"{verb}: {program.name} has no axis {label!r}", hint=hint)
-            if verb == "tile" and label not in tiled:
+            if verb != "cluster" and label not in tiled:
                 raise ScheduleError(
-                    f"tile: {label!r} is a whole axis, which has no tiles",
+                    f"{verb}: {label!r} is a whole axis, which has no tiles",
                     hint="walk it with wl.serial, or leave it out of the schedule",
                 )
 
@@ -77,6 +79,7 @@ def _record(found: Survey, choice: Choice, context: Context) -> None:
     cluster = {axis: blocks for axis, blocks in cluster.items() if blocks > 1}
     _check_cluster(found, choice, cluster, context)
     loop.warps, loop.stages = choice.warps, schedule.stage_count or 0
+    loop.resident = choice.resident
     loop.persistent = (
         choice.persistent if schedule.is_persistent is None else schedule.is_persistent
     )

@@ -107,6 +107,7 @@ class Parallel(Op, name="parallel", level="tiles"):
     """For each axis, how many neighbouring tiles run as one cluster."""
     spread: tuple[str, int] | None = None
     persistent: bool = False
+    resident: int = 0
     band: int = 1
     """Tiles run in bands this many deep along the second-last axis, to share operands in L2."""
 

@@ -40,6 +40,11 @@ class Survey:
     def tiles(self, sizes: Mapping[str, int]) -> int:
         return self.grid * prod(-(-self.extents[a] // sizes.get(a, 1)) for a in self.parallel)
 
+    def main(self, axes: list[str]) -> str:
+        """Of the free axes of a dot's operand, the one that is given a size."""
+        order = [*self.parallel, *self.serial, *self.wholes]
+        return max(axes, key=lambda axis: (min(self.extents[axis], 16), order.index(axis)))
+
     def spans(self, axis: str) -> bool:
         """Whether everything that it writes has this axis."""
         writes = [x for x in self.loop.body.find(ops.Access) if not isinstance(x, ops.Load)]

@@ -14,7 +14,7 @@ from warploom.passes.pipeline.stores import staging_bytes, suits_tma
 from warploom.targets import Target
 
 Engine = Literal["tma", "copy"]
-_MOST_SLOTS = {"tma": 8, "copy": 4}
+_MOST_SLOTS = {"tma": 12, "copy": 4}
 _MBARRIER_ROOM = 512
 
 

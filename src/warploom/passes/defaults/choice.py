@@ -1,0 +1,33 @@
+"""What the rules decide, and the arithmetic that they share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from warploom.ir.types import labels
+
+
+@dataclass
+class Choice:
+    tiles: dict[str, int]
+    warps: int
+    persistent: bool = False
+    cluster: dict[str, int] = field(default_factory=dict)
+    band: int = 1
+    resident: int = 0
+
+
+def given(pairs: tuple[tuple[str, int], ...], axes: list[str]) -> dict[str, int]:
+    """What a schedule says by label, by axis."""
+    said = dict(pairs)
+    return {axis: said[label] for axis in axes for label in labels(axis)[::-1] if label in said}
+
+
+def power_of_two_from(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def padded(size: int) -> int:
+    """The next size that is at most 8 times a power of two, so that threads can share it out."""
+    unit = max(power_of_two_from(size) // 8, 1)
+    return power_of_two_from(size) if size <= 32 else -(-size // unit) * unit

@@ -1,0 +1,150 @@
+"""Rules for loops around matrix products: the tile that a simple model finds fastest."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+from typing import NamedTuple
+
+from warploom.ir import Value, ops
+from warploom.passes.analysis.dots import free_axes, instructions_for, is_chained, loads_behind
+from warploom.passes.analysis.survey import Survey
+from warploom.passes.context import Context
+from warploom.passes.defaults.choice import Choice, given
+
+Sizes = Mapping[str, int]
+
+
+class _Unit(NamedTuple):
+    """A kind of multiplier, and the tiles that suit it as (rows, columns, warps), best first."""
+
+    rate: int
+    """Multiply-adds in a cycle on one multiprocessor."""
+    depth_bytes: int
+    accumulators: int
+    """The registers that a thread can spare for results."""
+    tiles: tuple[tuple[int, int, int], ...]
+
+
+_SMALL = ((64, 64, 4), (64, 32, 4), (64, 16, 4))
+_TINY = ((32, 32, 4), (16, 32, 4), (16, 16, 4))
+_WIDE = tuple((128, columns, 8) for columns in (256, 192, 128))
+_WARPGROUPS = _Unit(2048, 128, 176, (*_WIDE, (64, 128, 4), (128, 64, 8), *_SMALL))
+_WARPS = _Unit(1024, 64, 128, ((128, 128, 4), (128, 64, 4), (128, 64, 8), *_SMALL, *_TINY))
+_SCALAR = _Unit(128, 128, 64, ((128, 128, 8), (128, 64, 8), *_SMALL[:2], *_TINY))
+
+_BYTES_PER_CYCLE = 48
+"""What one multiprocessor can take from L2. Memory gives each about a third of that."""
+_CYCLES_PER_TILE = 1000
+_CYCLES_PER_LAUNCH = 4000
+_BAND_ROWS = 2048
+
+
+def matrix_dots(found: Survey) -> list[ops.Dot]:
+    return [dot for dot in found.loop.body.find(ops.Dot) if all(free_axes(dot))]
+
+
+class Products:
+    def __init__(self, found: Survey, context: Context) -> None:
+        self.found, self.schedule, self.target = found, context.schedule, context.target
+        self.fixed = given(context.schedule.tiles, found.parallel + found.serial)
+        self.dots = matrix_dots(found)
+        best = instructions_for(self.dots[0], self.target)[:1]
+        self.unit = _SCALAR if not best else _WARPGROUPS if best[0].warps > 1 else _WARPS
+        self.rows, self.columns = (found.main(axes) for axes in free_axes(self.dots[0]))
+
+    def options(self) -> list[tuple[dict[str, int], int]]:
+        """The tile sizes and warps that are worth weighing."""
+        options = [(self.sizes(rows, columns), warps) for rows, columns, warps in self.unit.tiles]
+        if warps := self.schedule.warp_count:
+            options = [(sizes, warps) for sizes, _ in options]
+        elif self.fixed:
+            options = [(sizes, self.warps_for(sizes, warps)) for sizes, warps in options]
+        return [option for option in options if self.fits(*option)] or options[-1:]
+
+    def choose(self) -> Choice:
+        found, rows = self.found, self.rows
+        sizes, warps = min(self.options(), key=lambda option: self.cycles(option[0]))
+        choice = Choice({axis: sizes[axis] for axis in found.parallel + found.serial}, warps)
+        many = found.tiles(sizes) > self.target.multiprocessors
+        if {rows, self.columns} == set(found.parallel[-2:]):
+            choice.band = max(_BAND_ROWS // sizes[found.parallel[-2]], 1)
+        if self.unit is _WARPGROUPS and found.even:
+            choice.persistent = many
+            pairs = rows in found.parallel and -(-found.extents[rows] // sizes[rows]) % 2 == 0
+            simple = found.spans(rows) and not found.loop.body.find(ops.Parallel)
+            if many and pairs and simple and sizes[rows] > 1:
+                choice.cluster = {rows: 2}
+        return choice
+
+    def parts(self, axis: str) -> int:
+        def cycles(parts: int) -> float:
+            return min(self.cycles(sizes, parts) for sizes, _ in options)
+
+        options = self.options()
+        return min((1, 2, 4, 8, 16, 32, 64), key=cycles)
+
+    def sizes(self, rows: int, columns: int) -> dict[str, int]:
+        found = self.found
+        sizes = dict.fromkeys(found.parallel + found.serial, 1)
+        sizes |= {dot.axis: max(self.unit.depth_bytes // dot.a.dtype.bytes, 8) for dot in self.dots}
+        sizes |= {found.main(free_axes(dot)[1]): columns for dot in self.dots}
+        sizes |= {found.main(free_axes(dot)[0]): rows for dot in self.dots}
+        return sizes | found.wholes | self.fixed
+
+    def warps_for(self, sizes: Sizes, usual: int) -> int:
+        """The warps for tiles that the user chose."""
+        if self.unit is _WARPGROUPS:
+            rows = sizes[self.rows]
+            usual = 12 if rows % 192 == 0 else 8 if rows % 128 == 0 else 4
+        crowded = self.registers(sizes, usual) > self.unit.accumulators
+        return 8 if crowded and usual == 4 else usual
+
+    def registers(self, sizes: Sizes, warps: int) -> int:
+        held = [dot.result for dot in self.dots]
+        held += [dot.a for dot in self.dots if not isinstance(dot.a.op, ops.Load)]
+        return sum(_bytes(value, sizes) for value in held) // (4 * warps * self.target.lanes)
+
+    def streamed(self, sizes: Sizes) -> tuple[int, int]:
+        """The bytes of operands that each step of a serial loop loads, and that stay put."""
+        moving = resting = 0
+        for operand in {operand for dot in self.dots for operand in (dot.a, dot.b)}:
+            size = sum(_bytes(load.result, sizes) for load in loads_behind(operand))
+            if any(axis in operand.tile.sizes for axis in self.found.serial):
+                moving += size
+            else:
+                resting += size
+        return moving, resting
+
+    def fits(self, sizes: Sizes, warps: int) -> bool:
+        moving, resting = self.streamed(sizes)
+        if self.unit is _SCALAR and is_chained(self.found.loop.body):
+            resting += _bytes(self.dots[0].result, sizes)
+        buffers = 2 if self.target.async_copy else 1
+        return (
+            self.registers(sizes, warps) <= self.unit.accumulators
+            and buffers * moving + resting < self.target.shared_per_block
+        )
+
+    def cycles(self, sizes: Sizes, parts: int = 1) -> float:
+        """How long the loop takes, if its serial loop is split among so many blocks."""
+        found, chips = self.found, self.target.multiprocessors
+        operands = [dot.a.tile.sizes | dot.b.tile.sizes for dot in self.dots]
+        work = sum(prod(sizes[axis] for axis in axes) for axes in operands)
+        math, memory = work / self.unit.rate, self.streamed(sizes)[0] / _BYTES_PER_CYCLE
+        walked = {axis for axes in operands for axis in axes if axis in found.serial}
+        steps = prod(-(-found.extents[axis] // sizes[axis]) for axis in walked)
+        tiles = parts * found.tiles(sizes)
+        tile = -(-steps // parts) * (max(math, memory) + memory / 8) + _CYCLES_PER_TILE
+        unique = 3 * self.streamed(found.extents)[0] / (_BYTES_PER_CYCLE * chips)
+        total = -(-tiles // chips) * tile
+        # Where memory is the limit, the model's own figure only breaks ties.
+        total = max(total, unique + total / 4)
+        if parts > 1:
+            partial = tiles * sum(_bytes(dot.result, sizes) for dot in self.dots)
+            total += _CYCLES_PER_LAUNCH + 2 * partial / (_BYTES_PER_CYCLE * chips)
+        return total
+
+
+def _bytes(value: Value, sizes: Sizes) -> int:
+    return value.dtype.bytes * prod(sizes[axis.name] for axis in value.axes)

@@ -1,0 +1,127 @@
+"""Rules for loops that memory bounds: enough bytes in flight, along the contiguous axes."""
+
+from __future__ import annotations
+
+from itertools import cycle
+from math import prod
+
+from warploom.ir import ops
+from warploom.ir.rewrite import inputs
+from warploom.passes.analysis.accesses import VECTOR_BYTES, nearest_axis
+from warploom.passes.analysis.survey import Survey
+from warploom.passes.context import Context
+from warploom.passes.defaults.choice import Choice, given, padded, power_of_two_from
+
+_HELD = 32
+"""The elements of a row that a thread likes to hold. Twice as many is the most."""
+_MOST_WARPS = 16
+_ROW_PER_BLOCK = 16384
+"""A longer row is spread over a cluster, where it can be."""
+_SPARE_REGISTERS = 16
+_SHORTEST_PART = 8
+"""The fewest steps of a serial loop that are worth a block of their own."""
+
+
+def can_spread(found: Survey) -> bool:
+    return not any(isinstance(x, ops.Dot | ops.Scan | ops.Atomic) for x in found.loop.body.walk())
+
+
+def longest_on_chip(found: Survey, context: Context, axis: str) -> int:
+    """The elements of the largest tile that a block, or a cluster along `axis`, can hold."""
+    target, warps = context.target, min(context.schedule.warp_count or _MOST_WARPS, _MOST_WARPS)
+    blocks = target.blocks_per_cluster if can_spread(found) else 1
+    blocks = given(context.schedule.clusters, [axis]).get(axis, blocks)
+    return 2 * _HELD * target.lanes * warps * blocks
+
+
+class Streams:
+    def __init__(self, found: Survey, context: Context) -> None:
+        self.found, self.schedule, self.target = found, context.schedule, context.target
+        self.fixed = given(context.schedule.tiles, found.parallel + found.serial)
+        self.sizes = {axis: padded(size) for axis, size in (found.wholes | self.fixed).items()}
+        self.free = [x for x in (found.parallel + found.serial)[::-1] if x not in self.fixed]
+        accesses = [access for access in found.loop.body.find(ops.Access) if access.tile.axes]
+        self.rank = max((len(access.tile.axes) for access in accesses), default=0)
+        self.main = [access for access in accesses if len(access.tile.axes) == self.rank]
+
+    def choose(self) -> Choice:
+        found, lanes, cluster = self.found, self.target.lanes, self.cluster()
+        per_block = found.largest(self.sizes) // prod(cluster.values())
+        # Few warps with many elements each let several long rows share a multiprocessor.
+        held = 2 * _HELD if per_block >= _ROW_PER_BLOCK else _HELD
+        needed = power_of_two_from(-(-per_block // (held * lanes)))
+        warps = self.schedule.warp_count or min(max(needed, 4), _MOST_WARPS)
+
+        nearest = [x for x in self.free if any(nearest_axis(access) == x for access in self.main)]
+        room = self.elements_per_thread(len(nearest)) * warps * lanes
+        # A walk down columns leaves room for many rows, and makes more blocks.
+        walks_down = any(axis not in nearest for axis in found.serial) and not found.wholes
+        self.grow(nearest, 4 * lanes if walks_down else room, room)
+        for axis in self.free:
+            self.grow([axis], room, room)
+        if not self.schedule.warp_count and found.largest(self.sizes) <= lanes:
+            warps = 1
+        tiles = {axis: self.sizes.get(axis, 1) for axis in self.free} | self.fixed
+        resident = self.resident(warps * lanes, prod(cluster.values()))
+        return Choice(tiles, warps, cluster=cluster, resident=resident)
+
+    def parts(self, axis: str) -> int:
+        """Enough for several blocks on each multiprocessor, if the parallel axes make too few."""
+        tiles = self.choose().tiles
+        wanted = 8 * self.target.multiprocessors // self.found.tiles(tiles)
+        parts = min(wanted, self.found.extents[axis] // tiles[axis] // _SHORTEST_PART)
+        return power_of_two_from(parts + 1) // 2 if parts >= 4 else 1
+
+    def cluster(self) -> dict[str, int]:
+        found = self.found
+        said = given(self.schedule.clusters, list(found.wholes))
+        if said or not found.wholes or not can_spread(found):
+            return said
+        longest = max(found.wholes, key=found.wholes.__getitem__)
+        wanted = power_of_two_from(-(-found.largest(self.sizes) // _ROW_PER_BLOCK))
+        blocks = min(wanted, self.target.blocks_per_cluster)
+        return {longest: blocks} if self.sizes[longest] > _ROW_PER_BLOCK else {}
+
+    def elements_per_thread(self, contiguous_axes: int) -> int:
+        """One vector, unless threads exchange values or wait for a load before the next."""
+        body = self.found.loop.body
+        exchanges = any(isinstance(op, ops.Reduce | ops.Scan) for op in body.walk())
+        if exchanges or contiguous_axes > 1 or self.found.serial:
+            return _HELD
+        narrowest = min((access.tensor.dtype.bytes for access in self.main), default=4)
+        loads = sum(isinstance(access, ops.Load) for access in self.main)
+        return (1 if loads > 1 else 2) * VECTOR_BYTES // max(narrowest, 2)
+
+    def grow(self, axes: list[str], most: int, room: int) -> None:
+        """Double the axes in turn, up to `most`, while no tile has more than `room` elements."""
+        found, sizes, stuck = self.found, self.sizes, set[str]()
+        for axis in cycle(axes):
+            if len(stuck) == len(axes):
+                return
+            size = sizes.get(axis, 1)
+            used = any(axis in shape for shape in found.shapes)
+            # A lone axis keeps its size whatever its extent, so that all extents share one kernel.
+            lone = len(self.free) == self.rank == 1
+            enough = size >= min(most, room if lone else found.extents[axis])
+            if used and not enough and found.largest(sizes | {axis: 2 * size}) <= room:
+                sizes[axis] = 2 * size
+            else:
+                stuck.add(axis)
+
+    def resident(self, threads: int, blocks: int) -> int:
+        """The blocks that fit if each keeps little but what is live while it waits for others.
+
+        Left alone, ptxas spends registers on loading ahead, and fewer blocks hide the waiting.
+        """
+        body = self.found.loop.body.ops
+        waits = [i for i, op in enumerate(body) if isinstance(op, ops.While | ops.Reduce)]
+        if blocks == 1 and not any(isinstance(op, ops.While) for op in body):
+            return 0
+        live = 0
+        for place in waits:
+            later = {value for op in body[place + 1 :] for value in inputs(op)}
+            kept = [x for op in body[:place] for x in op.results if x in later and x.axes]
+            size = sum(x.dtype.bytes * prod(self.sizes.get(a, 1) for a, _ in x.axes) for x in kept)
+            live = max(live, size // (4 * threads * blocks))
+        registers = max(live + _SPARE_REGISTERS, 2 * _HELD)
+        return self.target.registers_per_multiprocessor // (threads * registers) if waits else 0

@@ -1,0 +1,160 @@
+"""Shares a long sum among several blocks, where the parallel axes alone would leave most idle.
+
+    parallel m, n {                          parallel part, m, n {
+      %acc = for %k in 0..%depth { … }         %acc = for %k in this part { … }
+      store(%c, [m, n], f(%acc))       →       store(%parts, [%part, m, n], %acc) }
+    }                                        parallel m, n {
+                                               store(%c, [m, n], f(sum of %parts)) }
+
+For a matrix product this is split-K. The parts are added in a fixed order, so results repeat.
+"""
+
+from __future__ import annotations
+
+from warploom.errors import ScheduleError
+from warploom.ir import Axis, Block, Builder, Effect, Fact, Index, Program, Tensor, Tile, Value, ops
+from warploom.ir.dtypes import int64
+from warploom.ir.rewrite import clone, clone_block, effects, substitute, users, values_in
+from warploom.passes import defaults
+from warploom.passes.analysis.facts import Facts
+from warploom.passes.analysis.survey import survey
+from warploom.passes.axes import axis_names, fresh_axis, rename_axes
+from warploom.passes.context import Context
+from warploom.passes.cse import tidy
+
+_MOST_UNROLLED = 16
+
+
+def split_sums(program: Program, context: Context) -> None:
+    facts = Facts(program)
+    wanted = {a for a, n in defaults.given(context.schedule.splits, [*facts.axes]).items() if n > 1}
+    for loop in [op for op in program.body.ops if isinstance(op, ops.Parallel)]:
+        total = next((op for op in loop.body.ops if _only_sums(op, loop)), None)
+        if not isinstance(total, ops.For) or not total.axis:
+            continue
+        wanted.discard(total.axis)
+        if (parts := defaults.parts(survey(loop, facts, context), context, total.axis)) > 1:
+            _Splitter(program, loop, total, facts).split(parts)
+            tidy(program)
+    for axis in wanted:
+        raise ScheduleError(
+            f"split: the loop over {axis!r} cannot be shared among blocks",
+            hint="it must be a serial loop that only adds to tiles with all the parallel axes, "
+            "with the same bounds in every iteration and no store before its end",
+        )
+
+
+def _only_sums(op: object, loop: ops.Parallel) -> bool:
+    if not isinstance(op, ops.For) or not op.axis or not op.results or loop.body.find(ops.Parallel):
+        return False
+    before = loop.body.ops[: loop.body.ops.index(op) + 1]
+    if any(Effect.WRITE in effects(x) or (x.blocks and x is not op) for x in before):
+        return False
+    if not set(values_in(loop.body)).isdisjoint((op.start, op.stop)):
+        return False
+    uses = users(op.body)
+    for carried, update in zip(op.carried, op.body.yields, strict=True):
+        match update.op:
+            case ops.Dot(accumulator=accumulator) if accumulator is carried:
+                pass
+            case ops.Apply("add", arguments) if carried in arguments:
+                pass
+            case _:
+                return False
+        spans = {axis for axis in loop.axes if axis} <= set(carried.tile.sizes)
+        if uses[carried] != [update.op] or uses[update] != [op.body] or not spans:
+            return False
+    return True
+
+
+class _Splitter:
+    def __init__(self, program: Program, loop: ops.Parallel, total: ops.For, facts: Facts) -> None:
+        self.program, self.loop, self.total, self.facts = program, loop, total, facts
+        self.host = Builder(Block(), total.location)
+        self.taken = axis_names(program)
+
+    def split(self, parts: int) -> None:
+        stores = [self.temporary(result, parts) for result in self.total.results]
+        self.host.block.ops.append(self.summing(stores, parts))
+        self.finish(stores, parts)
+        place = self.program.body.ops.index(self.loop)
+        self.program.body.ops[place:place] = self.host.block.ops
+
+    def wholes(self, value: Value) -> list[str]:
+        return [axis for axis in value.tile.sizes if axis not in self.loop.axes]
+
+    def temporary(self, result: Value, parts: int) -> Value:
+        b, loop = self.host, self.loop
+        lengths = [b.sub(stop, start) for start, stop in zip(loop.starts, loop.stops, strict=True)]
+        sizes = [
+            b.constant(parts),
+            *(x if self.facts.never_negative(x) else b.apply("max", x, 0) for x in lengths),
+        ]
+        sizes += [b.constant(self.facts.wholes[axis]) for axis in self.wholes(result)]
+        shape = tuple(Fact(None, self.facts.divisor(size)) for size in sizes)
+        strides = (*[shape[-1]] * (len(shape) - 1), Fact(1))
+        memory = b.value(ops.Temporary(tuple(sizes)), Tensor(result.dtype, shape, strides, 16))
+        memory.hint = "parts"
+        return memory
+
+    def indices(
+        self, b: Builder, part: Index, counters: tuple[Value, ...], value: Value
+    ) -> tuple[Index, ...]:
+        own = zip(self.loop.axes, counters, self.loop.starts, strict=True)
+        return (
+            part,
+            *(Index(b.sub(x, start), ((axis, 1),) if axis else ()) for axis, x, start in own),
+            *(Index(b.constant(0), ((axis, 1),)) for axis in self.wholes(value)),
+        )
+
+    def summing(self, stores: list[Value], parts: int) -> ops.Parallel:
+        """A copy of the loop that stops after its part of the sum, and stores that."""
+        host, loop, place = self.host, self.loop, self.loop.body.ops.index(self.total)
+        mapping: dict[Value, Value] = {}
+        body = clone_block(Block(loop.body.arguments, loop.body.ops[:place]), mapping)
+        total, part, b = clone(self.total, mapping), Value(Tile(int64), "part"), Builder(body)
+        steps = host.ceildiv(host.sub(total.stop, total.start), host.mul(total.step, parts))
+        length, b.location = host.mul(steps, total.step), total.location
+        total.start = b.add(total.start, b.mul(part, length))
+        total.stop = b.apply("min", b.add(total.start, length), total.stop)
+        total.initial = tuple(b.broadcast(b.constant(0, x.dtype), x.tile) for x in total.results)
+        body.ops.append(total)
+        for memory, result in zip(stores, total.results, strict=True):
+            b.emit(ops.Store(memory, self.indices(b, Index(part), body.arguments, result), result))
+        body.arguments = (part, *body.arguments)
+        starts, stops = (host.constant(0), *loop.starts), (host.constant(parts), *loop.stops)
+        twin = ops.Parallel(
+            (None, *loop.axes), starts, stops, (host.constant(1), *loop.steps), body
+        )
+        twin.location = loop.location
+        return twin
+
+    def finish(self, stores: list[Value], parts: int) -> None:
+        """Make the loop itself add up the parts, under axes that no schedule names."""
+        loop, total = self.loop, self.total
+        b, sums = Builder(Block(), total.location), {}
+        across = fresh_axis("_part", self.taken)
+        if parts > _MOST_UNROLLED:
+            self.host.emit(ops.Whole(across, parts))
+        for memory, result, value in zip(stores, total.results, total.initial, strict=True):
+            if parts > _MOST_UNROLLED:
+                index = Index(b.constant(0), ((across, 1),))
+                load = ops.Load(memory, self.indices(b, index, loop.body.arguments, result))
+                stack = b.value(load, Tile.of(result.dtype, (*result.axes, Axis(across))))
+                value = b.add(value, b.value(ops.Reduce("add", stack, across), result.type))
+            for part in range(parts if parts <= _MOST_UNROLLED else 0):
+                indices = self.indices(b, Index(b.constant(part)), loop.body.arguments, result)
+                value = b.add(value, b.value(ops.Load(memory, indices), result.type))
+            sums[result] = value
+        place = loop.body.ops.index(total)
+        loop.body.ops[place : place + 1] = b.block.ops
+
+        names = {axis: fresh_axis(f"_{axis}", self.taken) for axis in loop.axes if axis}
+        steps = {
+            step: self.host.value(ops.TileSize(names[axis]), step.type)
+            for axis, step in zip(loop.axes, loop.steps, strict=True)
+            if axis
+        }
+        wrapper = Block((), [loop])
+        substitute(wrapper, sums | steps)
+        rename_axes(wrapper, names)
