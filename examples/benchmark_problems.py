@@ -1,0 +1,301 @@
+"""What `benchmark.py` measures: each example's data on the device, its answer and its peers."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from cross_entropy import cross_entropy
+from gemm_bias_gelu import gemm_bias_gelu
+from grouped_gemm import grouped_gemm
+from grouped_query_attention import grouped_query_attention
+from histogram import histogram
+from int4_gemm import int4_gemm
+from rmsnorm_residual import rmsnorm_residual
+from stencil import stencil
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transpose import transpose
+from two_pass_scan import two_pass_scan
+
+from warploom.jit import Kernel
+
+COMPILE = "torch.compile"
+Results = Tensor | tuple[Tensor, ...]
+
+
+class Problem(NamedTuple):
+    """One set of data, and the ways to work on it."""
+
+    arguments: tuple[Any, ...]
+    """The kernel's."""
+    outputs: Results
+    """Those of the arguments that it writes."""
+    answer: Callable[[], Results]
+    """In float64, or exact for integers."""
+    peers: dict[str, Callable[[], Results]]
+    operations: int = 0
+    """Those of its matrix products, of which causal attention counts half."""
+
+    @property
+    def bytes(self) -> int:
+        return sum(x.nbytes for x in self.arguments if isinstance(x, Tensor))
+
+
+class Data:
+    """Makes seeded tensors on one device."""
+
+    def __init__(self, device: str, dtype: str) -> None:
+        self.device, self.dtype = device, getattr(torch, dtype)
+        self._random = {"generator": torch.Generator(device).manual_seed(0), "device": device}
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self.dtype, **self._random)
+
+    def integers(self, stop: int, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.randint(stop, shape, dtype=dtype, **self._random)
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+
+@cache
+def _compiled(function: Callable[..., Results]) -> Callable[..., Results]:
+    from torch._inductor import config
+
+    # A choice that Inductor made while other processes used the GPU must not be kept.
+    config.autotune_local_cache = False
+    config.compile_threads = 1
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def _in_pytorch(function: Callable[..., Results], *inputs: Any) -> dict[str, Callable[[], Results]]:
+    """The two peers that one function gives."""
+    return {"pytorch": partial(function, *inputs), COMPILE: lambda: _compiled(function)(*inputs)}
+
+
+def _in_float64(function: Callable[..., Results], *inputs: Any) -> Callable[[], Results]:
+    def widened(x: Any) -> Any:
+        return x.double() if isinstance(x, Tensor) and x.is_floating_point() else x
+
+    return lambda: function(*map(widened, inputs))
+
+
+def _linear_gelu(a: Tensor, b: Tensor, bias: Tensor) -> Tensor:
+    return functional.gelu(torch.addmm(bias, a, b))
+
+
+def gemm_bias_gelu_problem(data: Data, m: int, n: int, k: int) -> Problem:
+    inputs = a, b, bias = data.normal(m, k), data.normal(k, n) / math.sqrt(k), data.normal(n)
+    out, peers = data.empty(m, n), _in_pytorch(_linear_gelu, *inputs)
+    peers["cublaslt (tanh GELU)"] = lambda: torch._addmm_activation(bias, a, b, use_gelu=True)
+    return Problem((*inputs, out), out, _in_float64(_linear_gelu, *inputs), peers, 2 * m * n * k)
+
+
+def _add_and_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Results:
+    summed = x + residual
+    return summed, functional.rms_norm(summed, weight.shape, weight, eps)
+
+
+def rmsnorm_residual_problem(data: Data, m: int, n: int) -> Problem:
+    inputs, eps = (data.normal(m, n), data.normal(m, n), data.normal(n)), 1e-5
+    outputs = data.empty(m, n), data.empty(m, n)
+    answer = _in_float64(_add_and_norm, *inputs, eps)
+    peers = _in_pytorch(_add_and_norm, *inputs, eps)
+    return Problem((*inputs, *outputs, eps), outputs, answer, peers)
+
+
+def _losses(logits: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
+    return functional.cross_entropy(logits.to(dtype), labels, reduction="none")
+
+
+def cross_entropy_problem(data: Data, m: int, n: int) -> Problem:
+    inputs = data.normal(m, n), data.integers(n, m, dtype=torch.int64)
+    loss = data.empty(m, dtype=torch.float32)
+    # The operator is spared a float32 copy of the logits, and so rounds its losses.
+    peers = _in_pytorch(_losses, *inputs, torch.float32)
+    peers["pytorch"] = partial(_losses, *inputs, data.dtype)
+    return Problem((*inputs, loss), loss, partial(_losses, *inputs, torch.float64), peers)
+
+
+def _attention_by_heads(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    """The scores of all heads at once would fill the device."""
+    out, group = torch.empty_like(q), q.shape[1] // k.shape[1]
+    hidden = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
+    for b in range(q.shape[0]):
+        for h in range(q.shape[1]):
+            scores = q[b, h] / math.sqrt(q.shape[3]) @ k[b, h // group].T
+            if causal:
+                scores.masked_fill_(hidden, -math.inf)
+            out[b, h] = scores.softmax(-1) @ v[b, h // group]
+    return out
+
+
+def grouped_query_attention_problem(
+    data: Data, batch: int, heads: int, kv_heads: int, length: int, size: int, causal: int
+) -> Problem:
+    q, k, v = (data.normal(batch, count, length, size) for count in (heads, kv_heads, kv_heads))
+    out = torch.empty_like(q)
+
+    def sdpa(backend: SDPBackend) -> Tensor:
+        with sdpa_kernel(backend):
+            attend = functional.scaled_dot_product_attention
+            return attend(q, k, v, is_causal=bool(causal), enable_gqa=True)
+
+    def flex() -> Tensor:
+        from torch.nn.attention.flex_attention import flex_attention
+
+        mask = _causal_mask(length, data.device) if causal else None
+        return _compiled(flex_attention)(q, k, v, block_mask=mask, enable_gqa=True)
+
+    peers = {
+        "cudnn": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
+        "flash-attention-2": partial(sdpa, SDPBackend.FLASH_ATTENTION),
+        COMPILE: flex,
+    }
+    arguments = q, k, v, out, 1 / math.sqrt(size), bool(causal)
+    answer = _in_float64(_attention_by_heads, q, k, v, causal)
+    return Problem(arguments, out, answer, peers, (2 if causal else 4) * length * q.numel())
+
+
+@cache
+def _causal_mask(length: int, device: str) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    return create_block_mask(lambda b, h, m, n: n <= m, None, None, length, length, device)
+
+
+def _loop_of_mm(x: Tensor, w: Tensor, offsets: list[int]) -> Tensor:
+    out = x.new_empty(x.shape[0], w.shape[2])
+    for g, (start, stop) in enumerate(pairwise(offsets)):
+        torch.mm(x[start:stop], w[g], out=out[start:stop])
+    return out
+
+
+def _grouped_mm(x: Tensor, w: Tensor, stops: Tensor) -> Tensor:
+    return torch._grouped_mm(x, w, stops)
+
+
+def grouped_gemm_problem(data: Data, groups: int, m: int, n: int, k: int) -> Problem:
+    x, w, out = data.normal(m, k), data.normal(groups, k, n), data.empty(m, n).zero_()
+    on_host = [0, *sorted(data.integers(m + 1, groups - 1, dtype=torch.int32).tolist()), m]
+    offsets = torch.tensor(on_host, dtype=torch.int32, device=data.device)
+    peers = _in_pytorch(_grouped_mm, x, w, offsets[1:].clone())
+    peers["mm loop (host offsets)"] = partial(_loop_of_mm, x, w, on_host)
+    answer = _in_float64(_loop_of_mm, x, w, on_host)
+    return Problem((x, w, offsets, out), out, answer, peers, 2 * m * n * k)
+
+
+def _dequantise_and_mm(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
+    q = torch.stack([packed & 15, packed >> 4], -1).view(len(packed), len(scales), -1)
+    return x @ ((q.to(x.dtype) - 8) * scales.T[:, :, None]).flatten(1).T
+
+
+def int4_gemm_problem(data: Data, m: int, n: int, k: int, group: int) -> Problem:
+    packed = data.integers(256, n, k // 2, dtype=torch.uint8)
+    inputs = x, _, scales = data.normal(m, k), packed, data.normal(k // group, n)
+    out = data.empty(m, n)
+
+    @cache
+    def repacked() -> tuple[Tensor, int, Tensor]:
+        """Done once, before timing. PyTorch has the first weight in the high bits."""
+        weights = torch._convert_weight_to_int4pack(packed << 4 | packed >> 4, 8)
+        return weights, group, torch.stack([scales, torch.zeros_like(scales)], -1)
+
+    peers = _in_pytorch(_dequantise_and_mm, *inputs)
+    peers["pytorch"] = lambda: torch._weight_int4pack_mm(x, *repacked())
+    answer = _in_float64(_dequantise_and_mm, *inputs)
+    return Problem((*inputs, out, group), out, answer, peers, 2 * m * n * k)
+
+
+def _heat_step(u: Tensor, rate: float) -> Tensor:
+    padded = functional.pad(u, (1, 1, 1, 1))
+    around = padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]
+    return u + rate * (around - 4 * u)
+
+
+def stencil_problem(data: Data, m: int, n: int) -> Problem:
+    u, out, rate = data.normal(m, n), data.empty(m, n), 0.2
+    answer, peers = _in_float64(_heat_step, u, rate), _in_pytorch(_heat_step, u, rate)
+    return Problem((u, out, rate), out, answer, peers)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    return x.T.contiguous()
+
+
+def transpose_problem(data: Data, m: int, n: int) -> Problem:
+    x, y = data.normal(m, n), data.empty(n, m)
+    return Problem((x, y), y, _in_float64(_transposed, x), _in_pytorch(_transposed, x))
+
+
+def _index_add(values: Tensor, bins: int) -> Tensor:
+    return values.new_zeros(bins).index_add_(0, values, torch.ones_like(values))
+
+
+def histogram_problem(data: Data, n: int, bins: int) -> Problem:
+    values, counts = data.integers(bins, n, dtype=data.dtype), data.empty(bins)
+    peers = {
+        "histc": partial(torch.histc, values, bins, 0, bins),
+        "bincount": partial(torch.bincount, values, minlength=bins),
+        COMPILE: lambda: _compiled(_index_add)(values, bins),
+    }
+    return Problem((values, counts), counts, peers["bincount"], peers)
+
+
+def _running_sum(x: Tensor) -> Tensor:
+    return torch.cumsum(x, 0)
+
+
+def two_pass_scan_problem(data: Data, n: int) -> Problem:
+    x, y = data.normal(n), data.empty(n)
+    return Problem((x, y), y, _in_float64(_running_sum, x), _in_pytorch(_running_sum, x))
+
+
+class Case(NamedTuple):
+    """An example at one shape, whose sizes have the names that `--shape` takes."""
+
+    kernel: Kernel
+    make: Callable[..., Problem]
+    dtype: str
+    sizes: dict[str, int]
+
+    @property
+    def shape(self) -> str:
+        return ",".join(f"{name}={size}" for name, size in self.sizes.items())
+
+
+def _case(kernel: Kernel, make: Callable[..., Problem], dtype: str, **sizes: int) -> Case:
+    return Case(kernel, make, dtype, sizes)
+
+
+_attention = partial(_case, grouped_query_attention, grouped_query_attention_problem, "bfloat16")
+_int4 = partial(_case, int4_gemm, int4_gemm_problem, "bfloat16")
+
+CASES = {
+    "gemm_bias_gelu": _case(
+        gemm_bias_gelu, gemm_bias_gelu_problem, "bfloat16", m=4096, n=8192, k=4096
+    ),
+    "rmsnorm_residual": _case(
+        rmsnorm_residual, rmsnorm_residual_problem, "bfloat16", m=16384, n=4096
+    ),
+    "cross_entropy": _case(cross_entropy, cross_entropy_problem, "bfloat16", m=2048, n=131072),
+    "grouped_query_attention/full": _attention(
+        batch=2, heads=32, kv_heads=8, length=4096, size=128, causal=0
+    ),
+    "grouped_query_attention/causal": _attention(
+        batch=2, heads=32, kv_heads=8, length=4096, size=128, causal=1
+    ),
+    "grouped_gemm": _case(
+        grouped_gemm, grouped_gemm_problem, "bfloat16", groups=16, m=16384, n=4096, k=2048
+    ),
+    "int4_gemm/decode": _int4(m=16, n=8192, k=8192, group=128),
+    "int4_gemm/prefill": _int4(m=4096, n=8192, k=8192, group=128),
+    "stencil": _case(stencil, stencil_problem, "float32", m=8192, n=8192),
+    "transpose": _case(transpose, transpose_problem, "bfloat16", m=8192, n=8192),
+    "histogram": _case(histogram, histogram_problem, "int32", n=2**24, bins=256),
+    "two_pass_scan": _case(two_pass_scan, two_pass_scan_problem, "float32", n=2**26),
+}
