@@ -115,8 +115,15 @@ def _store_shared(frame: Warpgroup, op: ops.StoreShared) -> None:
     for rank, warp in sorted(set(zip(ranks.tolist(), warps.tolist(), strict=True))):
         block, chosen = frame.peer(rank, warp), (ranks == rank) & (warps == warp)
         access = frame.access(addresses[chosen], moves.bytes, threads[chosen])
-        block.shared.write(access, vectors[chosen])
-        frame.visit(block, warp, access.stamp)
+        if op.mbarrier:
+            signal = int(moves.operand(op.mbarrier)[chosen][0])
+            mbarrier = block.mbarrier(signal, int(access.threads[0]))
+            block.shared.write(access._replace(actors=mbarrier.actor), vectors[chosen])
+            frame.visit(block, mbarrier.actor, access.stamp)
+            mbarrier.deliver(frame.clocks.publish(warp), len(access.addresses) * moves.bytes)
+        else:
+            block.shared.write(access, vectors[chosen])
+            frame.visit(block, warp, access.stamp)
 
 
 @handles(ops.CopyAsync)

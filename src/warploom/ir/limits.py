@@ -75,8 +75,10 @@ def _lacking(op: Op, limits: Limits) -> str | None:
     match op:
         case ops.TensorMap() | ops.PrefetchMap() | ops.TmaLoad() | ops.TmaStore() | ops.CopyOut():
             return None if limits.tma else "TMA"
-        case ops.MbarrierInit() | ops.MbarrierArrive() | ops.MbarrierWait() | ops.SetRegisters():
-            return None if limits.tma else "the mbarriers and register controls that come with TMA"
+        case ops.MbarrierInit() | ops.MbarrierArrive() | ops.MbarrierWait():
+            return None if limits.blocks_per_cluster > 1 or limits.tma else "mbarriers"
+        case ops.SetRegisters():
+            return None if limits.tma else "the register controls that come with TMA"
         case ops.Ring(engine="tma") | ops.WaitGroup(queue="bulk") | ops.CommitGroup(queue="bulk"):
             return None if limits.tma else "TMA"
         case ops.Ring() | ops.CopyAsync() | ops.WaitGroup() | ops.CommitGroup(queue="copy"):

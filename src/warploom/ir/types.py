@@ -131,11 +131,14 @@ class Shared:
     axes: tuple[Axis, ...]
     swizzle: int = 0
     slots: int = 1
+    blocks: int = 1
+    """The last axis is spread over so many blocks of a cluster, and each has room for its part."""
 
     def __str__(self) -> str:
         parts = [f"{self.dtype.short}[{', '.join(map(str, self.axes))}]"]
         parts += [f"swizzle={self.swizzle}"] * bool(self.swizzle)
         parts += [f"slots={self.slots}"] * (self.slots != 1)
+        parts += [f"blocks={self.blocks}"] * (self.blocks != 1)
         return f"shared({', '.join(parts)})"
 
     @property
@@ -149,7 +152,8 @@ class Shared:
 
     @property
     def slot_bytes(self) -> int:
-        return -(-self.tile.elements * self.dtype.bytes // self.alignment) * self.alignment
+        size = self.tile.elements // self.blocks * self.dtype.bytes
+        return -(-size // self.alignment) * self.alignment
 
     @property
     def bytes(self) -> int:

@@ -137,6 +137,9 @@ class _Verifier:
             case Shared():
                 if type_.swizzle not in _SWIZZLES or type_.slots < 1:
                     return "must have a swizzle of 0, 32, 64 or 128, and at least one slot"
+                last = type_.axes[-1].size if type_.axes and not type_.swizzle else 1
+                if type_.blocks < 1 or last % type_.blocks:
+                    return "must have no swizzle, and a last axis that its blocks divide"
                 return self.axes_problem(type_.axes)
             case Tensor():
                 return _tensor_problem(type_)

@@ -61,6 +61,8 @@ class _Inserter:
         found: list[Touch] = [op] if isinstance(op, ops.Load | ops.Store | ops.Atomic) else []
         buffers = [x for x in op.operands if allocation_of(x) and not ring_of(x)]
         match op:
+            case ops.Reduce() if op.mbarriers:
+                return []
             case ops.Read() | ops.Dot():
                 return [_region(buffer, False) for buffer in buffers]
             case ops.Write() | ops.Reduce() | ops.Scan() | ops.Atomic():
@@ -126,7 +128,7 @@ class _Inserter:
             case ops.Drain(ring=Value(op=ops.Ring(engine="copy"))):
                 slots = [x.buffer for x in self.uses[op.ring] if isinstance(x, ops.CopyIn)]
                 return pending | {_region(slot, True) for slot in slots}
-            case ops.CopyIn():
+            case ops.CopyIn() | ops.Reduce(mbarriers=Value()):
                 return pending
             case ops.Await():
                 return pending | {_region(x, False) for x in self.multiplied if not ring_of(x)}

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from copy import copy
 
-from warploom.ir import Block, Builder, Op, Program, Tile, Value, ops
+from warploom.ir import Block, Builder, Op, Program, Value, ops
 from warploom.ir.dtypes import int32
 from warploom.ir.rewrite import rewrite
 from warploom.passes.analysis.affine import Affine, shortfall
@@ -38,11 +38,10 @@ def lower_to_threads(program: Program, context: Context) -> None:
         if op.spread:
             op.grid = host.mul(op.grid, op.spread[1])
             b.lowered |= {x: b.quotient(x, op.spread[1]) for x in op.body.arguments}
-            # A block may write to another's shared memory only once that one has started.
-            b.emit(ops.Barrier("cluster", relaxed=True))
+        lowering = _Lowering(b)
         if not b.has_roles:
             b.follow_previous_kernel()
-        _Lowering(b).block(op.body)
+        lowering.block(op.body)
         op.body, op.stages, op.early = b.block, 0, context.target.early_launch
         if op.spread:
             op.cluster, op.spread = op.spread[1], None
@@ -59,6 +58,7 @@ class _Lowering:
     def __init__(self, builder: Threads) -> None:
         self.builder = builder
         self.rings: dict[Value, CopyRing | TmaRing] = {}
+        self.rounds = collectives.open_cluster(builder) if builder.launch.spread else {}
 
     def block(self, block: Block) -> tuple[Value, ...]:
         b = self.builder
@@ -87,13 +87,13 @@ class _Lowering:
             case ops.Atomic():
                 return global_memory.atomic(b, op)
             case ops.Reduce():
-                return collectives.reduce(b, op)
+                return collectives.reduce(b, op, self.rounds.get(op))
             case ops.Scan():
                 return collectives.scan(b, op)
             case ops.Dot():
                 return products.dot(b, op)
-            case ops.Allocate(offset=int(offset)):
-                return b.add(b.value(ops.SharedBase(), Tile(int32)), offset)
+            case ops.Allocate():
+                return b.address_of(op)
             case ops.Slot():
                 return b.add(b.get(op.buffer), b.mul(b.get(op.number), op.buffer.shared.slot_bytes))
             case ops.Read():

@@ -12,11 +12,15 @@ involve several warps get scratch space.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import prod
 
 from warploom.ir import Axis, Builder, Digit, Op, Program, Shared, Tile, Value, ops
+from warploom.ir.dtypes import int32, int64
 from warploom.ir.rewrite import blocks_in, rewrite, users
-from warploom.passes.analysis.accesses import nearest_axis
+from warploom.passes.analysis.accesses import nearest_axis, vector_of
+from warploom.passes.analysis.dots import loads_behind
+from warploom.passes.analysis.facts import Facts, is_repeatable
 from warploom.passes.context import Context
 from warploom.passes.cse import tidy
 
@@ -25,9 +29,27 @@ PARTS = "_part"
 
 
 def promote_shared(program: Program, context: Context) -> None:
+    facts = Facts(program)
     for launch in program.body.find(ops.Launch):
+        if launch.persistent and context.target.async_copy and not launch.body.find(ops.Dot):
+            _stage_rows(launch, facts)
         _promote(launch)
     tidy(program)
+
+
+def _stage_rows(launch: ops.Launch, facts: Facts) -> None:
+    """Send what a persistent block reduces through a buffer, so that it can be loaded ahead."""
+    reduced = {load for op in launch.body.find(ops.Reduce) for load in loads_behind(op.tile)}
+    each_tile = {op for loop in launch.body.find(ops.For) if loop.unordered for op in loop.body.ops}
+
+    def rule(builder: Builder, op: Op) -> Value | None:
+        if not isinstance(op, ops.Load) or op not in reduced & each_tile:
+            return None
+        if not is_repeatable(op, facts.written) or not vector_of(op, facts):
+            return None
+        return builder.value(ops.Convert(builder.value(replace(op), op.tile)), op.tile)
+
+    rewrite(launch.body, rule)
 
 
 def _promote(launch: ops.Launch) -> None:
@@ -57,7 +79,12 @@ def _promote(launch: ops.Launch) -> None:
                 tile = op.tile.tile
                 if (parts := prod(digit.size for digit in distant_digits(tile, op.axis))) > 1:
                     kept = [Axis(name, size) for name, size in tile.axes if name != op.axis]
-                    op.scratch = _scratch(builder, Shared(tile.dtype, (*kept, Axis(PARTS, parts))))
+                    kind = Shared(tile.dtype, (*kept, Axis(PARTS, parts)))
+                    if isinstance(op, ops.Reduce) and launch.spread and op.axis == launch.spread[0]:
+                        word = tile.dtype if tile.dtype.bytes >= int32.bytes else int32
+                        kind = replace(kind, dtype=word, slots=2)
+                        op.mbarriers = _scratch(builder, Shared(int64, (), slots=2))
+                    op.scratch = _scratch(builder, kind)
             case ops.Atomic() if uses[op.result] and is_replicated(op.tile):
                 op.scratch = _scratch(builder, Shared(op.tile.dtype, op.tile.axes))
         return None
@@ -102,6 +129,9 @@ def _buffer_for(value: Value) -> Shared:
     if isinstance(value.op, ops.Load):
         inner = nearest_axis(value.op) or inner
     axes = sorted(tile.axes, key=lambda axis: axis.name == inner)
+    for digit in tile.layout.blocks:
+        if digit.axis == axes[-1].name:
+            return Shared(tile.dtype, tuple(axes), blocks=digit.size)
     return Shared(tile.dtype, tuple(axes), swizzle_for(axes, tile.dtype.bytes))
 
 

@@ -18,7 +18,7 @@ _RESERVED = re.compile(r"[\d_].*|A7|WARP_SZ|function_name|inlined_at|")
 
 def features(target: Target) -> str:
     """The oldest PTX that has both the chip and every instruction that we use."""
-    return "+ptx87" if capability(target) >= 100 else "+ptx80"
+    return "+ptx87" if capability(target) >= 100 else "+ptx81"
 
 
 def _symbol(name: str) -> str:

@@ -67,7 +67,15 @@ def _store_shared(emitter: Emitter, op: ops.StoreShared) -> None:
     transfer = Transfer(emitter, op.value.tile, op.vector)
     shares = transfer.controls(op.address), transfer.masks(op.mask), transfer.data(op.value)
     for address, mask, words in zip(*shares, strict=True):
-        if op.block:
+        if op.block and op.mbarrier:
+            places = address, emitter.scalar(op.mbarrier)
+            remote, signal = (remote_address(emitter, place, op.block) for place in places)
+            ptx = Inline(emitter.code)
+            data = _listed([ptx.use(word) for word in words])
+            opcode = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+            operands = f"{ptx.at(remote)}, {data}, {ptx.at(signal)}"
+            ptx.emit(f"{ptx.guard(mask)}{opcode}.{_suffix(transfer.words)} {operands};")
+        elif op.block:
             remote = remote_address(emitter, address, op.block)
             _store(transfer, "shared::cluster", remote, mask, words)
         else:

@@ -141,10 +141,18 @@ class LoadShared(Op, name="load_shared", returns="tile", effects=STATE, level="t
 
 
 class StoreShared(Op, name="store_shared", effects=STATE, level="threads"):
-    """Registers to the shared memory of this block, or of the block of rank `block` (int32)."""
+    """Registers to the shared memory of this block, or of the block of rank `block` (int32).
+
+    With an `mbarrier` too it is `st.async`: whole words, which count towards that block's bytes.
+    """
 
     address: TileValue
     value: TileValue
     mask: MaskValue | None = None
     vector: Vector | None = None
     block: ScalarValue | None = None
+    mbarrier: ScalarValue | None = None
+
+    def check(self) -> str | None:
+        unfit = self.mbarrier and (not self.block or self.value.dtype.bytes < 4)
+        return "with an mbarrier it needs a block and whole words" if unfit else None

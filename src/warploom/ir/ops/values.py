@@ -108,12 +108,14 @@ class Reduce(Op, name="reduce", returns="tile"):
     """A tile combined along one axis. At the thread level, a thread's own registers are.
 
     The dtype is never bool or a 16-bit float. Warps exchange partial results through `scratch`.
+    Blocks use its two slots in turn, each with one of the two `mbarriers`.
     """
 
     combiner: Combiner
     tile: TileValue
     axis: str
     scratch: SharedValue | None = None
+    mbarriers: SharedValue | None = None
 
     def check(self) -> str | None:
         tile = self.tile.tile

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
 from math import gcd
 
 from warploom.ir import Axis, Digit, Layout, Tile, Value, ops
 from warploom.passes.lower import registers, shared_memory
+from warploom.passes.lower.rings import Cursor
+from warploom.passes.lower.shared_memory import Buffer
 from warploom.passes.lower.threads import Threads, held
 from warploom.passes.promote_shared import PARTS
 
@@ -25,12 +28,55 @@ def _doublings(count: int) -> list[int]:
     return [1 << bit for bit in range(count.bit_length() - 1)]
 
 
-def reduce(b: Threads, op: ops.Reduce) -> Value:
+def open_cluster(b: Threads) -> dict[ops.Reduce, Cursor]:
+    """Set up the reductions across a cluster. Each gets a cursor over its two slots."""
+    cursors = {}
+    for op in b.launch.body.find(ops.Reduce):
+        if op.mbarriers and isinstance(op.mbarriers.op, ops.Allocate):
+            cursors[op] = Cursor(b, op.mbarriers.shared.slots, "round")
+            start, step = b.address_of(op.mbarriers.op), op.mbarriers.shared.slot_bytes
+            with b.when(b.equal(b.thread, 0)):
+                for slot in range(op.mbarriers.shared.slots):
+                    b.emit(ops.MbarrierInit(b.add(start, slot * step), 1))
+    b.emit(ops.Fence("mbarrier"))
+    b.emit(ops.Barrier())
+    b.emit(ops.Barrier("cluster", relaxed=True))
+    return cursors
+
+
+def reduce(b: Threads, op: ops.Reduce, cursor: Cursor | None) -> Value:
     total = _reduce_in_warp(b, op.combiner, b.get(op.tile), op.tile.tile, op.axis)
     if not op.scratch:
         return total
-    parts = _exchange(b, total, op.tile.tile, op.axis, op.scratch, over_lanes=True)
-    return _reduce_in_warp(b, op.combiner, *parts, PARTS)
+    written, gathered = _part_tiles(op.tile.tile, op.axis, op.scratch, over_lanes=True)
+    partial = b.broadcast(b.cast(total, written.dtype), held(written))
+    scratch = shared_memory.buffer(b, op.scratch)
+    if cursor and op.mbarriers:
+        scratch = _send_parts(b, partial, written, scratch, op.mbarriers, cursor)
+    else:
+        shared_memory.write(b, scratch, written, partial)
+        b.block_barrier()
+    parts = shared_memory.read(b, scratch, gathered)
+    return b.cast(_reduce_in_warp(b, op.combiner, parts, gathered, PARTS), total.dtype)
+
+
+def _send_parts(
+    b: Threads, partial: Value, tile: Tile, scratch: Buffer, mbarriers: Value, cursor: Cursor
+) -> Buffer:
+    """Trade parts with all blocks, and give the slot that has them. A barrier would cost a fence.
+
+    Two slots are enough: whoever has all parts of a round knows that the last round's were read.
+    """
+    assert tile.layout
+    if any(digit.axis is None for digit in tile.layout.warps):
+        b.block_barrier()  # Some warps send nothing, so the senders must speak for them.
+    slot, parity = cursor.advance()
+    mbarrier = b.add(b.get(mbarriers), b.mul(slot, mbarriers.shared.slot_bytes))
+    target = Buffer(scratch.kind, b.add(scratch.address, b.mul(slot, scratch.kind.slot_bytes)))
+    b.emit(ops.MbarrierArrive(mbarrier, tile.elements * tile.dtype.bytes, b.equal(b.thread, 0)))
+    shared_memory.send(b, target, tile, partial, mbarrier)
+    b.emit(ops.MbarrierWait(mbarrier, parity))
+    return target
 
 
 def _reduce_in_warp(
@@ -44,44 +90,31 @@ def _reduce_in_warp(
     return total
 
 
-def _exchange(
-    b: Threads, partial: Value, tile: Tile, axis: str, scratch: Value, over_lanes: bool
-) -> tuple[Value, Tile]:
-    """Give every warp the partial results of all warps along an axis, as a tile over `PARTS`."""
-    layout, target = tile.layout, shared_memory.buffer(b, scratch)
+def _part_tiles(tile: Tile, axis: str, scratch: Value, over_lanes: bool) -> tuple[Tile, Tile]:
+    """The partial results along an axis, as their warps write them and as all warps read them."""
+    layout, parts = tile.layout, scratch.tile.sizes[PARTS]
     assert layout
-    axes, count = scratch.tile.axes, 1
+    rest = layout.project(set(tile.sizes) - {axis})
+    warps, below = _counting(layout.warps, axis, 1, parts)
+    writers = Layout.of(rest.lanes, warps, _counting(layout.blocks, axis, below, parts)[0])
+    lanes, _ = _counting(layout.lanes, axis, 1, parts if over_lanes else 1)
+    readers = Layout.of(lanes, rest.warps, rest.blocks)
+    return replace(scratch.tile, layout=writers), replace(scratch.tile, layout=readers)
 
-    def numbered(digits: tuple[Digit, ...], limit: int) -> list[Digit]:
-        """The digits of the axis, counting parts instead for as long as there are any."""
-        nonlocal count
-        result = []
-        for digit in digits:
-            size = gcd(digit.size, limit // count)
-            ours = [Digit(PARTS, size, count), Digit(None, digit.size // size)]
-            result += ours if digit.axis == axis else [digit]
-            count *= size if digit.axis == axis else 1
-        return result
 
-    parts, rest = scratch.tile.sizes[PARTS], layout.project(set(tile.sizes) - {axis})
-    writers = Layout.of(rest.lanes, numbered(layout.warps, parts), numbered(layout.blocks, parts))
-    count = 1
-    readers = Layout.of(numbered(layout.lanes, parts if over_lanes else 1), rest.warps, rest.blocks)
-
-    written = Tile(tile.dtype, axes, writers)
-    value = b.broadcast(partial, held(written))
-    if blocks := [digit.size for digit in layout.blocks if digit.axis == axis]:
-        loops = [x for x in b.launch.body.walk() if isinstance(x, ops.For | ops.While)]
-        if any(scratch.op in loop.body.find(ops.Allocate) for loop in loops):
-            b.emit(ops.Barrier("cluster"))  # The others must be done with the last round's parts.
-        for rank in range(blocks[0]):
-            shared_memory.write(b, target, written, value, block=b.number(rank))
-        b.emit(ops.Barrier("cluster"))
-    else:
-        shared_memory.write(b, target, written, value)
-        b.block_barrier()
-    gathered = Tile(tile.dtype, axes, readers)
-    return shared_memory.read(b, target, gathered), gathered
+def _counting(
+    digits: tuple[Digit, ...], axis: str, stride: int, parts: int
+) -> tuple[list[Digit], int]:
+    """Digits in which an axis's count parts instead, while there are any, and the next stride."""
+    result = []
+    for digit in digits:
+        if digit.axis != axis:
+            result.append(digit)
+            continue
+        size = gcd(digit.size, parts // stride)
+        result += [Digit(PARTS, size, stride), Digit(None, digit.size // size)]
+        stride *= size
+    return result, stride
 
 
 def scan(b: Threads, op: ops.Scan) -> Value:
@@ -140,7 +173,11 @@ def _scan_warps(b: Threads, value: Value, op: ops.Scan, own: Value) -> tuple[Val
     assert op.scratch
     if extra := [axis.name for axis in value.axes if axis.name not in op.tile.tile.sizes]:
         return _scan_warps_each(b, value, op, own, extra[0])
-    parts, _ = _exchange(b, value, op.tile.tile, op.axis, op.scratch, over_lanes=False)
+    written, gathered = _part_tiles(op.tile.tile, op.axis, op.scratch, over_lanes=False)
+    scratch = shared_memory.buffer(b, op.scratch)
+    shared_memory.write(b, scratch, written, b.broadcast(value, held(written)))
+    b.block_barrier()
+    parts = shared_memory.read(b, scratch, gathered)
     places = b.iota(Axis(PARTS, parts.tile.sizes[PARTS]), own.dtype)
     earlier = b.select(b.less(places, own), parts, 0)
     return (

@@ -9,7 +9,7 @@ from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.lower.threads import Threads
 
 
-class _Cursor:
+class Cursor:
     """A slot's number, and a parity that flips each time round."""
 
     def __init__(self, b: Threads, slots: int, hint: str, parity: int = 0) -> None:
@@ -37,7 +37,7 @@ class CopyRing:
 
     def __init__(self, b: Threads, op: ops.Ring) -> None:
         self.builder, self.slots = b, op.slots
-        self.head, self.tail = _Cursor(b, op.slots, "head"), _Cursor(b, op.slots, "tail")
+        self.head, self.tail = Cursor(b, op.slots, "head"), Cursor(b, op.slots, "tail")
 
     def acquire(self, size: int) -> Value:
         return self.head.advance()[0]
@@ -64,14 +64,13 @@ class TmaRing:
     """Each slot has a `full` mbarrier that TMA completes, and an `empty` one that warps do."""
 
     def __init__(self, b: Threads, op: ops.Ring) -> None:
-        assert op.offset is not None
         self.builder, self.slots = b, op.slots
         self.sharers = b.launch.cluster if op.multicast else 1
-        self.full = b.named("full", b.add(b.value(ops.SharedBase(), Tile(int32)), op.offset))
+        self.full = b.named("full", b.address_of(op))
         self.empty = b.named("empty", b.add(self.full, op.slots * MBARRIER_BYTES))
         # Waiting for parity 1 of a fresh mbarrier passes at once: all slots start empty.
-        self.head = _Cursor(b, op.slots, "head", parity=1)
-        self.tail, self.freed = _Cursor(b, op.slots, "tail"), _Cursor(b, op.slots, "freed")
+        self.head = Cursor(b, op.slots, "head", parity=1)
+        self.tail, self.freed = Cursor(b, op.slots, "tail"), Cursor(b, op.slots, "freed")
         self.filling = self.full
         """The mbarrier of the slot last acquired."""
         with b.when(b.equal(b.thread, 0)):
@@ -82,7 +81,7 @@ class TmaRing:
     def at(self, mbarriers: Value, slot: Value) -> Value:
         return self.builder.add(mbarriers, self.builder.mul(slot, MBARRIER_BYTES))
 
-    def pass_by(self, cursor: _Cursor, mbarriers: Value) -> Value:
+    def pass_by(self, cursor: Cursor, mbarriers: Value) -> Value:
         slot, parity = cursor.advance()
         self.builder.emit(ops.MbarrierWait(self.at(mbarriers, slot), parity))
         return slot

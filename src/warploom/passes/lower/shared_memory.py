@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
@@ -35,7 +36,7 @@ def linear(b: Threads, kind: Shared, positions: Mapping[str, Value]) -> Value:
     if not kind.axes:
         return b.number(0)
     *outer, inner = kind.axes
-    row_bytes = kind.swizzle or inner.size * kind.dtype.bytes
+    row_bytes = kind.swizzle or inner.size // kind.blocks * kind.dtype.bytes
     total, stride = b.number(0), row_bytes
     for name, size in reversed(outer):
         if name in positions:
@@ -44,7 +45,7 @@ def linear(b: Threads, kind: Shared, positions: Mapping[str, Value]) -> Value:
     if inner.name not in positions:
         return total
     column = b.mul(positions[inner.name], kind.dtype.bytes)
-    if row_bytes < inner.size * kind.dtype.bytes:
+    if 0 < kind.swizzle < inner.size * kind.dtype.bytes:
         total = b.add(total, b.mul(b.quotient(column, row_bytes), stride))
         column = b.remainder(column, row_bytes)
     return b.add(total, column)
@@ -62,7 +63,8 @@ def _swizzled(b: Threads, kind: Shared, offset: Value) -> Value:
 def addresses(b: Threads, target: Buffer, tile: Tile, vector: ops.Vector | None) -> Value:
     """The address of each of a thread's vectors."""
     kind = target.kind
-    origins = {axis: b.origin(tile.layout, axis) for axis in tile.sizes}
+    layout = replace(tile.layout, blocks=()) if tile.layout and kind.blocks > 1 else tile.layout
+    origins = {axis: b.origin(layout, axis) for axis in tile.sizes}
     steps = {
         axis: b.add(b.offsets(tile, axis, vector=vector), target.corner.get(axis, 0))
         for axis in tile.sizes
@@ -115,11 +117,10 @@ def write(
     tile: Tile,
     value: Value,
     mask: Value | None = None,
-    block: Value | None = None,
 ) -> None:
     """A tile of this type, from the one thread that owns each element."""
     owner = b.owner(tile.layout)
-    if b.target.stmatrix and _in_matrices(target.kind, tile) and not mask and not block:
+    if b.target.stmatrix and _in_matrices(target.kind, tile) and not mask:
         with b.when(owner) if owner else nullcontext():
             for address, numbers, transpose in _matrices(b, target, tile, None):
                 b.emit(ops.StoreMatrix(address, registers.fragment(b, value, numbers), transpose))
@@ -128,7 +129,16 @@ def write(
     if mask and vector and vector[0] in mask.tile.sizes:
         vector = None
     address = addresses(b, target, tile, vector)
-    b.emit(ops.StoreShared(address, value, b.all_of([mask, owner]), vector, block))
+    b.emit(ops.StoreShared(address, value, b.all_of([mask, owner]), vector))
+
+
+def send(b: Threads, target: Buffer, tile: Tile, value: Value, mbarrier: Value) -> None:
+    """A tile to the same buffer in every block of the cluster, and word of it to their mbarrier."""
+    assert b.launch.spread
+    owner, address = b.owner(tile.layout), addresses(b, target, tile, None)
+    with b.when(owner) if owner else nullcontext():
+        for rank in range(b.launch.spread[1]):
+            b.emit(ops.StoreShared(address, value, block=b.number(rank), mbarrier=mbarrier))
 
 
 def _in_matrices(kind: Shared, tile: Tile) -> bool:

@@ -64,6 +64,10 @@ class Threads(Builder):
             return self.mod(value, divisor)
         return self.apply("and", value, divisor - 1)
 
+    def address_of(self, op: ops.Allocate | ops.Ring) -> Value:
+        assert op.offset is not None, "shared memory is not allocated yet"
+        return self.add(self.value(ops.SharedBase(), Tile(int32)), op.offset)
+
     def shuffle(self, mode: ops.ShuffleMode, tile: Value, lane: Value) -> Value:
         return self.value(ops.Shuffle(mode, tile, lane), tile.type)
 

@@ -39,7 +39,9 @@ class Feed:
 
     @property
     def repeats(self) -> bool:
-        return any(isinstance(op, ops.For) and not op.unordered for _, op in self.path)
+        """Whether it gets several slots. A TMA tile that is loaded once an output tile has one."""
+        loops = [op for _, op in self.path if isinstance(op, ops.For)]
+        return self.engine == "copy" or any(not loop.unordered for loop in loops)
 
     def declare(self, builder: Builder, multicast: bool = False) -> tuple[Value, list[Value]]:
         """The ring, and for each load a buffer with a slot for each of the ring's."""
@@ -98,9 +100,8 @@ class _Finder:
         self.uses, self.written = users(launch.body), written_tensors(launch.body)
         self.beyond_loader = self.unrepeatable(launch.body)
         threads = (launch.warps + 4) * target.lanes
-        self.has_loader = (
-            target.tma and launch.warps % 4 == 0 and threads <= 640 and not launch.spread
-        )
+        multiplies = bool(launch.body.find(ops.Dot))
+        self.has_loader = target.tma and multiplies and launch.warps % 4 == 0 and threads <= 640
 
     def unrepeatable(self, block: Block) -> set[Value]:
         """The values that a second set of threads could not compute for itself."""
@@ -131,7 +132,7 @@ class _Finder:
         load, kind = write.tile.op, write.buffer.shared
         if not isinstance(load, ops.Load) or load.fill or self.uses[load.result] != [write]:
             return None
-        if not is_repeatable(load, self.written) or not self.launch.body.find(ops.Dot):
+        if not is_repeatable(load, self.written):
             return None
         if self.has_loader and kind.swizzle and not tma_obstacle(load, self.facts):
             steering = [index.origin for index in load.indices]
@@ -142,8 +143,10 @@ class _Finder:
             if not looping and self.beyond_loader.isdisjoint(steering):
                 return "tma"
         loop = path[-1][1] if path else None
-        if not self.target.async_copy or not isinstance(loop, ops.For) or loop.unordered:
+        if not self.target.async_copy or not isinstance(loop, ops.For):
             return None
+        if loop.unordered and any(x.axis for x in block.find(ops.For)):
+            return None  # The serial loop inside has better use for the memory.
         needed = dependencies(load.operands, block.ops)
         used = {value for op in (*needed, load) for value in op.operands}
         ahead = all(is_repeatable(op, self.written) for op in needed)
