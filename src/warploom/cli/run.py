@@ -22,6 +22,7 @@ from warploom.cli.verification import Verdict, verify_run
 from warploom.errors import KernelError, NoDeviceError
 from warploom.jit import emulation
 from warploom.targets import Target, get_target
+from warploom.trace import summarise, write_trace
 
 TargetOption = Annotated[
     str | None,
@@ -29,6 +30,12 @@ TargetOption = Annotated[
 ]
 EmulateOption = Annotated[bool, typer.Option("--emulate", help="Use the emulator, not a GPU.")]
 GpuOption = Annotated[bool, typer.Option("--gpu", help="Exit with 77 if no GPU can run it.")]
+TraceOption = Annotated[
+    bool, typer.Option("--trace", help="Record where and when each block runs. It needs a GPU.")
+]
+OutOption = Annotated[
+    str | None, typer.Option("--out", metavar="FILE.json", help="Write the trace here, as a log.")
+]
 
 
 def command(
@@ -39,6 +46,8 @@ def command(
     target: TargetOption = None,
     emulate: EmulateOption = False,
     gpu: GpuOption = False,
+    trace: TraceOption = False,
+    out: OutOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Run a kernel on the GPU, or else on the emulator, and verify what it writes.
@@ -46,47 +55,61 @@ def command(
     The right answer comes from the kernel's reference function, or without one from the
     emulator's run of the unoptimised IR. The exit status is 1 if a result is wrong.
     """
-    if emulate and gpu:
-        raise typer.BadParameter("--emulate and --gpu exclude each other")
+    demand = "--gpu" if gpu else "--trace" if trace else ""
+    if emulate and demand:
+        raise typer.BadParameter(f"--emulate and {demand} exclude each other")
+    if out is not None and not trace:
+        raise typer.BadParameter("--out names the file for a trace, so it needs --trace")
     chosen = get_target(target) if target else None
-    device = None if emulate else _device_for(chosen, demanded=gpu)
+    device = None if emulate else _device_for(chosen, demand)
     chip = chosen or (device.target if device else get_target(DEFAULT_TARGET))
     subject = load_subject(kernel, shape, dtype, schedule)
     built = subject.kernel.compile(*subject.arguments, target=chip)
     if not built.outputs:
         raise KernelError(f"{subject.name} writes to no tensor, so there is nothing to verify")
     verdicts = verify_run(subject, built, built if device else built.emulate)
+    summaries = []
+    if trace:
+        built.trace(*subject.arguments)  # The first launch of new code pays for cold caches.
+        recorded = built.trace(*subject.arguments)
+        summaries = summarise(recorded)
+        if out is not None:
+            write_trace(recorded, out)
 
     passed = all(verdict.passed for verdict in verdicts)
     reference = "reference function" if subject.kernel.compute_reference else "unoptimised IR"
     if as_json:
-        report = {
+        report: dict[str, object] = {
             "target": chip.name,
             "device": device.name if device else "emulator",
             "reference": reference,
             "outputs": [verdict._asdict() for verdict in verdicts],
             "passed": passed,
         }
+        if trace:
+            report["trace"] = [summary._asdict() for summary in summaries]
         output.print_json(subject.summary() | report)
     else:
         output.say(f"ran {subject} for {chip.name} on {device or 'the emulator'}")
         for verdict in verdicts:
             output.say(f"  {_describe(verdict)}")
         output.say(f"{'verified' if passed else 'WRONG'} against the {reference}")
+        for summary in summaries:
+            output.say(f"traced {summary}")
     if not passed:
         raise typer.Exit(output.FAILED)
 
 
-def _device_for(target: Target | None, demanded: bool) -> runtime.Device | None:
-    """The GPU, if there is one that runs the target's code."""
+def _device_for(target: Target | None, demand: str) -> runtime.Device | None:
+    """The GPU, if there is one that runs the target's code. `demand` is an option that needs it."""
     obstacle = emulation.reason()
     if not obstacle:
         device = runtime.get_device()
         if target is None or device.runs(target):
             return device
         obstacle = f"code for {target.name} does not run on {device}"
-    if demanded:
-        raise NoDeviceError(f"--gpu was given, but {obstacle}", hint="leave it out to emulate")
+    if demand:
+        raise NoDeviceError(f"{demand} was given, but {obstacle}", hint="leave it out to emulate")
     output.note(f"using the emulator, as {obstacle}")
     return None
 

@@ -12,6 +12,7 @@ from warploom.emulator import (  # noqa: F401
     control,
     fragments,
     machine,
+    probes,
     registers,
     staging,
     synchronisation,

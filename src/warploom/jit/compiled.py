@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
+from warploom import runtime
 from warploom.codegen import Resources
 from warploom.errors import KernelError, NoDeviceError
 from warploom.jit import emulation
@@ -11,7 +13,12 @@ from warploom.jit.arguments import Call
 from warploom.jit.compiler import Code, Source, Variant
 from warploom.jit.dispatch import Dispatcher
 from warploom.jit.stages import Stages
+from warploom.runtime import copies
 from warploom.targets import Target
+
+if TYPE_CHECKING:
+    from warploom.jit.tracing import Instrumented, Tracer
+    from warploom.trace import Trace
 
 
 class Compiled(Dispatcher):
@@ -55,6 +62,31 @@ class Compiled(Dispatcher):
         call = Call(self._source.parameters, self._bind(args, kwargs))
         self._select(call, self.target)
         emulation.emulate(program, call, self.target)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Trace:
+        """Run once on a GPU, and wait, with each block recording its SM, its start and its end."""
+        call = Call(self._source.parameters, self._bind(args, kwargs))
+        if call.device is None and (why := emulation.reason()):
+            raise NoDeviceError(f"a trace needs a GPU, but {why}")
+        device = runtime.get_device(call.device or 0)
+        tracer = self._tracer(device, call)
+        if call.device is not None:
+            return tracer.run(call.addresses, call)
+        written = [number for number, name in enumerate(call.views) if name in self.outputs]
+        with copies.on_device(device, list(call.views.values()), written) as addresses:
+            return tracer.run(addresses, call)
+
+    def _tracer(self, device: runtime.Device, call: Call) -> Tracer:
+        from warploom.jit.tracing import Tracer
+
+        self._select(call, self.target)
+        return Tracer(device, self._instrumented, call)
+
+    @cached_property
+    def _instrumented(self) -> Instrumented:
+        from warploom.jit.tracing import Instrumented
+
+        return Instrumented(self._code)
 
     def _select(self, call: Call, target: Target) -> tuple[Variant, Code]:
         self._variant.check_facts(call)

@@ -7,7 +7,7 @@ import re
 from warploom.codegen import control, values
 from warploom.codegen.emitter import Backend
 from warploom.codegen.function import Function, Operand
-from warploom.codegen.nvidia import accesses, atomics, copies, matrix, threads
+from warploom.codegen.nvidia import accesses, atomics, copies, matrix, probes, threads
 from warploom.codegen.nvidia.inline import capability
 from warploom.ir import ops
 from warploom.targets import Target
@@ -54,7 +54,7 @@ BACKEND = Backend(
     },
     rules={
         kind: rule
-        for module in (values, control, threads, accesses, atomics, copies, matrix)
+        for module in (values, control, threads, accesses, atomics, copies, matrix, probes)
         for kind, rule in module.RULES.items()
     },
 )

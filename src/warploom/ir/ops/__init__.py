@@ -32,6 +32,7 @@ from warploom.ir.ops.nvidia import (
     Wgmma,
     WgmmaFence,
 )
+from warploom.ir.ops.probes import GlobalTime, MultiprocessorId
 from warploom.ir.ops.staging import (
     Acquire,
     Allocate,
@@ -106,6 +107,7 @@ __all__ = [
     "Fence",
     "For",
     "Get",
+    "GlobalTime",
     "GridDependency",
     "If",
     "Iota",
@@ -119,6 +121,7 @@ __all__ = [
     "MbarrierWait",
     "Measure",
     "Mma",
+    "MultiprocessorId",
     "Order",
     "Parallel",
     "Pick",

@@ -1,0 +1,19 @@
+"""The special registers that tell when and where a thread runs."""
+
+from __future__ import annotations
+
+from warploom.codegen.emitter import Emitter, Rules
+from warploom.codegen.nvidia.inline import Inline
+from warploom.ir.ops.probes import GlobalTime, MultiprocessorId
+
+RULES = Rules()
+
+
+@RULES.of(GlobalTime)
+def _global_time(emitter: Emitter, op: GlobalTime) -> None:
+    emitter.define(op.result, Inline(emitter.code, ["i64"]).emit("mov.u64 $0, %globaltimer;"))
+
+
+@RULES.of(MultiprocessorId)
+def _multiprocessor_id(emitter: Emitter, op: MultiprocessorId) -> None:
+    emitter.define(op.result, Inline(emitter.code, ["i32"]).emit("mov.u32 $0, %smid;"))

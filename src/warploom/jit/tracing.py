@@ -1,0 +1,132 @@
+"""Calls in which every block records where and when it ran."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warploom import codegen
+from warploom.errors import DeviceError, LimitError
+from warploom.ir import host, ops
+from warploom.ir.dtypes import int64
+from warploom.ir.rewrite import clone_program, parameters
+from warploom.jit.arguments import Call
+from warploom.jit.compiler import Code
+from warploom.passes.trace_blocks import COLUMNS, END, MULTIPROCESSOR, START, trace_blocks
+from warploom.runtime.device import BlockShape, Device
+from warploom.runtime.plan import Plan
+from warploom.targets import limits
+from warploom.trace import Iteration, KernelRun, Trace
+
+MOST_BLOCKS = 1 << 22
+
+
+class Instrumented:
+    """A copy of some code with the pass `trace-blocks` run on it, and its binary."""
+
+    def __init__(self, code: Code) -> None:
+        self.target, self.program = code.target, clone_program(code.program)
+        trace_blocks(self.program, code.context)
+        self.binary = codegen.build(self.program, self.target)
+        self.kernels = dict(
+            zip(self.program.body.find(ops.Launch), self.binary.kernels, strict=True)
+        )
+
+
+class TracedLaunch(NamedTuple):
+    """One launch of a call, and its rows of the records."""
+
+    kernel: codegen.Resources
+    rows: slice
+    resident: int
+
+
+class Tracer:
+    """The instrumented launches of one call. It takes the records' address after the tensors'."""
+
+    def __init__(self, device: Device, code: Instrumented, call: Call) -> None:
+        if not device.runs(code.target):
+            hint = f"compile it for {device.target.name}"
+            raise DeviceError(f"code for {code.target.name} does not run on {device}", hint=hint)
+        self._device, self._name = device, code.program.name
+        self.launches: list[TracedLaunch] = []
+        self.rows = 0
+        self.work = host.run(code.program, [*call.host_values, host.Strided((0,), (1,)), 0])
+        with device.current():
+            self.work.launches = [self._give_rows(code, each) for each in self.work.launches]
+        if self.rows > MOST_BLOCKS:
+            message = f"the call has {self.rows:,} blocks, but a trace holds {MOST_BLOCKS:,}"
+            raise LimitError(message, code.program.location, "trace a smaller problem")
+        names = {op: kernel.name for op, kernel in code.kernels.items()}
+        self.plan = Plan(device, self.work, code.binary.cubin, names, len(call.views) + 1)
+
+    def _give_rows(self, code: Instrumented, launch: host.Launch) -> host.Launch:
+        device, kernel = self._device, code.kernels[launch.op]
+        limits.check_block(launch.op, device.target, kernel.registers)
+        function = device.load(code.binary.cubin, kernel.name, kernel.shared_bytes)
+        shape = BlockShape(kernel.threads, kernel.shared_bytes, kernel.cluster)
+        resident = device.resident_blocks(function, shape)
+        first = self.rows
+        self.rows += limits.blocks_to_start(launch.op, device.target, launch.grid, resident)
+        self.launches.append(TracedLaunch(kernel, slice(first, self.rows), resident))
+        given = list(launch.parameters)
+        first_row = code.program.body.arguments[-1]
+        given[parameters(launch.op).index(first_row)] = host.Scalar(int64, first)
+        return launch._replace(parameters=tuple(given))
+
+    @contextmanager
+    def records(self) -> Iterator[tuple[int, Callable[[], NDArray[np.int64]]]]:
+        """Zeroed records on the GPU: their address, and a function that fetches them."""
+        device, table = self._device, np.zeros((self.rows, COLUMNS), np.int64)
+
+        def fetch() -> NDArray[np.int64]:
+            device.download(table.ctypes.data, address, table.nbytes)
+            return table
+
+        with device.current():
+            address = device.allocate(table.nbytes)
+            try:
+                device.upload(address, table.ctypes.data, table.nbytes)
+                device.synchronize(0)
+                yield address, fetch
+            finally:
+                device.free(address)
+
+    def run(self, addresses: list[int], call: Call) -> Trace:
+        """Launch once, after all that the arrays' streams hold, and wait for it."""
+        with self.records() as (address, fetch):
+            for stream in {view.stream for view in call.views.values()}:
+                self._device.synchronize(stream or 0)
+            self.plan.launch([*addresses, address], call.floats, call.stream)
+            self._device.synchronize(call.stream)
+            return _trace(self._name, self._device, self.launches, fetch())
+
+
+def _trace(
+    name: str, device: Device, launches: Sequence[TracedLaunch], table: NDArray[np.int64]
+) -> Trace:
+    """The origin is the first block's start. No host clock is read, so launches take no time."""
+    origin = table[:, START].min() if len(table) else 0
+    kernels = []
+    for kernel, rows, resident in launches:
+        starts, ends = ((table[rows, column] - origin) / 1e9 for column in (START, END))
+        times = float(starts.min()), float(starts.min()), float(ends.max())
+        shape = kernel.name, kernel.threads, kernel.shared_bytes
+        sms = table[rows, MULTIPROCESSOR]
+        kernels.append(KernelRun(*shape, times, starts, ends, sms, resident=resident))
+    end = max((kernel.launch_times[2] for kernel in kernels), default=0.0)
+    return Trace(
+        scenario=name,
+        benchmark=name,
+        multiprocessors=device.target.multiprocessors,
+        iterations=(Iteration((0.0, 0.0), (0.0, end), (end, end), tuple(kernels)),),
+        process=os.getpid(),
+        device=device.name,
+        threads_per_multiprocessor=device.target.threads_per_multiprocessor,
+        start_time=0.0,
+    )
