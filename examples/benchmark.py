@@ -44,6 +44,8 @@ class Entry(NamedTuple):
     findings: dict[str, Any]
     """Fields of its row."""
     run: Callable[[], None] | None = None
+    calls: int = 0
+    """How many a run makes."""
     keeps: object = None
     """What its graph refers to, and so must stay alive."""
 
@@ -64,18 +66,23 @@ def error_of(result: Tensor, answer: Tensor) -> float:
     return math.inf if math.isnan(worst) else worst
 
 
-def enter(
-    gpu: Gpu, calls: Sequence[Callable[[], Results]], walks: int, answer: Results, graph: bool
-) -> Entry:
+def enter(gpu: Gpu, calls: Sequence[Callable[[], Results]], answer: Results, graph: bool) -> Entry:
     """Capture and check a contender, which has one call for each set."""
     results = [call() for call in calls]  # It compiles here, outside the graph.
 
-    def walk() -> None:
-        for _ in range(walks):
+    def walk(times: int) -> None:
+        for _ in range(times):
             for number, call in enumerate(calls):
                 results[number] = call()
 
-    run = gpu.capture(walk) if graph else walk
+    def captured(times: int) -> Callable[[], None]:
+        return gpu.capture(partial(walk, times)) if graph else partial(walk, times)
+
+    run = captured(1)
+    trial = gpu.time_device({"trial": run}, warmups=1, repeats=2)["trial"]
+    walks = math.ceil(SHORTEST_REPLAY / trial.low)
+    if walks > 1:
+        run = captured(walks)
     for result in each(results[0]):
         result.fill_(math.nan if result.is_floating_point() else -1)
     run()
@@ -86,7 +93,9 @@ def enter(
         note = f"error {error:.1e} is over {tolerance:.1e}"
         return Entry(findings | {"status": "wrong", "note": note})
     note = "" if graph else "no graph, as it waits for the device"
-    return Entry(findings | {"status": "ok", "note": note}, run, (calls, results))
+    return Entry(
+        findings | {"status": "ok", "note": note}, run, walks * len(calls), (calls, results)
+    )
 
 
 def failure(error: Exception) -> Entry:
@@ -114,9 +123,6 @@ def measure(
         first = make()
         count = max(2, math.ceil(L2_MULTIPLE * gpu.l2_bytes / first.bytes))
         sets, answer = [first, *(make() for _ in range(count - 1))], first.answer()
-    # Roughly what a call takes on a fast card. It only sets the length of the graphs.
-    least_seconds = max(first.bytes / 4e12, first.operations / 8e14)
-    walks = math.ceil(SHORTEST_REPLAY / (count * least_seconds))
 
     kernels = {"warploom": case.kernel}
     kernels |= {
@@ -130,25 +136,25 @@ def measure(
     for who, calls in contenders.items():
         with gpu.active(f"running {who} on {name}"):
             try:
-                entries[who] = enter(gpu, calls, walks, answer, graph=who not in UNCAPTURABLE)
+                entries[who] = enter(gpu, calls, answer, graph=who not in UNCAPTURABLE)
             except Exception as error:  # Peers raise errors of every class.
                 entries[who] = failure(error)
 
     with gpu.active(f"timing {name}"):
         runs = {who: entry.run for who, entry in entries.items() if entry.run}
         timings = gpu.time_device(runs, warmups=5, repeats=20) if runs else {}
-    best_peer = min((timings[who].median for who in timings if who in first.peers), default=None)
+    times = {who: [1e6 * x / entries[who].calls for x in timings[who]] for who in timings}
+    best_peer = min((times[who][0] for who in times if who in first.peers), default=None)
     work, unit = (
         (first.operations / 1e6, "TFLOP/s") if first.operations else (first.bytes / 1e3, "GB/s")
     )
-    rows = []
+    place, rows = (gpu.name, name, case.shape, case.dtype, "device"), []
     for who, entry in entries.items():
-        place = gpu.name, name, case.shape, case.dtype, "device"
         row = bench.Row(*place, contender=who, peer=who in first.peers, **entry.findings)
-        if who in timings:
-            median, low, high = (seconds * 1e6 / (count * walks) for seconds in timings[who])
+        if who in times:
+            median, low, high = times[who]
             row = row._replace(median_us=median, low_us=low, high_us=high, rate=work / median)
-            row = row._replace(unit=unit, speedup=best_peer and best_peer / timings[who].median)
+            row = row._replace(unit=unit, speedup=best_peer and best_peer / median)
         rows.append(row)
     return rows
 

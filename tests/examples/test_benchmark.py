@@ -73,7 +73,6 @@ def benchmark(examples, monkeypatch):
     assert set(cases) == set(SMALL)
     for name, case in cases.items():
         monkeypatch.setitem(cases, name, case._replace(sizes=case.sizes | SMALL[name]))
-    monkeypatch.setattr(module, "SHORTEST_REPLAY", 1e-15)
     monkeypatch.setattr(module, "open_gpu", Pretence)
     return module
 
@@ -113,6 +112,14 @@ def test_a_schedule_gets_a_row_and_a_bad_one_fails_alone(run, monkeypatch):
         "tile(z=4)": ("failed", ""),
         "pytorch": ("ok", "1"),
     }
+
+
+def test_a_short_walk_is_repeated_and_times_are_for_one_call(benchmark, run, monkeypatch):
+    monkeypatch.setattr(benchmark, "launch", launch_reference)
+    monkeypatch.setattr(benchmark, "SHORTEST_REPLAY", 2.5)
+    _, rows = run("transpose")
+    # Five walks over two sets take the first contender's one second.
+    assert float(rows["warploom"]["median_us"]) == 1e5
 
 
 @pytest.mark.parametrize("name", ["rmsnorm_residual", "histogram"])
