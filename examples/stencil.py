@@ -15,8 +15,8 @@ from warploom.kernels.samples import Host, normal
 def stencil(u: wl.Tensor, out: wl.Tensor, rate: float) -> None:
     for i, j in wl.parallel(*u.shape):
         centre = u[i, j].astype(wl.float32)
-        flow = -4 * centre + u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1]
-        out[i, j] = centre + rate * flow
+        around = u[i - 1, j].astype(wl.float32) + u[i + 1, j] + u[i, j - 1] + u[i, j + 1]
+        out[i, j] = centre + rate * (around - 4 * centre)
 
 
 @stencil.inputs
