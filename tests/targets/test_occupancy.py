@@ -94,8 +94,8 @@ def test_the_next_step_is_enough_and_no_more_than_needed(name):
 )
 def test_amd_waves_by_registers(name, registers, waves_per_simd):
     target = get_target(name)
-    found = occupancy(target, target.lanes * (2 if target.lanes == 32 else 4), registers)
-    assert found.warps == waves_per_simd * (2 if target.lanes == 32 else 4)
+    found = occupancy(target, target.lanes * target.partitions, registers)
+    assert found.warps == waves_per_simd * target.partitions
 
 
 def test_in_words_and_as_json():

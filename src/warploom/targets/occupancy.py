@@ -14,22 +14,6 @@ from warploom.errors import ArgumentError
 from warploom.targets.table import Target
 
 
-class _Allocation(NamedTuple):
-    shared_unit: int = 128
-    register_unit: int = 8
-    partitions: int = 4
-    barriers_per_multiprocessor: int = 0
-
-
-def _allocation(target: Target) -> _Allocation:
-    if target.vendor == "amd":
-        return _Allocation(512, 24, 2) if target.lanes == 32 else _Allocation(512)
-    if target.blocks_per_cluster > 1:
-        barriers = 64 if target.blocks_per_multiprocessor == 32 else 24
-        return _Allocation(barriers_per_multiprocessor=barriers)
-    return _Allocation(128 if target.shared_reserved else 256)
-
-
 class Demand(NamedTuple):
     """What one block asks for."""
 
@@ -83,18 +67,13 @@ class Occupancy:
     @property
     def allocated_registers(self) -> int:
         """The registers that each of a block's warps takes from its partition."""
-        return (
-            _round_up(self.demand.registers, _allocation(self.target).register_unit)
-            * self.target.lanes
-        )
+        return _round_up(self.demand.registers, self.target.register_unit) * self.target.lanes
 
     @property
     def allocated_shared_bytes(self) -> int:
         """The shared memory that a block takes, with the system's part."""
         target = self.target
-        return _round_up(
-            self.demand.shared_bytes + target.shared_reserved, _allocation(target).shared_unit
-        )
+        return _round_up(self.demand.shared_bytes + target.shared_reserved, target.shared_unit)
 
     @property
     def limits(self) -> dict[str, int]:
@@ -106,15 +85,15 @@ class Occupancy:
         if demand.registers > target.registers_per_thread:
             limits["registers"] = 0
         elif demand.registers:
-            partition = target.registers_per_multiprocessor // _allocation(target).partitions
-            warps = partition // self.allocated_registers * _allocation(target).partitions
+            partition = target.registers_per_multiprocessor // target.partitions
+            warps = partition // self.allocated_registers * target.partitions
             limits["registers"] = warps // self.warps_per_block
         if demand.shared_bytes > target.shared_per_block:
             limits["shared memory"] = 0
         elif allocated := self.allocated_shared_bytes:
             limits["shared memory"] = target.shared_per_multiprocessor // allocated
-        if demand.barriers and _allocation(target).barriers_per_multiprocessor:
-            limits["barriers"] = _allocation(target).barriers_per_multiprocessor // demand.barriers
+        if demand.barriers and target.barriers_per_multiprocessor:
+            limits["barriers"] = target.barriers_per_multiprocessor // demand.barriers
         return limits | {"blocks": target.blocks_per_multiprocessor}
 
     @property

@@ -1,6 +1,7 @@
 """The device table: what each chip can do, and its limits.
 
-NVIDIA's limits are those of the CUDA programming guide's table of compute capabilities. The count
+NVIDIA's limits are those of the CUDA programming guide's table of compute capabilities, and its
+units of allocation those of `cuda_occupancy.h`. AMD's are those of its ISA manuals. The count
 of multiprocessors is a typical card's, until a driver says otherwise.
 """
 
@@ -35,6 +36,14 @@ class Target:
     registers_per_multiprocessor: int = 64 * KIB
     shared_reserved: int = KIB
     """Shared memory that the system takes for each resident block."""
+    shared_unit: int = 128
+    """A block's shared memory is allocated in multiples of this many bytes."""
+    register_unit: int = 8
+    """A thread's registers are allocated in multiples of this."""
+    partitions: int = 4
+    """The equal parts of a multiprocessor's register file. A warp's registers lie within one."""
+    barriers_per_multiprocessor: int = 0
+    """Named barriers for all resident blocks together, or 0 where they limit nothing."""
     blocks_per_grid: int = 2**31 - 1
     blocks_per_cluster: int = 1
     async_copy: bool = False
@@ -55,8 +64,14 @@ def _nvidia(name: str, count: int, shared_kib: int, threads: int, blocks: int) -
     return replace(chip, async_copy=True, ldmatrix=True)
 
 
-def _clustered(chip: Target) -> Target:
-    return replace(chip, blocks_per_cluster=8, stmatrix=True, early_launch=True)
+def _clustered(chip: Target, barriers: int = 64) -> Target:
+    chip = replace(chip, blocks_per_cluster=8, barriers_per_multiprocessor=barriers)
+    return replace(chip, stmatrix=True, early_launch=True)
+
+
+def _amd(chip: Target, registers: int, register_file: int) -> Target:
+    chip = replace(chip, registers_per_thread=registers, registers_per_multiprocessor=register_file)
+    return replace(chip, shared_reserved=0, shared_unit=512)
 
 
 _TURING = Target("sm_75", "nvidia", 40, 64 * KIB, 64 * KIB, 1024, 16, matrix.TURING)
@@ -67,23 +82,16 @@ _CDNA3 = Target("gfx942", "amd", 304, 64 * KIB, 64 * KIB, 2048, 32, matrix.CDNA3
 TARGETS = {
     chip.name: chip
     for chip in (
-        replace(_TURING, shared_reserved=0, ldmatrix=True),
+        replace(_TURING, shared_reserved=0, shared_unit=256, ldmatrix=True),
         _nvidia("sm_80", 108, 164, 2048, 32),
         _nvidia("sm_86", 84, 100, 1536, 16),
         _nvidia("sm_89", 128, 100, 1536, 24),
         _HOPPER,
         replace(_HOPPER, name="sm_90a", matrix=matrix.HOPPER, tma=True),
         _clustered(_nvidia("sm_100", 148, 228, 2048, 32)),
-        _clustered(_nvidia("sm_120", 170, 100, 1536, 24)),
-        *(
-            replace(
-                chip,
-                shared_reserved=0,
-                registers_per_thread=most,
-                registers_per_multiprocessor=all_,
-            )
-            for chip, most, all_ in ((_RDNA3, 256, 96 * KIB), (_CDNA3, 512, 128 * KIB))
-        ),
+        _clustered(_nvidia("sm_120", 170, 100, 1536, 24), barriers=24),
+        replace(_amd(_RDNA3, 256, 96 * KIB), register_unit=24, partitions=2),
+        _amd(_CDNA3, 512, 128 * KIB),
     )
 }
 
