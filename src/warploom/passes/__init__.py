@@ -38,6 +38,7 @@ LOWER = (
     Pass("pipeline"),
     Pass("overlap"),
     Pass("split-edges"),
+    Pass("fold-scales"),
     Pass("insert-awaits"),
     Pass("allocate-shared"),
     Pass("insert-barriers"),

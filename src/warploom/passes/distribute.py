@@ -10,7 +10,7 @@ as for a `parallel` inside a `grid`, all blocks walk the outer loop and deal out
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import reduce
 from math import prod
@@ -38,7 +38,7 @@ def distribute(program: Program, context: Context) -> None:
                 _deal_nest(builder, op, *body.arguments)
         else:
             tiles = _Tiles(builder, op)
-            grid = builder.mul(tiles.count, tiles.cluster)
+            grid = builder.mul(tiles.turns, tiles.cluster)
             with builder.inside(body):
                 _deal(builder, op, tiles, *body.arguments)
         persistent = op.persistent or nested
@@ -64,6 +64,9 @@ class _Tiles:
             )
         ]
         self.count = reduce(builder.mul, self.counts, builder.constant(1))
+        self.paired = loop.persistent and bool(loop.axes) and _grows_heavier(loop, -1)
+        """A block takes two tiles at a time, a long one and a short one, to even out the work."""
+        self.turns = builder.ceildiv(self.count, 1 + self.paired)
 
     def starts(self, builder: Builder, number: Value, rank: Value) -> list[Value]:
         """Where each axis starts, for the block of this uint32 rank in this uint32 tile."""
@@ -87,7 +90,11 @@ class _Tiles:
         for axis, place in enumerate(places):
             if _grows_heavier(loop, axis):
                 last = builder.cast(builder.sub(self.counts[axis], 1), uint32)
-                place = builder.sub(last, place)
+                if self.paired:
+                    half, odd = _divide(builder, place, builder.constant(2, uint32))
+                    place = builder.select(builder.equal(odd, 0), builder.sub(last, half), half)
+                else:
+                    place = builder.sub(last, place)
             if (width := self.widths[axis]) > 1:
                 rank, own = _divide(builder, rank, builder.constant(width, uint32))
                 place = builder.add(builder.mul(place, width), own)
@@ -134,7 +141,14 @@ def _deal(builder: Builder, loop: ops.Parallel, tiles: _Tiles, block: Value, blo
         inline(builder, loop.body, tiles.starts(builder, first, rank))
         return
     step = builder.floordiv(builder.cast(blocks, uint32), size)
-    with _every(builder, first, builder.cast(tiles.count, uint32), step) as number:
+    with ExitStack() as loops:
+        number = loops.enter_context(
+            _every(builder, first, builder.cast(tiles.turns, uint32), step)
+        )
+        if tiles.paired:
+            start = builder.mul(number, 2)
+            stop = builder.apply("min", builder.add(start, 2), builder.cast(tiles.count, uint32))
+            number = loops.enter_context(_every(builder, start, stop, builder.constant(1, uint32)))
         inline(builder, loop.body, tiles.starts(builder, number, rank))
 
 

@@ -23,7 +23,14 @@ from warploom.passes.analysis.dots import is_chained, operand_loads
 from warploom.passes.analysis.facts import Facts
 from warploom.passes.context import Context
 from warploom.passes.cse import tidy
-from warploom.passes.layouts import Team, blocked, coalesces, operand_layout, product_layout
+from warploom.passes.layouts import (
+    Team,
+    blocked,
+    coalesces,
+    operand_layout,
+    product_layout,
+    squares,
+)
 from warploom.targets import Target
 
 
@@ -135,9 +142,14 @@ class _Inference:
         accesses = [x for x in near if isinstance(x, ops.Access) and x.tile.axes == tile.axes]
         accesses.sort(key=lambda access: contiguous_axis(access) is None)
         order = [axis for access in accesses if (axis := nearest_axis(access))]
-        alike = [x for x in accesses if order and contiguous_axis(x) == order[0]]
-        widths = [width for access in alike if (width := aligned_width(access, self.facts)) > 1]
-        return blocked(tile, self.team, order, min(widths, default=1), self.reduced)
+        runs: dict[str, int] = {}
+        for access in accesses:
+            axis, width = contiguous_axis(access), aligned_width(access, self.facts)
+            if axis and width > 1:
+                runs[axis] = min(width, runs.get(axis, width))
+        if len(runs) == 2 and (layout := squares(tile, self.team, runs)):
+            return layout
+        return blocked(tile, self.team, order, runs.get(order[0], 1) if order else 1, self.reduced)
 
     def apply(self) -> None:
         for value, layout in self.layouts.items():

@@ -62,6 +62,17 @@ def blocked(tile: Tile, team: Team, order: Sequence[str], run: int, reduced: set
     return Layout.of(lanes, dealer.deal(team.warps, outer_first, top=True), blocks)
 
 
+def squares(tile: Tile, team: Team, runs: Mapping[str, int]) -> Layout | None:
+    """A small square for each thread, so that accesses along either of two axes are vectors."""
+    first, second = runs
+    if team.spread or tile.elements // prod(runs.values()) % (team.lanes * team.warps):
+        return None
+    dealer = _Dealer(tile, runs)
+    lanes = dealer.deal(team.lanes // 8, [first])[:-1]
+    lanes += dealer.deal(team.lanes // _count(lanes), [second, first, *tile.sizes])
+    return Layout.of(lanes, dealer.deal(team.warps, [first, second, *tile.sizes], top=True))
+
+
 def coalesces(layout: Layout, tile: Tile, axis: str) -> bool:
     """Whether a warp's accesses come in pieces of at least one vector along an axis."""
     size = tile.sizes[axis]

@@ -29,14 +29,20 @@ class _Unit(NamedTuple):
 _SMALL = ((64, 64, 4), (64, 32, 4), (64, 16, 4))
 _TINY = ((32, 32, 4), (16, 32, 4), (16, 16, 4))
 _WIDE = tuple((128, columns, 8) for columns in (256, 192, 128))
-_WARPGROUPS = _Unit(2048, 128, 176, (*_WIDE, (64, 128, 4), (128, 64, 8), *_SMALL))
+_WARPGROUPS = _Unit(2048, 128, 200, (*_WIDE, (64, 128, 4), (128, 64, 8), *_SMALL))
 _WARPS = _Unit(1024, 64, 128, ((128, 128, 4), (128, 64, 4), (128, 64, 8), *_SMALL, *_TINY))
 _SCALAR = _Unit(128, 128, 64, ((128, 128, 8), (128, 64, 8), *_SMALL[:2], *_TINY))
+
+_CHAINED = ((192, 128, 12), (128, 128, 8), (128, 64, 8), (64, 128, 4), *_SMALL)
+"""The work between chained dots is hidden by other warpgroups, so three are better than two."""
 
 _BYTES_PER_CYCLE = 48
 """What one multiprocessor can take from L2. Memory gives each about a third of that."""
 _CYCLES_PER_TILE = 1000
-_CYCLES_PER_LAUNCH = 4000
+_CYCLES_PER_LAUNCH = 5000
+_MANY_STEPS = 64
+_ELEMENTS_PER_CYCLE = 8
+"""Of the work between chained dots. Each further warpgroup hides more of it."""
 _BAND_ROWS = 2048
 
 
@@ -48,34 +54,51 @@ class Products:
     def __init__(self, found: Survey, context: Context) -> None:
         self.found, self.schedule, self.target = found, context.schedule, context.target
         self.fixed = given(context.schedule.tiles, found.parallel + found.serial)
-        self.dots = matrix_dots(found)
+        self.dots, self.chained = matrix_dots(found), is_chained(found.loop.body)
         best = instructions_for(self.dots[0], self.target)[:1]
         self.unit = _SCALAR if not best else _WARPGROUPS if best[0].warps > 1 else _WARPS
         self.rows, self.columns = (found.main(axes) for axes in free_axes(self.dots[0]))
 
     def options(self) -> list[tuple[dict[str, int], int]]:
         """The tile sizes and warps that are worth weighing."""
-        options = [(self.sizes(rows, columns), warps) for rows, columns, warps in self.unit.tiles]
+        tiles = self.unit.tiles
+        if self.unit is _WARPGROUPS and self.chained:
+            tiles = _CHAINED
+        options = [(self.sizes(rows, columns), warps) for rows, columns, warps in tiles]
         if warps := self.schedule.warp_count:
             options = [(sizes, warps) for sizes, _ in options]
         elif self.fixed:
             options = [(sizes, self.warps_for(sizes, warps)) for sizes, warps in options]
-        return [option for option in options if self.fits(*option)] or options[-1:]
+        lightest = min(options, key=lambda option: self.registers(*option))
+        return [option for option in options if self.fits(*option)] or [lightest]
 
     def choose(self) -> Choice:
         found, rows = self.found, self.rows
         sizes, warps = min(self.options(), key=lambda option: self.cycles(option[0]))
         choice = Choice({axis: sizes[axis] for axis in found.parallel + found.serial}, warps)
-        many = found.tiles(sizes) > self.target.multiprocessors
         if {rows, self.columns} == set(found.parallel[-2:]):
             choice.band = max(_BAND_ROWS // sizes[found.parallel[-2]], 1)
-        if self.unit is _WARPGROUPS and found.even:
-            choice.persistent = many
-            pairs = rows in found.parallel and -(-found.extents[rows] // sizes[rows]) % 2 == 0
-            simple = found.spans(rows) and not found.loop.body.find(ops.Parallel)
-            if many and pairs and simple and sizes[rows] > 1:
-                choice.cluster = {rows: 2}
+        if self.unit is _WARPGROUPS:
+            # Uneven tiles go out in pairs of a long and a short one, which takes many to balance.
+            rounds = 1 if found.even else 6
+            choice.persistent = found.tiles(sizes) > rounds * self.target.multiprocessors
+        if self.pairs_up(sizes):
+            choice.cluster = {rows: 2}
         return choice
+
+    def pairs_up(self, sizes: Sizes) -> bool:
+        """Whether two blocks along the rows share their columns, in a loop long enough to gain."""
+        found, rows = self.found, self.rows
+        if self.unit is not _WARPGROUPS or self.chained or found.loop.body.find(ops.Parallel):
+            return False
+        if rows not in found.parallel or sizes[rows] == 1 or not (found.even and found.spans(rows)):
+            return False
+        long = found.tiles(sizes) > self.target.multiprocessors or self.steps(sizes) >= _MANY_STEPS
+        return long and -(-found.extents[rows] // sizes[rows]) % 2 == 0
+
+    def steps(self, sizes: Sizes) -> int:
+        axes = {axis for dot in self.dots for axis in dot.a.tile.sizes | dot.b.tile.sizes}
+        return prod(-(-self.found.extents[a] // sizes[a]) for a in self.found.serial if a in axes)
 
     def parts(self, axis: str) -> int:
         def cycles(parts: int) -> float:
@@ -118,11 +141,12 @@ class Products:
 
     def fits(self, sizes: Sizes, warps: int) -> bool:
         moving, resting = self.streamed(sizes)
-        if self.unit is _SCALAR and is_chained(self.found.loop.body):
+        if self.unit is _SCALAR and self.chained:
             resting += _bytes(self.dots[0].result, sizes)
         buffers = 2 if self.target.async_copy else 1
+        each = self.target.registers_per_multiprocessor // ((warps + 4) * self.target.lanes)
         return (
-            self.registers(sizes, warps) <= self.unit.accumulators
+            self.registers(sizes, warps) <= min(self.unit.accumulators, each if warps > 8 else 255)
             and buffers * moving + resting < self.target.shared_per_block
         )
 
@@ -131,10 +155,14 @@ class Products:
         found, chips = self.found, self.target.multiprocessors
         operands = [dot.a.tile.sizes | dot.b.tile.sizes for dot in self.dots]
         work = sum(prod(sizes[axis] for axis in axes) for axes in operands)
-        math, memory = work / self.unit.rate, self.streamed(sizes)[0] / _BYTES_PER_CYCLE
-        walked = {axis for axes in operands for axis in axes if axis in found.serial}
-        steps = prod(-(-found.extents[axis] // sizes[axis]) for axis in walked)
-        tiles = parts * found.tiles(sizes)
+        fetched = {**sizes, self.columns: sizes[self.columns] // (1 + self.pairs_up(sizes))}
+        math, memory = work / self.unit.rate, self.streamed(fetched)[0] / _BYTES_PER_CYCLE
+        if self.chained:
+            between = (
+                prod(sizes[axis] for axis in self.dots[0].result.tile.sizes) / _ELEMENTS_PER_CYCLE
+            )
+            math += between / (-(-sizes[self.rows] // 64)) ** 2
+        steps, tiles = self.steps(sizes), parts * found.tiles(sizes)
         tile = -(-steps // parts) * (max(math, memory) + memory / 8) + _CYCLES_PER_TILE
         unique = 3 * self.streamed(found.extents)[0] / (_BYTES_PER_CYCLE * chips)
         total = -(-tiles // chips) * tile
@@ -142,7 +170,7 @@ class Products:
         total = max(total, unique + total / 4)
         if parts > 1:
             partial = tiles * sum(_bytes(dot.result, sizes) for dot in self.dots)
-            total += _CYCLES_PER_LAUNCH + 2 * partial / (_BYTES_PER_CYCLE * chips)
+            total += _CYCLES_PER_LAUNCH + 6 * partial / (_BYTES_PER_CYCLE * chips)
         return total
 
 

@@ -62,8 +62,21 @@ class Streams:
         if not self.schedule.warp_count and found.largest(self.sizes) <= lanes:
             warps = 1
         tiles = {axis: self.sizes.get(axis, 1) for axis in self.free} | self.fixed
-        resident = self.resident(warps * lanes, prod(cluster.values()))
-        return Choice(tiles, warps, cluster=cluster, resident=resident)
+        choice = Choice(tiles, warps, cluster=cluster)
+        choice.resident = self.resident(warps * lanes, prod(cluster.values()))
+        if cluster and self.reloads() and found.tiles(tiles) > self.target.multiprocessors:
+            # A block that stays keeps its part of what all rows share, and loads its rows ahead.
+            choice.persistent, choice.resident = True, min(choice.resident, 2)
+        return choice
+
+    def reloads(self) -> bool:
+        """Whether every iteration loads some of the same memory."""
+        counters = self.found.loop.body.arguments
+        return any(
+            all(index.origin not in counters and not index.origin.axes for index in load.indices)
+            for load in self.found.loop.body.find(ops.Load)
+            if load.tile.axes
+        )
 
     def parts(self, axis: str) -> int:
         """Enough for several blocks on each multiprocessor, if the parallel axes make too few."""
@@ -86,9 +99,13 @@ class Streams:
         """One vector, unless threads exchange values or wait for a load before the next."""
         body = self.found.loop.body
         exchanges = any(isinstance(op, ops.Reduce | ops.Scan) for op in body.walk())
-        if exchanges or contiguous_axes > 1 or self.found.serial:
-            return _HELD
         narrowest = min((access.tensor.dtype.bytes for access in self.main), default=4)
+        if contiguous_axes > 1:
+            return max(VECTOR_BYTES // max(narrowest, 2), 2) ** 2  # A square turns in registers.
+        if self.found.serial:
+            return _HELD
+        if exchanges:
+            return 2 * VECTOR_BYTES // max(narrowest, 2)
         loads = sum(isinstance(access, ops.Load) for access in self.main)
         return (1 if loads > 1 else 2) * VECTOR_BYTES // max(narrowest, 2)
 

@@ -11,7 +11,7 @@ from warploom.passes.lower.threads import COMPUTE_BARRIER, Threads
 GROUP_WARPS = 4
 _REGISTER_UNIT = 8
 _LOADER_REGISTERS = 24
-_MOST_REGISTERS = 232
+_MOST_REGISTERS = 240
 
 
 def loader_warps(compute_warps: int) -> int:

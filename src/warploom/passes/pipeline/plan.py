@@ -82,16 +82,27 @@ def plan_rings(launch: ops.Launch, facts: Facts, target: Target) -> Plan:
     slots = launch.stages
     if rings and not slots:
         wanted = room - sum(staging_bytes(store, launch.warps) for store in stores)
+        if launch.persistent:
+            again = wanted - sum(feed.bytes for feed in feeds if not feed.repeats)
+            wanted = again if again >= 3 * step else wanted
         if all(feed.engine == "copy" for feed in feeds):
             # A second block on the multiprocessor hides this one's barriers.
             half = target.shared_per_multiprocessor // 2 - target.shared_reserved - others
             wanted = half if half >= 2 * step else wanted
+            if launch.resident:
+                wanted = 2 * step  # What is left serves as L1, for the loads that repeat.
         most = min(_MOST_SLOTS[feed.engine] for feed in rings)
         slots = max(min(wanted // step, most), min(room // step, 2), 1)
     for feed in rings:
         feed.slots = slots
     feeds = [feed for feed in feeds if feed.engine == "tma" or feed.slots > 1]
-    return Plan(feeds, stores, room - slots * step)
+    room -= slots * step
+    # With a second slot, a persistent block's next tile need not wait for this one's end.
+    for feed in feeds:
+        kept = sum(staging_bytes(store, launch.warps) for store in stores)
+        if launch.persistent and not feed.repeats and feed.bytes <= room - kept:
+            feed.slots, room = 2, room - feed.bytes
+    return Plan(feeds, stores, room)
 
 
 class _Finder:
