@@ -126,6 +126,13 @@ def _store_shared(frame: Warpgroup, op: ops.StoreShared) -> None:
             frame.visit(block, warp, access.stamp)
 
 
+@handles(ops.AtomicShared)
+def _atomic_shared(frame: Warpgroup, op: ops.AtomicShared) -> None:
+    moves = _Instructions(frame, op.value.tile, None, None)
+    access = frame.access(moves.operand(op.address), moves.bytes, moves.threads())
+    frame.block.shared.update(access, op.combiner, moves.operand(op.value))
+
+
 @handles(ops.CopyAsync)
 def _copy_async(frame: Warpgroup, op: ops.CopyAsync) -> None:
     if op.bytes not in (4, 8, 16):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from warploom.emulator.clocks import FENCED, ORDERED, Agent, Clocks
 from warploom.emulator.interpreter import Fault
-from warploom.ir.arithmetic import Array
+from warploom.ir.arithmetic import FUNCTIONS, Array
 
 BASE = 1024
 """The address of the first byte."""
@@ -45,19 +45,17 @@ class SharedMemory:
         self.data, self.marks = np.zeros(padded, np.uint8), np.zeros(padded, np.int64)
         self.reads: defaultdict[int, Array] = defaultdict(lambda: np.zeros(padded, np.int32))
         """For each actor, the stamp of its last read of each byte."""
+        self.updates: defaultdict[int, Array] = defaultdict(lambda: np.zeros(padded, np.int32))
+        """The same for its atomic updates."""
         self.last_read: dict[int, int] = {}
 
     def read(self, access: Access) -> Array:
         """The bytes of each piece."""
         pieces, width = self._pieces(access), access.width
         marks = self._marks(pieces, width)
-        if not marks.all():
-            raise Fault(
-                f"uninitialised: it reads shared address {_first(access, marks == 0)}, which "
-                "nothing has written",
-                "if another thread or a copy writes it, a barrier or a wait is missing",
-            )
+        self._check_written(access, marks)
         self._check_writes(access, marks, "reads")
+        self._check_updates(access, pieces)
         if isinstance(access.actors, int):
             self._note_read(access.actors, pieces, access)
         else:
@@ -71,12 +69,44 @@ class SharedMemory:
         if (marks := self._marks(pieces, width)).any():
             self._check_writes(access, marks, "overwrites")
             self._check_reads(access, pieces)
+            self._check_updates(access, pieces)
         data = self.data.reshape(-1, width)
         data[pieces] = new = values.ravel().view(np.uint8).reshape(-1, width)
         if (lost := data.take(pieces, axis=0) != new).any():
             raise Fault(f"race: it writes two values to shared address {_first(access, lost)}")
         mark = access.stamp << 32 | access.actors << 16 | access.threads
         self.marks.reshape(-1, width)[pieces] = mark[:, None]
+
+    def update(self, access: Access, combiner: str, values: Array) -> None:
+        """Combine values in atomically. Updates race with reads and writes, but not each other."""
+        pieces, width = self._pieces(access), access.width
+        marks = self._marks(pieces, width)
+        self._check_written(access, marks)
+        self._check_writes(access, marks, "updates")
+        self._check_reads(access, pieces)
+        combine: Any = FUNCTIONS[combiner].compute
+        combine.at(self.data.view(values.dtype), pieces, values)
+        for actor in np.unique(access.actors).tolist():
+            self.updates[actor].reshape(-1, width)[pieces[access.actors == actor]] = access.stamp
+
+    def _check_updates(self, access: Access, pieces: Array) -> None:
+        warps = access.threads[..., None] // self.clocks.lanes
+        for actor, marks in self.updates.items():
+            stamps = marks.reshape(-1, access.width).take(pieces, axis=0)
+            if (early := stamps > self.clocks.known[warps, ORDERED, actor]).any():
+                raise Fault(
+                    f"race: it uses shared address {_first(access, early)}, which "
+                    f"{self.clocks.describe(actor, _where(early, stamps))} updates, with no "
+                    "barrier in between"
+                )
+
+    def _check_written(self, access: Access, marks: Array) -> None:
+        if not marks.all():
+            raise Fault(
+                f"uninitialised: it reads shared address {_first(access, marks == 0)}, which "
+                "nothing has written",
+                "if another thread or a copy writes it, a barrier or a wait is missing",
+            )
 
     def last_write(self, address: int, width: int) -> tuple[int, int, int]:
         """The stamp, actor and thread of the latest write to any of some bytes."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from warploom.emulator.tiles import locate
 from warploom.emulator.values import scalar
 from warploom.emulator.waiting import Coroutine, interleave
 from warploom.ir import Op, ops
-from warploom.ir.arithmetic import Array
+from warploom.ir.arithmetic import FUNCTIONS, Array
 
 
 @dataclass
@@ -76,6 +77,17 @@ def _slot(frame: Frame, op: ops.Slot) -> None:
 def _write(frame: Frame, op: ops.Write) -> None:
     mask = frame.aligned(op.mask, op.tile.axes) if op.mask else None
     frame.values[op.buffer].write(frame[op.tile], mask)
+
+
+@handles(ops.Update)
+def _update(frame: Frame, op: ops.Update) -> None:
+    bins, tile = frame[op.buffer].copy(), frame[op.tile]
+    positions = np.broadcast_to(frame.aligned(op.positions, op.tile.axes), tile.shape)
+    if ((positions < 0) | (positions >= bins.size)).any():
+        raise Fault(f"out of bounds: it updates a position outside a buffer of {bins.size}")
+    combine: Any = FUNCTIONS[op.combiner].compute
+    combine.at(bins[0], positions, tile)
+    frame.values[op.buffer].write(bins, None)
 
 
 @handles(ops.Read)

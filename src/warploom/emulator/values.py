@@ -51,6 +51,14 @@ def _broadcast(frame: Frame, op: ops.Broadcast) -> None:
     frame.give(np.broadcast_to(tile, (len(tile), *frame.shape(axes))))
 
 
+@handles(ops.Repeat)
+def _repeat(frame: Frame, op: ops.Repeat) -> None:
+    fine, before = op.result.axes, _dimension(op.tile, op.coarse)
+    after = _dimension(op.result, op.fine)
+    tile = np.moveaxis(np.repeat(frame[op.tile], op.factor, before), before, after)
+    frame.give(tile.take(range(frame.shape(fine)[after - 1]), after))
+
+
 @handles(ops.Convert)
 def _convert(frame: Frame, op: ops.Convert) -> None:
     frame.give(frame[op.tile])

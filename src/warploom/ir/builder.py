@@ -104,6 +104,8 @@ class Builder:
             return None
         if function in ("max", "min", "and", "or") and values[0] is values[1]:
             return values[0]
+        if function == "lt" and values[0] is values[1]:
+            return self.constant(False, bool_)
         if known[1] is not None and known[1] == _NEUTRAL_ON_THE_RIGHT.get(function):
             return values[0]
         for number, value, other in zip(known, values, reversed(values), strict=True):

@@ -16,9 +16,9 @@ written down, and two tiles can meet in one operation exactly when their layouts
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -102,6 +102,19 @@ class Layout:
                 for digits in (self.lanes, self.warps, self.blocks)
             )
         )
+
+    def coarsened(self, fine: str, coarse: str, factor: int) -> Layout:
+        """The layout in which each thread has, along `coarse`, its positions on `fine` / factor."""
+
+        def divided(digits: tuple[Digit, ...]) -> Iterator[Digit]:
+            for axis, size, stride in digits:
+                if axis != fine:
+                    yield Digit(axis, size, stride)
+                    continue
+                same = gcd(size, factor // gcd(factor, stride))
+                yield from (Digit(None, same), Digit(coarse, size // same, stride * same // factor))
+
+        return Layout.of(*map(divided, (self.lanes, self.warps, self.blocks)))
 
     def registers(self, axis: str, size: int) -> Pattern:
         """The positions that a thread holds along an axis, counted from its first."""

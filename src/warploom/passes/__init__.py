@@ -30,8 +30,10 @@ CHOOSE = (Pass("reread"), Pass("orient"), Pass("split-sums"), Pass("tile"))
 """These read the schedule and the sizes, and write every choice into the program."""
 
 LOWER = (
+    Pass("coarsen"),
     Pass("mask-edges"),
     Pass("distribute"),
+    Pass("privatize"),
     Pass("hoist"),
     Pass("infer-layouts"),
     Pass("promote-shared"),

@@ -50,6 +50,8 @@ def _ties(op: Op) -> Iterator[tuple[Value, ...]]:
             yield op.result, *op.operands
         case ops.Store():
             yield op.value, *op.operands
+        case ops.Update():
+            yield op.tile, op.positions
         case ops.Reduce():
             yield op.tile, op.result
         case ops.Dot() if op.accumulator:
@@ -121,6 +123,8 @@ class _Inference:
                     self.layouts[twin] = layout
                     within = (x for x in self.neighbours[twin] if set(x.axes) <= set(value.axes))
                     pending += ((neighbour, layout) for neighbour in within)
+                if isinstance(op := value.op, ops.Repeat):
+                    pending.append((op.tile, layout.coarsened(op.fine, op.coarse, op.factor)))
 
     def wanted_for_a(self, dot: ops.Dot) -> Layout | None:
         """The layout of a first operand that goes to a matrix instruction in registers."""
@@ -170,6 +174,12 @@ class _Inference:
                     )
             case ops.Apply() | ops.Broadcast() | ops.Scan() | ops.Atomic():
                 self.bring_operands(builder, op, op.result.tile.layout)
+            case ops.Write() | ops.Update():
+                self.bring_operands(builder, op, self.placed(builder, op.tile).tile.layout)
+            case ops.Repeat():
+                assert op.result.tile.layout
+                coarse = op.result.tile.layout.coarsened(op.fine, op.coarse, op.factor)
+                op.tile = self.bring(builder, op.tile, coarse)
             case ops.Reduce():
                 op.tile = self.placed(builder, op.tile)
                 wanted, own_type = op.result.tile, op.tile.tile.without(op.axis)

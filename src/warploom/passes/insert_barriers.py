@@ -10,7 +10,7 @@ to its own slots, and an op with scratch space has a barrier of its own between 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from warploom.ir import Block, Builder, Op, Program, Value, ops
 from warploom.ir.rewrite import users
@@ -26,7 +26,7 @@ _COMMUTING = {"add", "min", "max", "and", "or"}
 class _Shared(NamedTuple):
     start: int
     stop: int
-    writes: bool
+    how: Literal["read", "write", "update"]
 
 
 Touch = _Shared | ops.Access
@@ -39,10 +39,10 @@ def insert_barriers(program: Program, context: Context) -> None:
         _Inserter(launch).block(launch.body, frozenset())
 
 
-def _region(buffer: Value, writes: bool) -> _Shared:
+def _region(buffer: Value, how: Literal["read", "write", "update"]) -> _Shared:
     allocation = allocation_of(buffer)
     assert allocation and allocation.offset is not None
-    return _Shared(allocation.offset, allocation.offset + allocation.result.shared.bytes, writes)
+    return _Shared(allocation.offset, allocation.offset + allocation.result.shared.bytes, how)
 
 
 def _writes(access: ops.Access) -> bool:
@@ -63,17 +63,19 @@ class _Inserter:
         match op:
             case ops.Reduce() if op.mbarriers:
                 return []
+            case ops.Update():
+                return [_region(op.buffer, "update")]
             case ops.Read() | ops.Dot():
-                return [_region(buffer, False) for buffer in buffers]
+                return [_region(buffer, "read") for buffer in buffers]
             case ops.Write() | ops.Reduce() | ops.Scan() | ops.Atomic():
-                return found + [_region(buffer, True) for buffer in buffers]
+                return found + [_region(buffer, "write") for buffer in buffers]
             case ops.CopyIn() if (ring := ring_of(op.buffer)) and ring.engine == "copy":
-                return [_region(op.buffer, True)]
+                return [_region(op.buffer, "write")]
         return found
 
     def clashes(self, a: Touch, b: Touch) -> bool:
         if isinstance(a, _Shared) and isinstance(b, _Shared):
-            return (a.writes or b.writes) and a.start < b.stop and b.start < a.stop
+            return (a.how != b.how or a.how == "write") and a.start < b.stop and b.start < a.stop
         if isinstance(a, _Shared) or isinstance(b, _Shared):
             return False
         if not (_writes(a) or _writes(b)) or not may_overlap(a.tensor, b.tensor):
@@ -127,13 +129,13 @@ class _Inserter:
                 return kept
             case ops.Drain(ring=Value(op=ops.Ring(engine="copy"))):
                 slots = [x.buffer for x in self.uses[op.ring] if isinstance(x, ops.CopyIn)]
-                return pending | {_region(slot, True) for slot in slots}
+                return pending | {_region(slot, "write") for slot in slots}
             case ops.CopyIn() | ops.Reduce(mbarriers=Value()):
                 return pending
             case ops.Await():
-                return pending | {_region(x, False) for x in self.multiplied if not ring_of(x)}
+                return pending | {_region(x, "read") for x in self.multiplied if not ring_of(x)}
             case ops.Reduce() | ops.Scan() | ops.Atomic() if op.scratch:
-                return kept | {_region(op.scratch, False)}
+                return kept | {_region(op.scratch, "read")}
             case ops.For() | ops.While():
                 return self.loop(op, pending)
             case ops.If() | ops.Roles():

@@ -21,7 +21,15 @@ from warploom.passes.analysis.facts import Facts
 from warploom.passes.context import Context
 from warploom.passes.cse import tidy
 from warploom.passes.hoist import hoist_to_host
-from warploom.passes.lower import collectives, global_memory, products, roles, shared_memory, tma
+from warploom.passes.lower import (
+    collectives,
+    global_memory,
+    products,
+    registers,
+    roles,
+    shared_memory,
+    tma,
+)
 from warploom.passes.lower.rings import CopyRing, TmaRing
 from warploom.passes.lower.threads import Threads, held
 
@@ -80,6 +88,10 @@ class _Lowering:
             case ops.Apply():
                 arguments = map(b.get, op.arguments)
                 return self.narrowed(op) or b.apply(op.function, *arguments, dtype=op.result.dtype)
+            case ops.Repeat():
+                return registers.repeated(b, b.get(op.tile), op)
+            case ops.Update():
+                shared_memory.update(b, op)
             case ops.Load():
                 return global_memory.load(b, op)
             case ops.Store():

@@ -67,6 +67,9 @@ def _split_loop(builder: Builder, loop: ops.For) -> Sequence[Value] | None:
             rising = sum_ if rate > 0 else Affine(-1) - sum_
             room = Affine(terms={loop.counter: abs(rate)}) - rising.highest
             early[op.result] = rate > 0, abs(rate), room
+    # A mask for the low edge holds only from some iteration on, so it cannot end the main loop.
+    hiding = {x for op in loop.body.walk() for x in conjuncts(getattr(op, "mask", None))}
+    early = {mask: form for mask, form in early.items() if form[0] or mask not in hiding}
     limits = [(rate, room) for mask, (_, rate, room) in early.items() if mask.axes]
     if not limits:
         return None

@@ -80,6 +80,8 @@ def _record(found: Survey, choice: Choice, context: Context) -> None:
     _check_cluster(found, choice, cluster, context)
     loop.warps, loop.stages = choice.warps, schedule.stage_count or 0
     loop.resident = choice.resident
+    for atomic, bins in choice.bins.items():
+        atomic.bins = bins
     loop.persistent = (
         choice.persistent if schedule.is_persistent is None else schedule.is_persistent
     )

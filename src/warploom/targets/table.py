@@ -47,6 +47,7 @@ class Target:
     blocks_per_grid: int = 2**31 - 1
     blocks_per_cluster: int = 1
     async_copy: bool = False
+    shared_atomics: bool = False
     ldmatrix: bool = False
     stmatrix: bool = False
     early_launch: bool = False
@@ -61,7 +62,7 @@ class Target:
 def _nvidia(name: str, count: int, shared_kib: int, threads: int, blocks: int) -> Target:
     shared = shared_kib * KIB
     chip = Target(name, "nvidia", count, shared - KIB, shared, threads, blocks, matrix.AMPERE)
-    return replace(chip, async_copy=True, ldmatrix=True)
+    return replace(chip, async_copy=True, shared_atomics=True, ldmatrix=True)
 
 
 def _clustered(chip: Target, barriers: int = 64) -> Target:
@@ -82,7 +83,7 @@ _CDNA3 = Target("gfx942", "amd", 304, 64 * KIB, 64 * KIB, 2048, 32, matrix.CDNA3
 TARGETS = {
     chip.name: chip
     for chip in (
-        replace(_TURING, shared_reserved=0, shared_unit=256, ldmatrix=True),
+        replace(_TURING, shared_reserved=0, shared_unit=256, shared_atomics=True, ldmatrix=True),
         _nvidia("sm_80", 108, 164, 2048, 32),
         _nvidia("sm_86", 84, 100, 1536, 16),
         _nvidia("sm_89", 128, 100, 1536, 24),

@@ -11,7 +11,14 @@ from collections.abc import Sequence
 from warploom.codegen import casts
 from warploom.codegen.emitter import Emitter, Rules
 from warploom.codegen.function import Operand, bits_of, integer
-from warploom.codegen.memory import GLOBAL, Address, Transfer, global_address, stored_type
+from warploom.codegen.memory import (
+    GLOBAL,
+    Address,
+    Transfer,
+    global_address,
+    shared_address,
+    stored_type,
+)
 from warploom.codegen.nvidia.accesses import zero
 from warploom.codegen.nvidia.inline import Inline, capability
 from warploom.codegen.registers import Register, read, tile_of
@@ -38,6 +45,16 @@ def _atomic(emitter: Emitter, op: ops.AtomicGlobal) -> None:
         else:
             olds.append([_swap_until_done(emitter, op, address, mask, operands)])
     transfer.define(op.result, olds)
+
+
+@RULES.of(ops.AtomicShared)
+def _atomic_shared(emitter: Emitter, op: ops.AtomicShared) -> None:
+    transfer, dtype = Transfer(emitter, op.value.tile, None), op.value.dtype
+    kind = "f" if dtype.is_float else "s" if dtype.kind == "int" and op.combiner != "add" else "u"
+    for address, words in zip(transfer.controls(op.address), transfer.data(op.value), strict=True):
+        ptx = Inline(emitter.code)
+        operands = f"{ptx.at(shared_address(emitter.code, address))}, {ptx.use(*words)}"
+        ptx.emit(f"red.shared.{op.combiner}.{kind}{dtype.bits} {operands};")
 
 
 def _operation(emitter: Emitter, op: ops.AtomicGlobal) -> str | None:

@@ -88,3 +88,5 @@ class Atomic(
     mask: MaskValue | None = None
     order: Order = "relaxed"
     scratch: SharedValue | None = None
+    bins: int = 0
+    """Each block is to gather its updates of the first so many elements in shared memory."""

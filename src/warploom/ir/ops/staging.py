@@ -15,6 +15,7 @@ from warploom.ir.core import (
     TileValue,
 )
 from warploom.ir.ops.memory import Access, Vector
+from warploom.ir.ops.values import Combiner, misfit
 from warploom.ir.types import Tile
 
 STATE = Effect.STATE
@@ -53,6 +54,20 @@ class Read(Op, name="read", returns="tile", effects=STATE, level="tiles"):
     def check(self) -> str | None:
         same = self.buffer.tile == Tile(self.result.dtype, self.result.axes)
         return None if same else f"{self.buffer.type} does not hold {self.result.type}"
+
+
+class Update(Op, name="update", effects=STATE, level="tiles"):
+    """Atomically combines a tile into a buffer of one axis, at int32 `positions`."""
+
+    buffer: SharedValue
+    combiner: Combiner
+    positions: TileValue
+    tile: TileValue
+
+    def check(self) -> str | None:
+        if len(self.buffer.shared.axes) != 1 or self.buffer.dtype != self.tile.dtype:
+            return f"{self.buffer.type} is no row of {self.tile.dtype}"
+        return misfit(self.positions, self.tile.tile)
 
 
 class Ring(Op, name="ring", returns="ring", effects=STATE, level="tiles"):

@@ -26,6 +26,7 @@ from warploom.ir.core import (
 )
 from warploom.ir.layout import Pattern, expand
 from warploom.ir.ops.memory import AtomicFunction, Order, Vector
+from warploom.ir.ops.values import Combiner
 
 STATE = Effect.STATE
 ShuffleMode = Literal["index", "xor", "up"]
@@ -156,3 +157,11 @@ class StoreShared(Op, name="store_shared", effects=STATE, level="threads"):
     def check(self) -> str | None:
         unfit = self.mbarrier and (not self.block or self.value.dtype.bytes < 4)
         return "with an mbarrier it needs a block and whole words" if unfit else None
+
+
+class AtomicShared(Op, name="atomic_shared", effects=STATE, level="threads"):
+    """Atomically combines each register into the block's shared memory."""
+
+    address: TileValue
+    combiner: Combiner
+    value: TileValue

@@ -104,6 +104,24 @@ class Broadcast(Op, name="broadcast", returns="tile"):
         return misfit(self.tile, self.result.tile)
 
 
+class Repeat(Op, name="repeat", returns="tile", level="tiles"):
+    """A tile whose axis `coarse` becomes the longer axis `fine`, each position several times."""
+
+    tile: TileValue
+    coarse: str
+    fine: str
+
+    @property
+    def factor(self) -> int:
+        return self.result.tile.sizes[self.fine] // self.tile.tile.sizes[self.coarse]
+
+    def check(self) -> str | None:
+        tile, result = self.tile.tile, self.result.tile
+        few, many = tile.sizes.get(self.coarse), result.sizes.get(self.fine)
+        same = tile.without(self.coarse) == result.without(self.fine)
+        return None if same and few and many and many % few == 0 else f"{tile} gives no {result}"
+
+
 class Reduce(Op, name="reduce", returns="tile"):
     """A tile combined along one axis. At the thread level, a thread's own registers are.
 

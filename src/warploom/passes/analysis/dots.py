@@ -30,7 +30,7 @@ def sources(value: Value) -> list[Value]:
     pending = [value]
     while pending:
         op = pending.pop().op
-        if isinstance(op, ops.Apply | ops.Broadcast | ops.Convert):
+        if isinstance(op, ops.Apply | ops.Broadcast | ops.Convert | ops.Repeat):
             fresh = [operand for operand in op.operands if operand.axes and operand not in found]
             found.update(dict.fromkeys(fresh))
             pending += fresh
@@ -38,8 +38,8 @@ def sources(value: Value) -> list[Value]:
 
 
 def loads_behind(value: Value) -> list[ops.Load]:
-    """The loads of a tile's own shape that it is computed from element by element."""
-    same = [source for source in sources(value) if source.axes == value.axes]
+    """The loads of a tile's own rank that it is computed from element by element."""
+    same = [source for source in sources(value) if len(source.axes) == len(value.axes)]
     return [source.op for source in same if isinstance(source.op, ops.Load)]
 
 

@@ -40,7 +40,9 @@ def is_repeatable(op: object, written: set[Value]) -> bool:
     """Whether an op without regions gives the same result wherever and however often it runs."""
     if isinstance(op, ops.Load):
         return read_only(op.tensor, written)
-    return isinstance(op, ops.Constant | ops.Measure | ops.Iota | ops.Apply | ops.Broadcast)
+    return isinstance(
+        op, ops.Constant | ops.Measure | ops.Iota | ops.Apply | ops.Broadcast | ops.Repeat
+    )
 
 
 class Facts:
@@ -179,6 +181,8 @@ class Facts:
                 return self.divisor(a) * self.divisor(b)
             case ops.Apply("add" | "sub" | "neg" | "min" | "max" | "mod", arguments):
                 return gcd(*map(self.divisor, arguments))
+            case ops.Apply("floordiv", (a, b)) if known := constant_of(b):
+                return self.divisor(a) // int(known) if self.divisor(a) % known == 0 else 1
             case ops.Apply("select", (_, a, b)):
                 return gcd(self.divisor(a), self.divisor(b))
         return 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from warploom.ir import ops
 from warploom.ir.types import labels
 
 
@@ -15,6 +16,7 @@ class Choice:
     cluster: dict[str, int] = field(default_factory=dict)
     band: int = 1
     resident: int = 0
+    bins: dict[ops.Atomic, int] = field(default_factory=dict)
 
 
 def given(pairs: tuple[tuple[str, int], ...], axes: list[str]) -> dict[str, int]:

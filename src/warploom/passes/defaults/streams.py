@@ -6,8 +6,9 @@ from itertools import cycle
 from math import prod
 
 from warploom.ir import ops
-from warploom.ir.rewrite import inputs
+from warploom.ir.rewrite import inputs, users
 from warploom.passes.analysis.accesses import VECTOR_BYTES, nearest_axis
+from warploom.passes.analysis.facts import may_overlap
 from warploom.passes.analysis.survey import Survey
 from warploom.passes.context import Context
 from warploom.passes.defaults.choice import Choice, given, padded, power_of_two_from
@@ -18,6 +19,8 @@ _MOST_WARPS = 16
 _ROW_PER_BLOCK = 16384
 """A longer row is spread over a cluster, where it can be."""
 _SPARE_REGISTERS = 16
+_FEWEST_BINS = 256
+_BIN_BYTES = 32768
 _SHORTEST_PART = 8
 """The fewest steps of a serial loop that are worth a block of their own."""
 
@@ -37,6 +40,7 @@ def longest_on_chip(found: Survey, context: Context, axis: str) -> int:
 class Streams:
     def __init__(self, found: Survey, context: Context) -> None:
         self.found, self.schedule, self.target = found, context.schedule, context.target
+        self.shapes = context.sizes
         self.fixed = given(context.schedule.tiles, found.parallel + found.serial)
         self.sizes = {axis: padded(size) for axis, size in (found.wholes | self.fixed).items()}
         self.free = [x for x in (found.parallel + found.serial)[::-1] if x not in self.fixed]
@@ -50,7 +54,10 @@ class Streams:
         # Few warps with many elements each let several long rows share a multiprocessor.
         held = 2 * _HELD if per_block >= _ROW_PER_BLOCK else _HELD
         needed = power_of_two_from(-(-per_block // (held * lanes)))
-        warps = self.schedule.warp_count or min(max(needed, 4), _MOST_WARPS)
+        bins = self.bins()
+        # The fewer the blocks, the fewer the totals that they pass on.
+        usual = self.target.threads_per_block // lanes if bins else min(max(needed, 4), _MOST_WARPS)
+        warps = self.schedule.warp_count or usual
 
         nearest = [x for x in self.free if any(nearest_axis(access) == x for access in self.main)]
         room = self.elements_per_thread(len(nearest)) * warps * lanes
@@ -62,12 +69,34 @@ class Streams:
         if not self.schedule.warp_count and found.largest(self.sizes) <= lanes:
             warps = 1
         tiles = {axis: self.sizes.get(axis, 1) for axis in self.free} | self.fixed
-        choice = Choice(tiles, warps, cluster=cluster)
+        choice = Choice(tiles, warps, bool(bins), cluster, bins=bins)
         choice.resident = self.resident(warps * lanes, prod(cluster.values()))
         if cluster and self.reloads() and found.tiles(tiles) > self.target.multiprocessors:
             # A block that stays keeps its part of what all rows share, and loads its rows ahead.
             choice.persistent, choice.resident = True, min(choice.resident, 2)
         return choice
+
+    def bins(self) -> dict[ops.Atomic, int]:
+        """The scattered updates that so crowd a small tensor that blocks should gather them."""
+        found, body = self.found, self.found.loop.body
+        if not self.target.shared_atomics or self.schedule.is_persistent is False:
+            return {}
+        uses, accesses, chosen = users(body), body.find(ops.Access), {}
+        for op in body.find(ops.Atomic):
+            dtype, shape = op.tensor.dtype, self.shapes.get(op.tensor.hint)
+            combines = op.function in (("add",) if dtype.is_float else ("add", "min", "max"))
+            scatters = (
+                len(op.indices) == 1 and op.indices[0].origin.axes and not op.indices[0].steps
+            )
+            alone = [x for x in accesses if may_overlap(x.tensor, op.tensor)] == [op]
+            unseen = op.order == "relaxed" and not uses[op.result] and alone
+            if combines and scatters and unseen and dtype.bytes >= 4 and isinstance(shape, tuple):
+                bins = max(power_of_two_from(shape[0]), _FEWEST_BINS)
+                updates = found.grid * prod(found.extents[name] for name in op.tile.sizes)
+                crowded = updates >= shape[0] * self.target.multiprocessors
+                if crowded and bins * dtype.bytes <= _BIN_BYTES // len(body.find(ops.Atomic)):
+                    chosen[op] = bins
+        return chosen
 
     def reloads(self) -> bool:
         """Whether every iteration loads some of the same memory."""

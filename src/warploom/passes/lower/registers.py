@@ -76,6 +76,14 @@ def fragment(builder: Builder, value: Value, numbers: Numbers) -> Value:
     return pick(builder, [value], numbers, Tile(value.dtype, (Axis("r", len(numbers)),)))
 
 
+def repeated(builder: Builder, value: Value, op: ops.Repeat) -> Value:
+    coarse, fine = op.tile.tile, op.result.tile
+    places = np.searchsorted(offsets_of(coarse, op.coarse), offsets_of(fine, op.fine) // op.factor)
+    before, after = list(coarse.sizes).index(op.coarse), list(fine.sizes).index(op.fine)
+    numbers = np.moveaxis(numbered(value.tile).take(places, before), before, after)
+    return pick(builder, [value], numbers, held(fine))
+
+
 def assembled(builder: Builder, fragments: Sequence[tuple[Value, Numbers]], tile: Tile) -> Value:
     """A thread's share of a tile, from fragments and the register numbers that each one holds."""
     order = np.argsort(np.concatenate([numbers for _, numbers in fragments]))

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from copy import copy
 
 from warploom.ir import Block, ops
-from warploom.passes.lower.threads import COMPUTE_BARRIER, Threads
+from warploom.passes.lower.threads import COMPUTE_BARRIER, Threads, held
 
 GROUP_WARPS = 4
 _REGISTER_UNIT = 8
-_LOADER_REGISTERS = 24
-_MOST_REGISTERS = 240
+_LOADER_REGISTERS = (32, 24)
+"""The fewest that the loader keeps: usually, and where the dots' results crowd the others."""
+_ROOMY_RESULTS = 128
 
 
 def loader_warps(compute_warps: int) -> int:
@@ -27,7 +28,10 @@ def _register_split(b: Threads) -> tuple[int, int]:
         return total // ways // _REGISTER_UNIT * _REGISTER_UNIT
 
     pool = share(b.target.registers_per_multiprocessor // size, groups + 1) * (groups + 1)
-    compute = min(share(pool - _LOADER_REGISTERS, groups), _MOST_REGISTERS)
+    results = {dot.result.type: held(dot.result.tile) for dot in b.launch.body.find(ops.Dot)}
+    crowded = sum(tile.elements for tile in results.values()) > _ROOMY_RESULTS
+    compute = share(pool - _LOADER_REGISTERS[crowded], groups)
+    compute = min(compute, share(b.target.registers_per_thread, 1))
     return share(pool - groups * compute, 1), compute
 
 

@@ -141,6 +141,13 @@ def send(b: Threads, target: Buffer, tile: Tile, value: Value, mbarrier: Value) 
             b.emit(ops.StoreShared(address, value, block=b.number(rank), mbarrier=mbarrier))
 
 
+def update(b: Threads, op: ops.Update) -> None:
+    address = b.add(b.get(op.buffer), b.mul(b.get(op.positions), op.tile.dtype.bytes))
+    owner = b.owner(op.tile.tile.layout)
+    with b.when(owner) if owner else nullcontext():
+        b.emit(ops.AtomicShared(address, op.combiner, b.get(op.tile)))
+
+
 def _in_matrices(kind: Shared, tile: Tile) -> bool:
     """Whether each warp holds the tile as 8 x 8 matrices of 16-bit elements."""
     if not tile.layout or len(tile.axes) != 2 or kind.dtype.bytes != 2:

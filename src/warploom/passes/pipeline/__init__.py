@@ -16,6 +16,7 @@ from warploom.ir import Program, ops
 from warploom.passes.analysis.facts import Facts
 from warploom.passes.context import Context
 from warploom.passes.cse import tidy
+from warploom.passes.pipeline.ahead import load_ahead
 from warploom.passes.pipeline.plan import plan_rings
 from warploom.passes.pipeline.prefetch import prefetch
 from warploom.passes.pipeline.roles import feed_by_tma, split_roles
@@ -32,6 +33,7 @@ def pipeline(program: Program, context: Context) -> None:
                 feed_by_tma(launch, feed, facts)
             else:
                 prefetch(feed, facts)
+        load_ahead(launch)
         if any(feed.engine == "tma" for feed in plan.feeds):
             split_roles(launch)
     tidy(program)

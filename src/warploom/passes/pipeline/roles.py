@@ -34,8 +34,9 @@ def feed_by_tma(launch: ops.Launch, feed: Feed, facts: Facts) -> None:
 
     number = builder.value(ops.Wait(ring), Tile(int32))
     slots = [take_slot(builder, buffer, number) for buffer in buffers]
+    summed = {op.axis for op in launch.body.walk() if isinstance(op, ops.Dot | ops.Reduce)}
     for load, slot in zip(loads, slots, strict=True):
-        _clear_overhang(builder, load, slot, facts)
+        _clear_overhang(builder, load, slot, facts, summed)
     hand_over(feed, ring, builder.block.ops, slots)
     launch.body.ops[:0] = prelude.block.ops
 
@@ -79,14 +80,23 @@ def _is_cluster_number(op: ops.Apply, launch: ops.Launch) -> bool:
     return False
 
 
-def _clear_overhang(builder: Builder, load: ops.Load, slot: Value, facts: Facts) -> None:
-    """Zero the positions that do not exist but lie inside the tensor, which TMA has fetched."""
+def _clear_overhang(
+    builder: Builder, load: ops.Load, slot: Value, facts: Facts, summed: set[str]
+) -> None:
+    """Zero the positions that do not exist but lie inside the tensor, which TMA has fetched.
+
+    They matter only along the axes that are `summed`.
+    """
     if load.clipped:
         return
     dimensions = {index.steps[0][0]: d for d, index in enumerate(load.indices) if index.steps}
     for mask in conjuncts(load.mask):
         sum_ = shortfall(mask)
-        if not sum_ or list(sum_.steps.values()) != [1]:
+        if (
+            not sum_
+            or list(sum_.steps.values()) != [1]
+            or next(iter(sum_.steps)).name not in summed
+        ):
             continue
         (axis,) = sum_.steps
         dimension = dimensions[axis.name]

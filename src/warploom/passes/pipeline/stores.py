@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import gcd
+
 from warploom.ir import Axis, Block, Builder, Digit, Op, Shared, Value, ops
 from warploom.ir.rewrite import rewrite
 from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis, tma_obstacle
@@ -19,11 +21,14 @@ def _panel(store: ops.Store) -> Shared | None:
     if not tile.layout or is_replicated(tile) or not inner or len(tile.axes) != 2:
         return None
     (outer,) = set(tile.sizes) - {inner}
-    if tile.layout.lanes != (Digit(inner, 4, 2), Digit(outer, 8, 1)):
+    upright = tile.layout.lanes == (Digit(inner, 4, 2), Digit(outer, 8, 1))
+    if not upright and tile.layout.lanes != (Digit(outer, 4, 2), Digit(inner, 8, 1)):
         return None
-    width = min([d.stride for d in tile.layout.warps if d.axis == inner] + [tile.sizes[inner]])
-    swizzle = swizzle_for([Axis(outer, ROWS), Axis(inner, width)], tile.dtype.bytes)
-    axes = Axis(outer, ROWS), Axis(inner, swizzle // tile.dtype.bytes)
+    across = inner if upright else outer
+    width = min([d.stride for d in tile.layout.warps if d.axis == across] + [tile.sizes[across]])
+    height, width = (ROWS, width) if upright else (gcd(width, 4 * ROWS), ROWS)
+    swizzle = swizzle_for([Axis(outer, height), Axis(inner, width)], tile.dtype.bytes)
+    axes = Axis(outer, height), Axis(inner, swizzle // tile.dtype.bytes)
     return Shared(tile.dtype, axes, swizzle) if swizzle and tile.dtype.bytes in (2, 4) else None
 
 

@@ -1,0 +1,67 @@
+"""Gathers a block's scattered atomics in shared memory, and passes each total on once.
+
+    for %tile {                               write(%bins, 0)
+      atomic(%counts, [%i], add, %one)   →    for %tile { update(%bins, add, %i, %one) }
+    }                                         atomic(%counts, [bin], add, read(%bins))
+
+`tile` has marked the atomics and said how many bins to keep. Positions beyond those still go
+straight to global memory, so the code is right for a tensor of any size.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import cast
+
+from warploom.ir import Axis, Block, Builder, Index, Op, Program, Shared, Value, ops
+from warploom.ir.arithmetic import identity
+from warploom.ir.dtypes import int32
+from warploom.ir.rewrite import rewrite
+from warploom.passes.analysis.facts import Facts
+from warploom.passes.context import Context
+from warploom.passes.cse import tidy
+from warploom.passes.hoist import hoist_scalars
+
+
+def privatize(program: Program, context: Context) -> None:
+    facts = Facts(program)
+    for launch in program.body.find(ops.Launch):
+        for atomic in launch.body.find(ops.Atomic):
+            if atomic.bins:
+                _privatize(launch, atomic, facts)
+    hoist_scalars(program.body)
+    tidy(program)
+
+
+def _privatize(launch: ops.Launch, atomic: ops.Atomic, facts: Facts) -> None:
+    dtype, axis, value = atomic.tensor.dtype, Axis("_bin", atomic.bins), atomic.value
+    assert value
+    combiner = cast(ops.Combiner, atomic.function)
+    nothing, kind = identity(combiner, dtype), Shared(dtype, (axis,))
+
+    b = Builder(Block(), atomic.location)
+    bins, size = b.value(ops.Allocate(), kind), facts.size(b, atomic.tensor, 0)
+    bins.hint = "bins"
+    b.emit(ops.Write(bins, b.broadcast(b.constant(nothing, dtype), kind.tile)))
+    launch.body.ops[:0] = b.block.ops
+
+    def rule(b: Builder, op: Op) -> Value | None:
+        if op is not atomic:
+            return None
+        position = atomic.indices[0].origin
+        near = b.less(position, axis.size)
+        kept = b.all_of([atomic.mask, near])
+        assert kept
+        place = b.select(kept, b.cast(position, int32), 0)
+        b.emit(ops.Update(bins, combiner, place, b.select(kept, value, nothing)))
+        with b.when(b.less(axis.size, size)):
+            far = b.all_of([atomic.mask, b.apply("not", near)])
+            b.emit(replace(atomic, mask=far, bins=0), atomic.tile)
+        return value
+
+    rewrite(launch.body, rule)
+    b = Builder(launch.body, atomic.location)
+    totals = b.value(ops.Read(bins), kind.tile)
+    mask = b.all_of([b.less(b.iota(axis), size), b.apply("ne", totals, nothing)])
+    index = Index(b.constant(0), ((axis.name, 1),))
+    b.emit(ops.Atomic(atomic.tensor, (index,), atomic.function, totals, mask=mask), kind.tile)
