@@ -10,7 +10,7 @@ from dataclasses import asdict
 import pytest
 
 from warploom.codegen import build, fingerprint, to_llvm
-from warploom.errors import ArgumentError, IRError, Location, ToolError
+from warploom.errors import IRError, Location, ToolError
 from warploom.ir import ops
 from warploom.ir.rewrite import clone
 from warploom.targets import TARGETS
@@ -25,7 +25,7 @@ def test_parameters_come_in_order_of_first_use_and_in_their_own_width(kernel):
     body = "\n".join(f"store_shared(%thread, %{name})" for name in names)
     body += "\nstore_global(%x, %index, %real)"
     declared = "%x: tensor(f64, [?], [1], align=8), %real: f64, %byte: i8, %half: bf16, %flag: bool"
-    ptx = build(kernel(body, declared, host="%seven = constant(7) : i32"), HOPPER).ptx
+    ptx = build(kernel(body, declared, host="%seven = constant(7) : i32"), HOPPER).assembly
     assert re.findall(r"\t\.param \.(\w+)", ptx) == ["u8", "u16", "u8", "f64", "u64"]
 
 
@@ -40,7 +40,7 @@ def test_each_launch_is_a_kernel(kernel):
         ("example_1", 256, 4096, 1),
     ]
     assert all(0 < k["registers"] <= 32 for k in found)
-    assert re.findall(r"\.reqntid (\d+)", binary.ptx) == ["64", "256"]
+    assert re.findall(r"\.reqntid (\d+)", binary.assembly) == ["64", "256"]
     assert build(program, HOPPER) == binary
 
 
@@ -86,7 +86,7 @@ def test_any_name_gives_a_symbol(kernel, name):
     program = kernel(STORE)
     program.name = name
     binary = build(program, HOPPER)
-    assert f".entry {binary.kernels[0].name}(" in binary.ptx
+    assert f".entry {binary.kernels[0].name}(" in binary.assembly
 
 
 def test_lines_lead_back_through_helpers(kernel):
@@ -96,7 +96,7 @@ def test_lines_lead_back_through_helpers(kernel):
     outer = Location("/src/outer.py", 20, 5, Location("/src/kernel.py", 70, 9))
     program.body.find(ops.StoreShared)[0].location = Location("/src/inner.py", 30, 5, outer)
     program.body.find(ops.Barrier)[0].location = Location("/src/kernel.py", 8, 10**6)
-    sass = disassemble(build(program, HOPPER).cubin)
+    sass = disassemble(build(program, HOPPER).image)
     assert '"/src/inner.py", line 30 inlined at "/src/outer.py", line 20' in sass
     assert '"/src/outer.py", line 20 inlined at "/src/kernel.py", line 70' in sass
     assert re.search(r'"/src/kernel.py", line 8\n.*BAR\.SYNC', sass)
@@ -110,13 +110,8 @@ def test_any_path_will_do(kernel, path):
     program.location = Location(path, 1)
     store = program.body.find(ops.StoreShared)[0]
     store.location = Location(path, 3, 1, Location(f"{path}2", 2, 1))
-    ptx = build(program, HOPPER).ptx
+    ptx = build(program, HOPPER).assembly
     assert re.search(r"\.loc\t\d 3 1, function_name \S+, inlined_at \d 2 1", ptx)
-
-
-def test_an_amd_target_is_refused(kernel):
-    with pytest.raises(ArgumentError, match="gfx942: there is no AMD back end"):
-        build(kernel(), TARGETS["gfx942"])
 
 
 def test_tiles_are_refused(kernel):
@@ -138,13 +133,14 @@ def test_an_instruction_that_the_chip_lacks_is_an_error(kernel):
 
 
 def test_the_fingerprint_follows_ptxas(monkeypatch):
-    usual = fingerprint()
+    usual = fingerprint(HOPPER)
     monkeypatch.setenv("WARPLOOM_PTXAS", sys.executable)
-    assert fingerprint() != usual
+    assert fingerprint(HOPPER) != usual
 
 
 def test_the_fingerprint_loads_no_llvm():
-    script = "import sys, warploom.codegen as c; c.fingerprint(); print('llvmlite' in sys.modules)"
+    script = "import sys, warploom.codegen as c, warploom.targets as t\n"
+    script += "c.fingerprint(t.get_target('sm_90a')); print('llvmlite' in sys.modules)"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert printed == "False\n"
@@ -161,6 +157,6 @@ def test_a_loop_keeps_its_trips_and_loses_its_invariants(kernel):
           store_shared(%address, %trip)
           barrier()
         }"""
-    before, loop = build(kernel(body), HOPPER).ptx.split('.pragma "nounroll";')
+    before, loop = build(kernel(body), HOPPER).assembly.split('.pragma "nounroll";')
     assert "mul.lo" in before
     assert (loop.count("mul.lo"), loop.count("st.shared")) == (0, 1)

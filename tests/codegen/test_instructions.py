@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from warploom.codegen import build, nvidia
+from warploom.codegen import amd, build, nvidia
 from warploom.ir import ops
 from warploom.ir.arithmetic import FUNCTIONS
 from warploom.ir.core import OPS
@@ -28,7 +28,7 @@ def missing(instructions, ptx):
 def test_every_op_of_a_kernel_has_a_rule():
     on_host = {ops.Size, ops.Stride, ops.TensorMap, ops.Temporary, ops.SameSize, ops.Launch}
     in_kernel = {kind for kind in OPS.values() if kind.level != "tiles"} - on_host
-    assert in_kernel == set(nvidia.BACKEND.rules)
+    assert in_kernel == set(nvidia.BACKEND.rules) | set(amd.BACKEND.rules)
 
 
 @on(CHIPS)
@@ -52,7 +52,7 @@ def test_floats_and_casts(kernel, chip):
                 lines.append(f"{value} = cast(%{kind}{source}) : {result}[i:{count}]")
                 lines.append(f"store_global(%{result}, %{offset}, {value})")
         lines.append("barrier()")
-    ptx = build(kernel("\n".join(lines), TENSORS), chip).ptx
+    ptx = build(kernel("\n".join(lines), TENSORS), chip).assembly
     expected = ["div.rn.f32", "div.full.f32", "div.rn.f64", "sqrt.rn.f32", "cvt.rni.f32.f32"]
     expected += ["rsqrt.approx.f32", "ex2.approx.ftz.f32", "fma.rn.f64", "cvt.rn.f16.f64"]
     if chip.name != "sm_75":
@@ -78,7 +78,7 @@ def test_accesses_of_every_width_have_no_branches(kernel, chip):
                 %e{name} = load_global(%{short}, %index, {masked}) : {tile}
                 store_shared(%thread, %e{name}, {vector})
                 store_global(%{short}, %grid, %e{name}, {vector})""")
-    ptx = build(kernel("\n".join(lines), TENSORS), chip).ptx
+    ptx = build(kernel("\n".join(lines), TENSORS), chip).assembly
     assert not missing(["ld.global.nc.v4.b32", "ld.shared.v4.b32", "st.global.v2.b64"], ptx)
     assert re.search(r"@%p\d+ ld\.global\.v4\.b32", ptx)
     assert re.search(r"@%p\d+ st\.shared\.b8", ptx)
@@ -99,7 +99,7 @@ def test_atomics(kernel, chip):
             lines.append(f"%unused{short}{function} = {call}) : {short}")
             lines.append(f"%old{short}{function} = {call}, mask=%mask, order=acq_rel) : {short}")
             lines.append(f"store_shared(%shared, %old{short}{function})")
-    ptx = build(kernel("\n".join(lines), TENSORS), chip).ptx
+    ptx = build(kernel("\n".join(lines), TENSORS), chip).assembly
     expected = ["red.relaxed.gpu.global.add.f32", "atom.acq_rel.gpu.global.add.noftz.f16"]
     expected += [
         "ld.acquire.gpu.global.b64",
@@ -126,7 +126,7 @@ def test_mma_and_ldmatrix(kernel, chip):
     if chip.stmatrix:
         lines.append("stmatrix(%thread, %t)")
         expected.append("stmatrix.sync.aligned.m8n8.x4.shared.b16")
-    assert not missing(expected, build(kernel("\n".join(lines)), chip).ptx)
+    assert not missing(expected, build(kernel("\n".join(lines)), chip).assembly)
 
 
 @on(CHIPS)
@@ -141,7 +141,7 @@ def test_barriers_and_election(kernel, chip):
         barrier(number=%two, part=arrive)
         %x = shuffle(index, %index, %two) : i64
         store_shared(%shared, %x)"""
-    ptx = build(kernel(body), chip).ptx
+    ptx = build(kernel(body), chip).assembly
     assert not missing(["bar.sync 0;", "bar.warp.sync", "bar.arrive 2, 128;", "shfl.sync.idx"], ptx)
     assert re.search(r"bar\.sync %r\d+, 64;", ptx)
 
@@ -156,7 +156,7 @@ def test_cp_async(kernel, chip):
         cp_async(%shared, %f16, %index, 4)
         commit_group(copy)
         wait_group(copy, 1)"""
-    ptx = build(kernel(body, TENSORS), chip).ptx
+    ptx = build(kernel(body, TENSORS), chip).assembly
     assert re.search(r"cp\.async\.cg\.shared\.global \[%r\d+\+1024\], \[%rd\d+\], 16, %r\d+;", ptx)
     assert not missing(["cp.async.ca", "cp.async.commit_group;", "cp.async.wait_group 1;"], ptx)
 
@@ -178,8 +178,11 @@ def test_clusters_and_mbarriers(kernel, chip):
     binary = build(kernel(body, launch="cluster=2"), chip)
     expected = [".reqnctapercluster 2, 1, 1", "st.shared::cluster.b64", "fence.mbarrier_init"]
     expected += ["mbarrier.arrive.expect_tx.shared::cta.b64", "mbarrier.arrive.shared::cluster.b64"]
-    assert not missing(expected, binary.ptx)
-    assert [binary.ptx.count(f"barrier.cluster.{part}") for part in ("arrive", "wait")] == [2, 1]
+    assert not missing(expected, binary.assembly)
+    assert [binary.assembly.count(f"barrier.cluster.{part}") for part in ("arrive", "wait")] == [
+        2,
+        1,
+    ]
     assert binary.kernels[0].cluster == 2
 
 
@@ -197,7 +200,7 @@ def test_tma(kernel):
     binary = build(program, HOPPER)
     expected = [".param .align 64 .b8 example_param_0[128]", "prefetch.tensormap"]
     expected += [".multicast::cluster", "2d.global.shared::cta.bulk_group", "wait_group.read 0;"]
-    assert not missing(expected, binary.ptx)
+    assert not missing(expected, binary.assembly)
     assert binary.kernels[0].stack_bytes == 0, "the map was copied, not passed as a grid constant"
     assert not binary.notices
 
@@ -215,8 +218,8 @@ def test_wgmma(kernel, dtype):
         store_shared(%thread, %c, vector=[i, 4])"""
     binary = build(kernel(body, "%desc: u64", launch="warps=12, resident=1"), HOPPER)
     opcode = f"wgmma.mma_async.sync.aligned.m64n8k16.f32.{dtype}.{dtype}"
-    first, second = (line for line in binary.ptx.splitlines() if opcode in line)
+    first, second = (line for line in binary.assembly.splitlines() if opcode in line)
     assert first.endswith(", 0, 1, 1, 1, 0;")
     assert re.search(r"\}, \{.*\}, %rd\d+, 1, 1, 1, 1;", second)
-    assert not missing([".minnctapersm 1", "setmaxnreg.inc.sync.aligned.u32 232;"], binary.ptx)
+    assert not missing([".minnctapersm 1", "setmaxnreg.inc.sync.aligned.u32 232;"], binary.assembly)
     assert not binary.notices

@@ -15,7 +15,7 @@ from warploom.toolchain import disassemble
 def compiled(name):
     """The binary of an IR file, its SASS, and how often each opcode occurs."""
     binary = build(parse(Path(__file__).with_name(f"{name}.ir").read_text()), TARGETS["sm_90a"])
-    sass = disassemble(binary.cubin)
+    sass = disassemble(binary.image)
     return binary, sass, Counter(re.findall(r"/\*[0-9a-f]{4}\*/\s+(?:@\S+ )?(\w+)", sass))
 
 

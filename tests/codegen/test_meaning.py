@@ -27,9 +27,8 @@ FEATURES = llvm.get_host_cpu_features()
 CPU = replace(
     nvidia.BACKEND,
     triple=llvm.get_process_triple(),
-    globals="",
     convention="",
-    attributes=lambda launch, target: [],
+    attributes=lambda launch, target: {},
     block_arguments=lambda code: [integer(0), integer(1)],
     approximations={},
 )

@@ -14,7 +14,7 @@ NVPTX = "nvptx64-nvidia-cuda", "sm_80", "+ptx80"
 def compiled(name, body=""):
     return worker.compile_llvm(
         f"define ptx_kernel void @{name}(ptr %p) {{ {body} ret void }}", *NVPTX
-    )
+    )[0]
 
 
 def test_text_that_does_not_parse_is_an_error():

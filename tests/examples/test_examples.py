@@ -67,6 +67,7 @@ def build(request):
 
     def compile_(kernel, arguments):
         built = kernel.compile(*arguments, target=target)
+        assert built.binary
         return built, built.emulate if machine == "emulator" else built
 
     return compile_

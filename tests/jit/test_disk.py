@@ -24,7 +24,9 @@ def build(size=512, schedule=examples.FIXED, target=HOPPER):
     """Compile a fresh kernel, as a new process would."""
     vector = wl.spec((size,), "float32")
     kernel = wl.kernel(examples.add).with_schedule(schedule)
-    return kernel.compile(vector, vector, vector, target=target)
+    built = kernel.compile(vector, vector, vector, target=target)
+    assert built.binary
+    return built
 
 
 def test_an_entry_spares_the_lowering_and_the_back_end(steps):
@@ -42,7 +44,7 @@ def test_whatever_changes_the_code_changes_the_key(steps, monkeypatch):
     build(schedule=examples.FIXED.tile(i=512))
     build(target="sm_80")
     build(target=replace(HOPPER, multiprocessors=114))
-    monkeypatch.setattr(codegen, "fingerprint", lambda: "newer tools")
+    monkeypatch.setattr(codegen, "fingerprint", lambda *_: "newer tools")
     build()
     monkeypatch.setattr(disk, "_source_fingerprint", lambda: "newer Warploom")
     build()
@@ -92,7 +94,7 @@ def test_the_directory_follows_xdg(monkeypatch, tmp_path):
 PROCESS = """
 import sys, examples, warploom as wl
 vector = wl.spec((512,), "float32")
-wl.kernel(examples.add).with_schedule(examples.FIXED).compile(*[vector] * 3, target="sm_90a")
+wl.kernel(examples.add).with_schedule(examples.FIXED).compile(*[vector] * 3, target="sm_90a").binary
 heavy = {"llvmlite", "warploom.emulator", "warploom.passes.lower_to_threads"}
 print(*heavy & set(sys.modules))
 """

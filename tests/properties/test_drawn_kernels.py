@@ -74,7 +74,9 @@ def check_every_stage(case: Case) -> None:
 
 def compiled(case: Case):
     with reporting(case, "compile"):
-        return case.kernel().compile(*case.arguments(), target=case.target)
+        built = case.kernel().compile(*case.arguments(), target=case.target)
+        assert built.binary
+        return built
 
 
 def under_some_schedule(case: Case, check) -> bool:

@@ -52,7 +52,7 @@ def test_tracing_leaves_the_pipelined_gemm_as_it_was():
     square = wl.spec((4096, 4096), wl.bfloat16)
     built = KERNELS["gemm"].compile(square, square, square, target="sm_90a")
     binary = built._instrumented.binary
-    assert binary.ptx.count("%globaltimer") == 2
+    assert binary.assembly.count("%globaltimer") == 2
     assert (binary.notices, binary.kernels) == ((), built.launches)
 
 

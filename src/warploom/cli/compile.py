@@ -17,6 +17,7 @@ from warploom.cli.options import (
     KernelArgument,
     ScheduleOption,
     ShapeOption,
+    ViaOption,
     split_list,
 )
 from warploom.cli.subject import load_subject
@@ -35,7 +36,9 @@ StagesOption = Annotated[
     bool, typer.Option("--stages", help="Also write the IR after each pass, which `opt` reads.")
 ]
 
-_NOT_IR = ("source", "llvm", "ptx", "sass")
+_BINARY_SUFFIXES = {"nvidia": "cubin", "amd": "hsaco"}
+_SUFFIXES = {"ptx": "ptx", "amdgcn": "s", "llvm": "ll", "mlir": "mlir"}
+"""The stages that are always written, where the route has them."""
 
 
 def command(
@@ -46,10 +49,11 @@ def command(
     shape: ShapeOption = "",
     dtype: DTypeOption = DEFAULT_DTYPE,
     schedule: ScheduleOption = None,
+    via: ViaOption = "llvm",
     stages: StagesOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a kernel's cubin, PTX and LLVM IR for each target, and report its resources.
+    """Write a kernel's binary, assembly and LLVM IR for each target, and report its resources.
 
     It needs no GPU. Nothing is written unless the kernel compiles for every target.
     """
@@ -58,11 +62,12 @@ def command(
     names = split_list(",".join([*(target or ()), *(more_targets or ())])) or [DEFAULT_TARGET]
     chips = [get_target(name) for name in dict.fromkeys(names)]
     subject = load_subject(kernel, shape, dtype, schedule)
-    builds = [subject.kernel.compile(*subject.arguments, target=chip) for chip in chips]
+    builds = [subject.kernel.compile(*subject.arguments, target=chip, via=via) for chip in chips]
+    contents = [_code(built) for built in builds]
     reports = []
-    for built in builds:
+    for built, code in zip(builds, contents, strict=True):
         stem = Path(out, f"{subject.name}.{built.target.name}")
-        files = _write_code(built, stem)
+        files = _write_code(code, stem)
         stage_files = _write_stages(built, stem) if stages else []
         reports.append(
             {
@@ -80,19 +85,21 @@ def command(
         output.print_json(subject.summary() | {"targets": reports})
 
 
-def _write_code(built: Compiled, stem: Path) -> list[Path]:
-    contents: dict[Path, bytes | str] = {
-        Path(f"{stem}.cubin"): built.binary,
-        Path(f"{stem}.ptx"): built.stages["ptx"],
-        Path(f"{stem}.ll"): built.stages["llvm"],
-    }
-    for path, data in contents.items():
+def _code(built: Compiled) -> dict[str, bytes | str]:
+    """What to write, by the suffix of its file."""
+    texts = {end: built.stages[name] for name, end in _SUFFIXES.items() if name in built.stages}
+    return {_BINARY_SUFFIXES[built.target.vendor]: built.binary, **texts}
+
+
+def _write_code(code: dict[str, bytes | str], stem: Path) -> list[Path]:
+    paths = [Path(f"{stem}.{suffix}") for suffix in code]
+    for path, data in zip(paths, code.values(), strict=True):
         write_whole(path, data)
-    return list(contents)
+    return paths
 
 
 def _write_stages(built: Compiled, stem: Path) -> list[Path]:
-    names = [name for name in built.stages if name not in _NOT_IR]
+    names = built.stages.ir_names
     paths = [Path(f"{stem}.stages", f"{n:02}-{name}.ir") for n, name in enumerate(names)]
     for path, name in zip(paths, names, strict=True):
         write_whole(path, built.stages[name])
@@ -102,8 +109,11 @@ def _write_stages(built: Compiled, stem: Path) -> list[Path]:
 def _describe(built: Compiled, files: list[Path], stage_files: list[Path]) -> None:
     for launch in built.launches:
         cluster = f", clusters of {launch.cluster}" if launch.cluster > 1 else ""
+        registers = f"{launch.registers} registers"
+        if built.target.vendor == "amd":
+            registers = f"{launch.registers} VGPRs, {launch.scalar_registers} SGPRs"
         output.say(
-            f"  {launch.name}: {launch.threads} threads, {launch.registers} registers, "
+            f"  {launch.name}: {launch.threads} threads, {registers}, "
             f"{launch.shared_bytes:,} bytes shared, {launch.spill_bytes} bytes spilled{cluster}"
         )
     for notice in built.notices:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -27,6 +27,10 @@ DTypeOption = Annotated[
 ScheduleOption = Annotated[
     str | None,
     typer.Option("--schedule", metavar="JSON|FILE", help="A schedule, or a file that holds one."),
+]
+ViaOption = Annotated[
+    Literal["llvm", "mlir"],
+    typer.Option("--via", help="Write LLVM IR directly, or go through MLIR."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 

@@ -1,6 +1,25 @@
-"""Thread-level programs to LLVM IR, PTX and machine code."""
+"""Thread-level programs to LLVM IR, directly or through MLIR, and on to machine code."""
 
-from warploom.codegen.binary import Binary, Resources, build, fingerprint, to_llvm
+from warploom.codegen.binary import (
+    Binary,
+    Resources,
+    Route,
+    build,
+    fingerprint,
+    stage_names,
+    to_llvm,
+    to_mlir,
+)
 from warploom.codegen.worker import warm_up
 
-__all__ = ["Binary", "Resources", "build", "fingerprint", "to_llvm", "warm_up"]
+__all__ = [
+    "Binary",
+    "Resources",
+    "Route",
+    "build",
+    "fingerprint",
+    "stage_names",
+    "to_llvm",
+    "to_mlir",
+    "warm_up",
+]

@@ -1,18 +1,25 @@
-"""The route from a thread-level program to a binary."""
+"""The routes from a thread-level program to a binary."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
-from warploom.codegen import nvidia, worker
-from warploom.codegen.emitter import Backend
-from warploom.codegen.module import entry_names, write_module
+from warploom.codegen import amd, mlir, nvidia, worker
+from warploom.codegen.amd.linker import link
+from warploom.codegen.amd.usage import read_usage
+from warploom.codegen.module import entries, write_module
 from warploom.codegen.nvidia import ptxas
 from warploom.codegen.nvidia.lines import with_callers
-from warploom.errors import ArgumentError
 from warploom.ir import Program, ops
 from warploom.targets import Target
 from warploom.toolchain import file_identity, find_tool
+
+Route = Literal["llvm", "mlir"]
+"""What the program is first written as."""
+
+_BACKENDS = {"nvidia": nvidia.BACKEND, "amd": amd.BACKEND}
+_ASSEMBLIES = {"nvidia": "ptx", "amd": "amdgcn"}
 
 
 @dataclass(frozen=True)
@@ -22,48 +29,103 @@ class Resources:
     name: str
     threads: int
     registers: int
+    """For each thread. On AMD's chips these are the VGPRs, with any AGPRs."""
     spill_bytes: int
     """For each thread, the bytes that its code stores for want of registers."""
     stack_bytes: int
     shared_bytes: int
-    """Dynamic shared memory, which the launch must ask for."""
+    """Shared memory, which AMD calls LDS."""
     cluster: int
+    lanes: int = 32
+    scalar_registers: int = 0
+    """AMD's SGPRs, for each wave."""
 
 
 @dataclass(frozen=True)
 class Binary:
     """A compiled program, with one kernel for each of its launches, in order."""
 
-    llvm: str
-    ptx: str
-    cubin: bytes
+    stages: dict[str, str]
+    """The text of each of `stage_names`."""
+    image: bytes
+    """The cubin or the HSACO."""
     kernels: tuple[Resources, ...]
-    notices: tuple[str, ...]
+    notices: tuple[str, ...] = ()
     """ptxas's warnings, and its remarks that it held up wgmma or ignored `setmaxnreg`."""
+
+    @property
+    def assembly(self) -> str:
+        """The PTX or the AMDGCN."""
+        return next(reversed(self.stages.values()))
+
+
+def stage_names(target: Target, via: Route = "llvm") -> tuple[str, ...]:
+    """The texts that `build` goes through, in order."""
+    return *(mlir.stage_names(target) if via == "mlir" else ()), "llvm", _ASSEMBLIES[target.vendor]
 
 
 def to_llvm(program: Program, target: Target) -> str:
     """A program as LLVM IR, before LLVM has touched it."""
-    return write_module(program, target, _backend(target))
+    return write_module(program, target, _BACKENDS[target.vendor])
 
 
-def build(program: Program, target: Target) -> Binary:
+def to_mlir(program: Program, target: Target) -> str:
+    """A program as a `gpu.module`. Writing it needs no MLIR."""
+    return mlir.write_module(program, target, _BACKENDS[target.vendor])
+
+
+def build(program: Program, target: Target, via: Route = "llvm") -> Binary:
     """Compile a thread-level program. It needs no GPU."""
-    llvm = to_llvm(program, target)
-    machine = nvidia.BACKEND.triple, target.name, nvidia.features(target)
-    ptx = with_callers(worker.compile_llvm(llvm, *machine, optimise=_needs_optimiser(program)))
-    assembled = ptxas.assemble(ptx, target.name)
-    kernels = []
-    launches = program.body.find(ops.Launch)
-    for launch, name in zip(launches, entry_names(program, nvidia.BACKEND), strict=True):
+    if via == "mlir":
+        stages = mlir.convert(to_mlir(program, target), target)
+    else:
+        stages = {"llvm": to_llvm(program, target)}
+    return (_cubin if target.vendor == "nvidia" else _hsaco)(program, target, stages)
+
+
+def _cubin(program: Program, target: Target, stages: dict[str, str]) -> Binary:
+    machine = nvidia.BACKEND.triple, target.name, nvidia.BACKEND.features(target)
+    ptx, _ = worker.compile_llvm(stages["llvm"], *machine, optimise=_needs_optimiser(program))
+    ptx = with_callers(ptx)
+    assembled, kernels = ptxas.assemble(ptx, target.name), []
+    for name, launch in entries(program, nvidia.BACKEND).items():
         threads, usage = launch.warps * target.lanes, assembled.usage[name]
         kernels.append(Resources(name, threads, *usage, launch.shared_bytes, launch.cluster))
-    return Binary(llvm, ptx, assembled.cubin, tuple(kernels), assembled.notices)
+    return Binary(stages | {"ptx": ptx}, assembled.cubin, tuple(kernels), assembled.notices)
 
 
-def fingerprint() -> str:
-    """Text that changes when LLVM or ptxas does. It starts no process and loads no library."""
-    return f"llvmlite {file_identity(worker.find_llvmlite())}\nptxas {find_tool('ptxas').identity}"
+def _hsaco(program: Program, target: Target, stages: dict[str, str]) -> Binary:
+    # No assembler comes after LLVM to tidy up, so its optimiser always runs.
+    machine = amd.BACKEND.triple, target.name, amd.BACKEND.features(target)
+    assembly, code = worker.compile_llvm(stages["llvm"], *machine, optimise=True, assemble=True)
+    usages, kernels = read_usage(assembly), []
+    for name, launch in entries(program, amd.BACKEND).items():
+        usage = usages[name]
+        stack = usage["private_segment_fixed_size"]
+        resources = Resources(
+            name,
+            threads=launch.warps * target.lanes,
+            registers=usage["vgpr_count"],
+            # What LLVM counts as spilled may only have moved to registers of another kind.
+            spill_bytes=min(4 * usage["vgpr_spill_count"], stack),
+            stack_bytes=stack,
+            shared_bytes=usage["group_segment_fixed_size"],
+            cluster=launch.cluster,
+            lanes=usage["wavefront_size"],
+            scalar_registers=usage["sgpr_count"],
+        )
+        kernels.append(resources)
+    return Binary(stages | {"amdgcn": assembly}, link(code), tuple(kernels))
+
+
+def fingerprint(target: Target, via: Route = "llvm") -> str:
+    """Text that changes when a tool on the route does. It starts and loads none of them."""
+    tools = [file_identity(worker.find_package("LLVM") / "__init__.py")]
+    if via == "mlir":
+        tools.append(file_identity(worker.find_package("MLIR") / "ir.py"))
+    if target.vendor == "nvidia":
+        tools.append(find_tool("ptxas").identity)
+    return "\n".join(tools)
 
 
 def _needs_optimiser(program: Program) -> bool:
@@ -73,12 +135,3 @@ def _needs_optimiser(program: Program) -> bool:
     """
     loops = [op for op in program.body.walk() if isinstance(op, ops.For | ops.While)]
     return bool(loops) and not program.body.find(ops.Wgmma)
-
-
-def _backend(target: Target) -> Backend:
-    if target.vendor != "nvidia":
-        raise ArgumentError(
-            f"cannot generate machine code for {target.name}: there is no AMD back end",
-            hint="choose an NVIDIA target such as sm_90a, or run this target on the emulator",
-        )
-    return nvidia.BACKEND

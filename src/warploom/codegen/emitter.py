@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from warploom.codegen.function import Function, Operand, llvm_type
-from warploom.codegen.metadata import Metadata
+from warploom.codegen.function import GLOBAL, Function, Operand, llvm_type
 from warploom.codegen.pairs import Pairs
 from warploom.codegen.registers import Register, Registers, pack, read, tile_of, unpack
-from warploom.errors import IRError
-from warploom.ir import Axis, Block, Op, Value, ops
-from warploom.ir.rewrite import users
+from warploom.errors import IRError, Location
+from warploom.ir import Axis, Block, Handle, Op, Tensor, Value, ops
+from warploom.ir.rewrite import captures, users
 from warploom.targets import Target
 
 Rule = Callable[["Emitter", Any], None]
@@ -38,17 +37,20 @@ class Backend:
     """All that depends on the vendor."""
 
     triple: str
-    globals: str
+    features: Callable[[Target], str]
     convention: str
+    stack_space: int
+    static_shared: bool
+    """A kernel declares its shared memory, where otherwise the launch asks for it."""
     symbol: Callable[[str], str]
     """Turns a kernel's name into one that the assembler takes."""
-    attributes: Callable[[ops.Launch, Target], list[str]]
-    handles: Mapping[str, str]
-    """For each kind of handle, the type and attributes of a parameter that holds it."""
+    attributes: Callable[[ops.Launch, Target], dict[str, str]]
+    thread_number: str
+    """The intrinsic that gives a thread's number within its block."""
     block_arguments: Callable[[Function], list[Operand]]
     """The block's number and the number of blocks."""
     approximations: Mapping[str, str]
-    """The intrinsics for `exp2`, `rsqrt` and `fastdiv` in float32."""
+    """Intrinsics for `exp2`, and for any of `rsqrt` and `fastdiv` that have one, in float32."""
     rules: Mapping[type[Op], Rule]
 
 
@@ -56,15 +58,9 @@ class Emitter:
     """The state that rules share."""
 
     def __init__(
-        self,
-        launch: ops.Launch,
-        target: Target,
-        backend: Backend,
-        code: Function,
-        metadata: Metadata,
+        self, launch: ops.Launch, target: Target, backend: Backend, code: Function
     ) -> None:
-        self.launch, self.target, self.backend = launch, target, backend
-        self.code, self.metadata = code, metadata
+        self.launch, self.target, self.backend, self.code = launch, target, backend, code
         self.pairs = Pairs(launch.body)
         self.pointers: dict[Value, Operand] = {}
         """Where each tensor, tensor map and variable is."""
@@ -75,10 +71,37 @@ class Emitter:
         """The values that some op takes or some block yields."""
         return set(users(self.launch.body))
 
+    def kernel(self, fallback: Location) -> dict[Value, Operand]:
+        """Write the launch's body, and give its parameters, which are `ir.rewrite.parameters`.
+
+        A tensor is its address, a scalar has its own width, a bool is a byte, and a 16-bit float
+        is its bits. A tensor map is passed by value, and is seen through a plain `ptr`.
+        """
+        launch, code = self.launch, self.code
+        code.location = code.spell(launch.location if launch.location.line else fallback)
+        parameters: dict[Value, Operand] = {}
+        for value in captures(launch.body):
+            if isinstance(value.op, ops.Constant):
+                self.op(value.op)
+            else:
+                parameters[value] = self._parameter(value, f"%p{len(parameters)}")
+        self.define_words(launch.body.arguments, self.backend.block_arguments(code))
+        self.block(launch.body)
+        return parameters
+
+    def _parameter(self, value: Value, name: str) -> Operand:
+        if isinstance(value.type, Tensor | Handle):
+            self.pointers[value] = Operand(GLOBAL if type(value.type) is Tensor else "ptr", name)
+            return self.pointers[value]
+        is_bool = value.dtype.kind == "bool"
+        parameter = Operand("i8" if is_bool else llvm_type(value.dtype), name)
+        self.define(value, [self.code.binary("icmp ne", parameter, 0) if is_bool else parameter])
+        return parameter
+
     def block(self, block: Block) -> None:
         outer = self.code.location
         for op in block.ops:
-            self.code.location = self.metadata.location(op.location) or outer
+            self.code.location = self.code.spell(op.location) or outer
             self.op(op)
         self.code.location = outer
 

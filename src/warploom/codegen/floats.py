@@ -42,7 +42,7 @@ def apply(
     if function in _INTRINSICS:
         return code.intrinsic(x.type, _INTRINSICS[function], *operands)
     if function == "neg":
-        return code.pure(x.type, f"fneg {x}")
+        return code.negate(x)
     if function == "rsqrt":
         return code.binary("fdiv", Operand(x.type, "1.0"), code.intrinsic(x.type, "sqrt", x))
     return None

@@ -7,12 +7,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from warploom.codegen.emitter import Emitter
-from warploom.codegen.function import Function, Operand, bits_of, integer, llvm_type, wrapped
+from warploom.codegen.emitter import Emitter, Rules
+from warploom.codegen.function import (
+    GLOBAL,
+    SHARED,
+    Function,
+    Operand,
+    bits_of,
+    integer,
+    llvm_type,
+    vector_type,
+    wrapped,
+    zero,
+)
 from warploom.codegen.registers import Register, as_sum, from_words, read, to_words
 from warploom.ir import DType, Tile, Value, ops
 
-GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
+RULES = Rules()
 
 _IMMEDIATES = range(-(2**31), 2**31)
 
@@ -28,9 +39,7 @@ class Address:
         base = (
             self.base if self.base.type == GLOBAL else code.convert("inttoptr", self.base, SHARED)
         )
-        if not self.offset:
-            return base
-        return code.pure(base.type, f"getelementptr i8, {base}, i32 {self.offset}")
+        return code.advance(base, integer(self.offset)) if self.offset else base
 
 
 def global_address(emitter: Emitter, tensor: Value, offset: Register) -> Address:
@@ -40,7 +49,7 @@ def global_address(emitter: Emitter, tensor: Value, offset: Register) -> Address
     if immediate not in _IMMEDIATES:
         base, immediate = read(code, offset), 0
     if base:
-        pointer = code.pure(GLOBAL, f"getelementptr i{dtype.bits}, {pointer}, {base}")
+        pointer = code.advance(pointer, base, dtype.bytes)
     return Address(pointer, immediate)
 
 
@@ -83,6 +92,12 @@ class Transfer:
         shares = self.emitter.spread(value, self.tile.axes).ravel()[self.numbers].tolist()
         return [to_words(code, [to_stored(code, x, dtype) for x in share]) for share in shares]
 
+    def fills(self, op: ops.LoadGlobal) -> list[list[Operand]]:
+        """Each instruction's words where its mask is false."""
+        if op.fill and op.mask:
+            return self.data(op.fill)
+        return [[zero(type_) for type_ in self.words]] * len(self.numbers)
+
     def define(self, value: Value, loaded: Iterable[Sequence[Operand]]) -> None:
         """Give a tile the words that each instruction has loaded."""
         code, dtype = self.emitter.code, self.tile.dtype
@@ -94,16 +109,25 @@ class Transfer:
 
     def load(self, address: Address, constant: bool = False) -> list[Operand]:
         code, count = self.emitter.code, len(self.words)
-        type_ = self.words[0] if count == 1 else f"<{count} x {self.words[0]}>"
-        note = ", !invariant.load !{}" if constant else ""
-        whole = code.value(
-            type_, f"load {type_}, {address.pointer(code)}, align {self.bytes}{note}"
+        whole = code.load(
+            vector_type(count, self.words[0]), address.pointer(code), self.bytes, constant
         )
         return [whole] if count == 1 else [code.element(whole, index) for index in range(count)]
 
     def store(self, address: Address, words: Sequence[Operand]) -> None:
         code = self.emitter.code
-        code.do(f"store {code.vector(words)}, {address.pointer(code)}, align {self.bytes}")
+        code.store(code.vector(words), address.pointer(code), self.bytes)
+
+
+@RULES.of(ops.LoadShared)
+def _load_shared(emitter: Emitter, op: ops.LoadShared) -> None:
+    transfer = Transfer(emitter, op.result.tile, op.vector)
+    addresses = [shared_address(emitter.code, x) for x in transfer.controls(op.address)]
+    transfer.define(op.result, [transfer.load(address) for address in addresses])
+
+
+ON_BOOLS = {"add": "or", "max": "or", "min": "and"}
+"""What an atomic function comes to on the byte of a bool."""
 
 
 def stored_type(dtype: DType) -> str:

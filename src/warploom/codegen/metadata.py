@@ -7,7 +7,14 @@ import re
 from warploom.codegen.function import quoted
 from warploom.errors import Location
 
-_LAST_COLUMN = 2**16 - 1
+LAST_COLUMN = 2**16 - 1
+
+
+def file_name(path: str) -> str:
+    """A path as a string literal that every later tool can read."""
+    # ptxas cannot read a quotation mark even escaped, and crashes on a final separator.
+    # LLVM's comments escape nothing, so a control character would break their line.
+    return quoted(re.sub(r'["\x00-\x1f\x7f]|[/\\]$', "?", path or "<unknown>"))
 
 
 class Metadata:
@@ -50,10 +57,7 @@ class Metadata:
         return self._numbers[text]
 
     def _file(self, path: str) -> str:
-        # ptxas cannot read a quotation mark even escaped, and crashes on a final separator.
-        # LLVM's comments escape nothing, so a control character would break their line.
-        name = re.sub(r'["\x00-\x1f\x7f]|[/\\]$', "?", path or "<unknown>")
-        return self._node(f'!DIFile(filename: {quoted(name)}, directory: "")')
+        return self._node(f'!DIFile(filename: {file_name(path)}, directory: "")')
 
     def _subprogram(self, name: str, file: str, line: int) -> str:
         return self._node(
@@ -72,7 +76,7 @@ class Metadata:
                 scope = self._node(
                     f"!DILexicalBlockFile(scope: {self._kernel}, file: {file}, discriminator: 0)"
                 )
-            line, column = location.line, min(location.column, _LAST_COLUMN)
+            line, column = location.line, min(location.column, LAST_COLUMN)
             node = f"!DILocation(line: {line}, column: {column}, scope: {scope})"
             self._places[location] = self._node(node)
         return self._places[location]

@@ -1,4 +1,4 @@
-"""The process that runs LLVM, which answers an error by ending whatever process it is in."""
+"""The processes that run LLVM and MLIR, which answer an error by ending the process they are in."""
 
 from __future__ import annotations
 
@@ -11,24 +11,32 @@ import tempfile
 import threading
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from warploom.errors import ToolError
 
+_PACKAGES = {
+    "LLVM": ("llvmlite", "run `pip install 'llvmlite>=0.50'`"),
+    "MLIR": ("mlir", "install the extra: `pip install 'warploom[mlir]'`"),
+}
 
-def find_llvmlite() -> Path:
-    """The `__init__.py` of llvmlite, which this process never imports."""
-    spec = find_spec("llvmlite")
-    if spec is None or spec.origin is None:
-        raise ToolError("cannot find LLVM", hint="run `pip install 'llvmlite>=0.50'`")
-    return Path(spec.origin)
+
+def find_package(tool: str) -> Path:
+    """The directory of the package that holds LLVM or MLIR, which this process never imports."""
+    name, hint = _PACKAGES[tool]
+    spec = find_spec(name)
+    for place in (spec and spec.submodule_search_locations) or ():
+        if any(Path(place, part).is_dir() for part in ("binding", "_mlir_libs")):
+            return Path(place)
+    raise ToolError(f"cannot find {tool}", hint=hint)
 
 
 class _Process:
     """One running `worker_main.py`. Its pipes are unbuffered, so a fork inherits no stray bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, tool: str) -> None:
         script = Path(__file__).with_name("worker_main.py")
-        command = [sys.executable, "-I", "-S", str(script), str(find_llvmlite().parent.parent)]
+        command = [sys.executable, "-I", "-S", str(script), tool, str(find_package(tool).parent)]
         self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.child = subprocess.Popen(
             command,
@@ -41,14 +49,14 @@ class _Process:
         assert self.child.stdin and self.child.stdout
         self.requests, self.replies = self.child.stdin, self.child.stdout
 
-    def ask(self, request: tuple[str | bool, ...]) -> tuple[bool, str]:
-        """Whether LLVM succeeded, and the assembly or its complaint."""
+    def ask(self, request: tuple[Any, ...]) -> tuple[bool, Any]:
+        """Whether the tool succeeded, and its answer or its complaint."""
         unsent = memoryview(marshal.dumps(request))
         try:
             while unsent:
                 unsent = unsent[self.requests.write(unsent) :]
             length = int.from_bytes(self._receive(8))
-            reply: tuple[bool, str] = marshal.loads(self._receive(length))
+            reply: tuple[bool, Any] = marshal.loads(self._receive(length))
         except (EOFError, BrokenPipeError):
             status = self.child.wait()
             self.log.seek(0)
@@ -72,32 +80,32 @@ class _Process:
 class Worker:
     """Keeps one process alive, and lets one thread at a time use it."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, tool: str) -> None:
+        self._tool, self._lock = tool, threading.Lock()
         self._process: _Process | None = None
+        atexit.register(self.stop)
+        os.register_at_fork(after_in_child=self.disown)
 
     def warm_up(self) -> None:
-        """Start LLVM without waiting for it, so that it loads while the passes run."""
+        """Start the tool without waiting for it, so that it loads while the passes run."""
         if self._lock.acquire(blocking=False):
             try:
                 self._running()
             finally:
                 self._lock.release()
 
-    def compile_llvm(
-        self, llvm: str, triple: str, processor: str, features: str, optimise: bool = False
-    ) -> str:
-        """LLVM IR as the target's assembly. The code generator's own passes always run."""
+    def ask(self, subject: str, *request: object) -> Any:
+        """The tool's answer. `subject` is for the error."""
         with self._lock:
             process = self._running()
             try:
-                succeeded, text = process.ask((llvm, triple, processor, features, optimise))
+                succeeded, answer = process.ask(request)
             except BaseException:
                 self.stop()  # Or the next request would get this one's reply.
                 raise
         if not succeeded:
-            raise ToolError(f"LLVM failed for {processor}: {text}")
-        return text
+            raise ToolError(f"{self._tool} failed for {subject}: {answer}")
+        return answer
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -116,11 +124,27 @@ class Worker:
     def _running(self) -> _Process:
         if self._process and self._process.child.poll() is not None:
             self.stop()
-        self._process = self._process or _Process()
+        self._process = self._process or _Process(self._tool)
         return self._process
 
 
-_WORKER = Worker()
-atexit.register(_WORKER.stop)
-os.register_at_fork(after_in_child=_WORKER.disown)
-warm_up, compile_llvm = _WORKER.warm_up, _WORKER.compile_llvm
+_LLVM, _MLIR = Worker("LLVM"), Worker("MLIR")
+warm_up = _LLVM.warm_up
+
+
+def compile_llvm(
+    llvm: str,
+    triple: str,
+    processor: str,
+    features: str,
+    optimise: bool = False,
+    assemble: bool = False,
+) -> tuple[str, bytes]:
+    """The target's assembly, and on request its object file. `optimise` runs the optimiser."""
+    assembly, code = _LLVM.ask(processor, llvm, triple, processor, features, optimise, assemble)
+    return assembly, code
+
+
+def run_mlir(module: str, pipelines: list[str]) -> list[str]:
+    """A module after each pipeline in turn, and then its one `gpu.module` as LLVM IR."""
+    return list(_MLIR.ask("the module", module, pipelines))

@@ -1,50 +1,76 @@
-"""The script that the LLVM worker runs. It imports nothing of Warploom, so that it starts quickly.
+"""The script that a worker runs. It imports nothing of Warploom, so that it starts quickly.
 
-Its argument is the directory that holds llvmlite. It reads marshalled requests until its input
-closes. Each reply is its length in eight bytes, then the marshalled pair of whether LLVM
-succeeded and the assembly or its complaint.
+Its arguments are the tool, LLVM or MLIR, and the directory that holds its package. It reads
+marshalled requests until its input closes. Each reply is its length in eight bytes, then the
+marshalled pair of whether the tool succeeded and its answer or its complaint.
 """
 
 import marshal
 import sys
 from importlib import import_module
-from types import ModuleType
 
 
-def compile_module(
-    llvm: ModuleType, text: str, triple: str, processor: str, features: str, optimise: bool
-) -> str:
-    machine = llvm.Target.from_triple(triple).create_target_machine(
-        cpu=processor, features=features, opt=3, codemodel="default"
-    )
-    machine.set_asm_verbosity(True)  # Only the comments say where a helper was called from.
-    # A context keeps its metadata for as long as it lives, so each module gets its own.
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        if optimise:
-            options = llvm.create_pipeline_tuning_options(speed_level=1)
-            builder = llvm.create_pass_builder(machine, options)
-            builder.getModulePassManager().run(module, builder)
-        return str(machine.emit_assembly(module))
+class Llvm:
+    failure: type[Exception] = RuntimeError
+
+    def __init__(self) -> None:
+        self.llvm = import_module("llvmlite.binding")
+        self.llvm.initialize_all_targets()
+        self.llvm.initialize_all_asmprinters()
+        self.llvm.set_option("warploom", "--nvptx-short-ptr")  # Shared addresses take 32 bits.
+
+    def __call__(
+        self, text: str, triple: str, processor: str, features: str, optimise: bool, assemble: bool
+    ) -> tuple[str, bytes]:
+        llvm = self.llvm
+        machine = llvm.Target.from_triple(triple).create_target_machine(
+            cpu=processor, features=features, opt=3, codemodel="default"
+        )
+        machine.set_asm_verbosity(True)  # Only the comments say where a helper was called from.
+        # A context keeps its metadata for as long as it lives, so each module gets its own.
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+            module.triple, module.data_layout = triple, str(machine.target_data)
+            module.verify()
+            if optimise:
+                options = llvm.create_pipeline_tuning_options(speed_level=1)
+                builder = llvm.create_pass_builder(machine, options)
+                builder.getModulePassManager().run(module, builder)
+            code = b""
+            if assemble:
+                # The wheel has no assembler, and the code generator changes its module.
+                with module.clone() as twin:
+                    code = machine.emit_object(twin)
+            return str(machine.emit_assembly(module)), code
+
+
+class Mlir:
+    def __init__(self) -> None:
+        self.ir, self.passes = import_module("mlir.ir"), import_module("mlir.passmanager")
+        self.translate = import_module("mlir.dialects.llvm").translate_module_to_llvmir
+        self.failure: type[Exception] = self.ir.MLIRError
+
+    def __call__(self, text: str, pipelines: list[str]) -> list[str]:
+        with self.ir.Context() as context:
+            context.enable_multithreading(False)
+            module, stages = self.ir.Module.parse(text), []
+            for pipeline in pipelines:
+                self.passes.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
+                stages.append(module.operation.get_asm(enable_debug_info=True))
+            return [*stages, self.translate(module.body.operations[0].operation)]
 
 
 def serve() -> None:
-    sys.path.append(sys.argv[1])
-    llvm = import_module("llvmlite.binding")
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    llvm.set_option("warploom", "--nvptx-short-ptr")  # Shared addresses take 32 bits.
+    sys.path.append(sys.argv[2])
+    tool = Llvm() if sys.argv[1] == "LLVM" else Mlir()
     while True:
         try:
             request = marshal.load(sys.stdin.buffer)
         except EOFError:
             return
         try:
-            reply = True, compile_module(llvm, *request)
-        except RuntimeError as error:
-            reply = False, str(error).strip()
-        data = marshal.dumps(reply)
+            data = marshal.dumps((True, tool(*request)))
+        except tool.failure as error:
+            data = marshal.dumps((False, str(error).strip()))
         sys.stdout.buffer.write(len(data).to_bytes(8) + data)
         sys.stdout.buffer.flush()
 

@@ -9,6 +9,7 @@ import numpy as np
 # Importing a module of ops registers its handlers.
 from warploom.emulator import (  # noqa: F401
     accesses,
+    amd,
     control,
     fragments,
     machine,

@@ -91,6 +91,8 @@ def _lacking(op: Op, limits: Limits) -> str | None:
             return None if limits.stmatrix else "stmatrix"
         case ops.Mma():
             return None if any(one.family == "mma" for one in limits.matrix) else "mma.sync"
+        case ops.Wmma() | ops.Mfma():
+            return None if any(one.family == op.name for one in limits.matrix) else op.name.upper()
         case ops.Wgmma() | ops.WgmmaFence() | ops.CommitGroup():
             return None if any(one.family == "wgmma" for one in limits.matrix) else "wgmma"
         case ops.Dot(instruction=name) if name:

@@ -27,11 +27,6 @@ class Compiled(Dispatcher):
     _follows_source = False
 
     target: Target
-    binary: bytes
-    """The cubin, with one kernel for each launch."""
-    launches: tuple[Resources, ...]
-    notices: tuple[str, ...]
-    """What the assembler remarked on."""
     outputs: tuple[str, ...]
     """The names of the parameters that are written."""
     stages: Stages
@@ -40,13 +35,26 @@ class Compiled(Dispatcher):
         super().__init__(source)
         self._variant, self._code = variant, code
         self.target, self.outputs = code.target, variant.outputs
-        self.launches = tuple(code.kernels(code.target).values())
-        built = code.build()
-        self.binary, self.notices = built.cubin, tuple(built.notices)
-        self.stages = Stages(source.function, variant.traced.program, code.context, built)
+        code.lower()
+        self.stages = Stages(source.function, variant.traced.program, code)
 
     def __repr__(self) -> str:
         return f"<{self._source.function.__name__} compiled for {self.target.name}>"
+
+    @cached_property
+    def launches(self) -> tuple[Resources, ...]:
+        return tuple(self._code.kernels(self.target).values())
+
+    @property
+    def binary(self) -> bytes:
+        """The cubin or the HSACO, with one kernel for each launch. It is built on first use."""
+        self._code.kernels(self.target)
+        return self._code.build().image
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """What the assembler remarked on."""
+        return self._code.build().notices
 
     @property
     def resources(self) -> Resources:

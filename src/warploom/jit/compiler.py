@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 from warploom import codegen, language, passes
-from warploom.errors import ArgumentError
+from warploom.errors import ArgumentError, ToolError
 from warploom.ir import Program, Tensor, Value, host, ops, to_text
 from warploom.ir.rewrite import clone_program, parameters, written_tensors
 from warploom.jit import disk, facts
@@ -31,12 +32,25 @@ Size = tuple[int, ...] | int
 class Code:
     """A program whose schedule is chosen. Emulating it needs neither LLVM nor ptxas."""
 
-    def __init__(self, chosen: Program, text: str, context: passes.Context) -> None:
-        self.target, self.context = context.target, context
+    def __init__(
+        self, chosen: Program, text: str, context: passes.Context, via: codegen.Route = "llvm"
+    ) -> None:
+        self.target, self.context, self.via = context.target, context, via
         self._chosen, self._text = chosen, text
         self._program: Program | None = None
         self._binary: codegen.Binary | None = None
+        self._routes = {via: self}
         self._lock = threading.RLock()
+
+    def through(self, via: codegen.Route) -> Code:
+        """The same program, built by another route."""
+        if via not in (routes := get_args(codegen.Route)):
+            raise ArgumentError(f"cannot compile via {via!r}", hint=f"use {' or '.join(routes)}")
+        with self._lock:
+            if via not in self._routes:
+                self._routes[via] = Code(self._chosen, self._text, self.context, via)
+                self._routes[via]._program = self._program
+            return self._routes[via]
 
     @property
     def program(self) -> Program:
@@ -50,18 +64,32 @@ class Code:
                 self._program = program
             return self._program
 
+    def lower(self) -> Program:
+        """The thread-level program, for a caller who is likely to want the binary next."""
+        with self._lock:
+            if self._program is None:
+                with suppress(ToolError):  # A missing tool matters only once it is needed.
+                    self._recall()
+            return self.program
+
     def build(self) -> codegen.Binary:
         """The binary, from memory, from disk or from the back end."""
         with self._lock:
             if self._binary is None:
-                key = disk.key_for(self._text, self.target)
-                if entry := disk.load(key):
-                    self._program, self._binary = self._program or entry[0], entry[1]
-                else:
-                    codegen.warm_up()
-                    self._binary = codegen.build(self.program, self.target)
+                key = self._recall()
+                if self._binary is None:
+                    self._binary = codegen.build(self.program, self.target, self.via)
                     disk.store(key, self.program, self._binary)
             return self._binary
+
+    def _recall(self) -> str:
+        """Take what the disk has, or else let LLVM load while the passes run. Give the key."""
+        key = disk.key_for(self._text, self.target, self.via)
+        if entry := disk.load(key):
+            self._program, self._binary = self._program or entry[0], entry[1]
+        else:
+            codegen.warm_up()
+        return key
 
     @cached_property
     def launches(self) -> dict[ops.Launch, list[Value]]:

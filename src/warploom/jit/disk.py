@@ -23,10 +23,10 @@ from warploom.ir import Program, to_text
 from warploom.ir.parser import parse
 from warploom.targets import Target
 
-HEADER = b"warploom-cache 1"
+HEADER = b"warploom-cache 2"
 MOST_BYTES = 64 << 20
 """Larger entries are neither written nor read."""
-_COMPILER_PACKAGES = ("ir", "targets", "passes", "codegen")
+_COMPILER_PACKAGES = ("ir", "targets", "passes", "codegen", "elf")
 
 
 def directory() -> Path | None:
@@ -49,9 +49,9 @@ def _source_fingerprint() -> str:
     return digest.hexdigest()
 
 
-def key_for(chosen: str, target: Target) -> str:
+def key_for(chosen: str, target: Target, via: codegen.Route = "llvm") -> str:
     """The key of a program, as text after the passes that choose its schedule."""
-    parts = chosen, repr(target), codegen.fingerprint(), _source_fingerprint()
+    parts = chosen, repr(target), via, codegen.fingerprint(target, via), _source_fingerprint()
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
@@ -77,8 +77,8 @@ def load(key: str) -> tuple[Program, codegen.Binary] | None:
             return None
         entry = json.loads(body)
         kernels = tuple(codegen.Resources(**kernel) for kernel in entry["kernels"])
-        cubin, notices = base64.b64decode(entry["cubin"]), tuple(entry["notices"])
-        binary = codegen.Binary(entry["llvm"], entry["ptx"], cubin, kernels, notices)
+        image, notices = base64.b64decode(entry["image"]), tuple(entry["notices"])
+        binary = codegen.Binary(dict(entry["stages"]), image, kernels, notices)
         return parse(entry["program"], str(path)), binary
     except (OSError, ValueError, KeyError, TypeError, WarploomError):
         return None
@@ -88,9 +88,8 @@ def store(key: str, program: Program, binary: codegen.Binary) -> None:
     """Write an entry, if the directory allows it."""
     entry = {
         "program": to_text(program),
-        "llvm": binary.llvm,
-        "ptx": binary.ptx,
-        "cubin": base64.b64encode(binary.cubin).decode(),
+        "stages": binary.stages,
+        "image": base64.b64encode(binary.image).decode(),
         "kernels": [asdict(kernel) for kernel in binary.kernels],
         "notices": binary.notices,
     }

@@ -41,7 +41,7 @@ class Prepared:
             raise DeviceError(f"code for {code.target.name} does not run on {device}", hint=hint)
         names = {op: kernel.name for op, kernel in code.kernels(device.target).items()}
         work = host.run(code.program, call.host_values, code.launches)
-        self.plan = Plan(device, work, code.build().cubin, names, len(call.views))
+        self.plan = Plan(device, work, code.build().image, names, len(call.views))
         self.written = [n for n, name in enumerate(call.views) if name in variant.outputs]
 
         self._is_current = variant.traced.is_current if watch_source else None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from warploom import runtime
+from warploom.codegen import Route
 from warploom.errors import ScheduleError
 from warploom.jit import emulation
 from warploom.jit.arguments import Call
@@ -77,17 +78,21 @@ class Kernel(Dispatcher):
             raise ScheduleError(f"with_schedule takes a Schedule, not {type(schedule).__name__}")
         return Kernel(self._source, schedule, self._companions)
 
-    def compile(self, /, *args: Any, target: Target | str | None = None, **kwargs: Any) -> Compiled:
+    def compile(
+        self, /, *args: Any, target: Target | str | None = None, via: Route = "llvm", **kwargs: Any
+    ) -> Compiled:
         """Build the code that a call with these arguments would run. It needs no GPU.
 
         A `spec` may stand for any array. The default target is the GPU's, or else sm_90a.
+        With `via="mlir"`, the code goes through MLIR on its way to LLVM.
         """
         call = Call(self._source.parameters, self._bind(args, kwargs), specs=True)
         if target is None:
             emulated = call.device is None and emulation.reason()
             target = emulation.TARGET if emulated else runtime.get_device(call.device or 0).target
         chip = target if isinstance(target, Target) else get_target(target)
-        return Compiled(self._source, *self._select(call, chip))
+        variant, code = self._select(call, chip)
+        return Compiled(self._source, variant, code.through(via))
 
     def _select(self, call: Call, target: Target) -> tuple[Variant, Code]:
         variant = self._source.variant(call)

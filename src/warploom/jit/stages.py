@@ -12,6 +12,7 @@ from warploom import codegen, passes, toolchain
 from warploom.errors import ArgumentError
 from warploom.ir import Program, to_text
 from warploom.ir.rewrite import clone_program
+from warploom.jit.compiler import Code
 
 TRACED = "tile-ir"
 
@@ -26,23 +27,20 @@ def _pass_names() -> list[str]:
 
 
 class Stages(Mapping[str, str]):
-    """In order: `source`, `tile-ir`, the IR after each pass, `llvm`, `ptx` and `sass`.
+    """In order: `source`, `tile-ir`, the IR after each pass, any MLIR stages, and `llvm`. Then
+    come `ptx` and `sass`, or `amdgcn`.
 
     Compiling keeps none of the IR stages. The passes run again when the first is asked for.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        traced: Program,
-        context: passes.Context,
-        binary: codegen.Binary,
-    ) -> None:
-        self._function, self._traced, self._context = function, traced, context
-        self._binary = binary
-        self._ir_names = [TRACED, *_pass_names()]
-        self._names = ["source", *self._ir_names, "llvm", "ptx", "sass"]
-        self._texts = {"llvm": binary.llvm, "ptx": binary.ptx}
+    def __init__(self, function: Callable[..., Any], traced: Program, code: Code) -> None:
+        self._function, self._traced, self._code = function, traced, code
+        self.ir_names = (TRACED, *_pass_names())
+        """The stages that are Warploom's own IR."""
+        self._built_names = codegen.stage_names(code.target, code.via)
+        disassembly = ["sass"] if "ptx" in self._built_names else []
+        self._names = ["source", *self.ir_names, *self._built_names, *disassembly]
+        self._texts: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -65,7 +63,9 @@ class Stages(Mapping[str, str]):
 
     def _text(self, name: str) -> str:
         if name == "sass":
-            return toolchain.disassemble(self._binary.cubin)
+            return toolchain.disassemble(self._code.build().image)
+        if name in self._built_names:
+            return self._code.build().stages[name]
         if name != "source":
             return to_text(self.program(name))
         try:
@@ -75,8 +75,8 @@ class Stages(Mapping[str, str]):
 
     def program(self, name: str) -> Program:
         """An IR stage as a program, which must not be changed."""
-        if name not in self._ir_names:
-            hint = f"use one of {', '.join(self._ir_names)}"
+        if name not in self.ir_names:
+            hint = f"use one of {', '.join(self.ir_names)}"
             raise ArgumentError(f"{name!r} is no stage of the IR", hint=hint)
         return self._traced if name == TRACED else self._programs[name]
 
@@ -85,7 +85,7 @@ class Stages(Mapping[str, str]):
         copies: list[Program] = []
         passes.run(
             clone_program(self._traced),
-            self._context,
+            self._code.context,
             after=lambda _, program: copies.append(clone_program(program)),
         )
-        return dict(zip(self._ir_names[1:], copies, strict=True))
+        return dict(zip(self.ir_names[1:], copies, strict=True))

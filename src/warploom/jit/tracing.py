@@ -63,12 +63,12 @@ class Tracer:
             message = f"the call has {self.rows:,} blocks, but a trace holds {MOST_BLOCKS:,}"
             raise LimitError(message, code.program.location, "trace a smaller problem")
         names = {op: kernel.name for op, kernel in code.kernels.items()}
-        self.plan = Plan(device, self.work, code.binary.cubin, names, len(call.views) + 1)
+        self.plan = Plan(device, self.work, code.binary.image, names, len(call.views) + 1)
 
     def _give_rows(self, code: Instrumented, launch: host.Launch) -> host.Launch:
         device, kernel = self._device, code.kernels[launch.op]
         limits.check_block(launch.op, device.target, kernel.registers)
-        function = device.load(code.binary.cubin, kernel.name, kernel.shared_bytes)
+        function = device.load(code.binary.image, kernel.name, kernel.shared_bytes)
         shape = BlockShape(kernel.threads, kernel.shared_bytes, kernel.cluster)
         resident = device.resident_blocks(function, shape)
         first = self.rows

@@ -60,7 +60,7 @@ def _rdna3(dtype: DType) -> MatrixInstruction:
     return MatrixInstruction("wmma", dtype, 16, 16, 16, a, b, c)
 
 
-def _cdna3(dtype: DType) -> MatrixInstruction:
+def _cdna(dtype: DType) -> MatrixInstruction:
     a, b = (Fragment((Digit(x, 16, 1), Digit("k", 4, 4)), (Digit("k", 4, 1),)) for x in "mn")
     c = Fragment((Digit("n", 16, 1), Digit("m", 4, 4)), (Digit("m", 4, 1),))
     return MatrixInstruction("mfma", dtype, 16, 16, 16, a, b, c)
@@ -71,4 +71,4 @@ TURING = (_nvidia("mma", float16, 8),)
 AMPERE = tuple(_nvidia("mma", d, 32 // d.bytes) for d in (*_HALVES, float32, int8, uint8))
 HOPPER = (*(_nvidia("wgmma", dtype, 16, warps=4, widest=256) for dtype in _HALVES), *AMPERE)
 RDNA3 = tuple(map(_rdna3, _HALVES))
-CDNA3 = tuple(map(_cdna3, _HALVES))
+CDNA = tuple(map(_cdna, _HALVES))

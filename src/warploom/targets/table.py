@@ -70,15 +70,22 @@ def _clustered(chip: Target, barriers: int = 64) -> Target:
     return replace(chip, stmatrix=True, early_launch=True)
 
 
-def _amd(chip: Target, registers: int, register_file: int) -> Target:
-    chip = replace(chip, registers_per_thread=registers, registers_per_multiprocessor=register_file)
+def _rdna3(name: str, count: int) -> Target:
+    """A multiprocessor is one compute unit: two SIMDs, each with 16 waves and 1536 VGPRs."""
+    chip = Target(name, "amd", count, 64 * KIB, 64 * KIB, 1024, 32, matrix.RDNA3)
+    chip = replace(chip, registers_per_thread=256, registers_per_multiprocessor=96 * KIB)
+    return replace(chip, shared_reserved=0, shared_unit=512, register_unit=24, partitions=2)
+
+
+def _cdna(name: str, count: int) -> Target:
+    """A compute unit has four SIMDs, each with 8 waves and 512 VGPRs and AGPRs together."""
+    chip = Target(name, "amd", count, 64 * KIB, 64 * KIB, 2048, 32, matrix.CDNA, lanes=64)
+    chip = replace(chip, registers_per_thread=512, registers_per_multiprocessor=128 * KIB)
     return replace(chip, shared_reserved=0, shared_unit=512)
 
 
 _TURING = Target("sm_75", "nvidia", 40, 64 * KIB, 64 * KIB, 1024, 16, matrix.TURING)
 _HOPPER = _clustered(_nvidia("sm_90", 132, 228, 2048, 32))
-_RDNA3 = Target("gfx1101", "amd", 60, 64 * KIB, 64 * KIB, 1024, 16, matrix.RDNA3)
-_CDNA3 = Target("gfx942", "amd", 304, 64 * KIB, 64 * KIB, 2048, 32, matrix.CDNA3, lanes=64)
 
 TARGETS = {
     chip.name: chip
@@ -91,8 +98,10 @@ TARGETS = {
         replace(_HOPPER, name="sm_90a", matrix=matrix.HOPPER, tma=True),
         _clustered(_nvidia("sm_100", 148, 228, 2048, 32)),
         _clustered(_nvidia("sm_120", 170, 100, 1536, 24), barriers=24),
-        replace(_amd(_RDNA3, 256, 96 * KIB), register_unit=24, partitions=2),
-        _amd(_CDNA3, 512, 128 * KIB),
+        _rdna3("gfx1100", 96),
+        _rdna3("gfx1101", 60),
+        _cdna("gfx90a", 104),
+        _cdna("gfx942", 304),
     )
 }
 

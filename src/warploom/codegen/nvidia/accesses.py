@@ -15,10 +15,6 @@ from warploom.ir import ops
 RULES = Rules()
 
 
-def zero(type_: str) -> Operand:
-    return Operand(type_, "zeroinitializer")
-
-
 def _suffix(words: Sequence[str]) -> str:
     vector = f"v{len(words)}." if len(words) > 1 else ""
     return f"{vector}b{bits_of(words[0])}"
@@ -32,8 +28,7 @@ def _listed(names: Sequence[str]) -> str:
 def _load_global(emitter: Emitter, op: ops.LoadGlobal) -> None:
     transfer = Transfer(emitter, op.result.tile, op.vector)
     offsets, masks = transfer.controls(op.offset), transfer.masks(op.mask)
-    zeros = [zero(type_) for type_ in transfer.words]
-    fills = transfer.data(op.fill) if op.fill and op.mask else [zeros] * len(offsets)
+    fills = transfer.fills(op)
     opcode = f"ld.global{'.nc' if op.constant else ''}.{_suffix(transfer.words)}"
     loaded = []
     for offset, mask, fill in zip(offsets, masks, fills, strict=True):
@@ -45,13 +40,6 @@ def _load_global(emitter: Emitter, op: ops.LoadGlobal) -> None:
             text = f"{ptx.guard(mask)}{opcode} {_listed(ptx.outputs)}, {ptx.at(address)};"
             loaded.append(ptx.emit(text))
     transfer.define(op.result, loaded)
-
-
-@RULES.of(ops.LoadShared)
-def _load_shared(emitter: Emitter, op: ops.LoadShared) -> None:
-    transfer = Transfer(emitter, op.result.tile, op.vector)
-    addresses = [shared_address(emitter.code, x) for x in transfer.controls(op.address)]
-    transfer.define(op.result, [transfer.load(address) for address in addresses])
 
 
 @RULES.of(ops.StoreGlobal)

@@ -10,16 +10,15 @@ from collections.abc import Sequence
 
 from warploom.codegen import casts
 from warploom.codegen.emitter import Emitter, Rules
-from warploom.codegen.function import Operand, bits_of, integer
+from warploom.codegen.function import Operand, Words, bits_of, integer, zero
 from warploom.codegen.memory import (
-    GLOBAL,
+    ON_BOOLS,
     Address,
     Transfer,
     global_address,
     shared_address,
     stored_type,
 )
-from warploom.codegen.nvidia.accesses import zero
 from warploom.codegen.nvidia.inline import Inline, capability
 from warploom.codegen.registers import Register, read, tile_of
 from warploom.codegen.values import compute
@@ -27,8 +26,6 @@ from warploom.ir import ops
 from warploom.ir.dtypes import bfloat16, float32, uint8
 
 RULES = Rules()
-
-_ON_BOOLS = {"add": "or", "max": "or", "min": "and"}
 
 
 @RULES.of(ops.AtomicGlobal)
@@ -116,18 +113,10 @@ def _swap_until_done(
     if element != word:
         byte = code.binary("and", code.convert("ptrtoint", pointer, "i32"), 3)
         shift = code.binary("shl", byte, 3)
-        pointer = code.intrinsic(GLOBAL, "ptrmask", pointer, integer(-4, "i64"))
-    first, attempt, done = code.labels("atomic", "attempt", "done")
-    before = code.label
-    code.branch(read(code, mask) if mask else integer(True, "i1"), first, done)
+        pointer = code.advance(pointer, code.binary("sub", integer(0), byte))
 
-    with code.scope():
-        code.start(first)
-        ptx = Inline(code, [word])
-        (guess,) = ptx.emit(f"ld.relaxed.gpu.global.b{bits_of(word)} $0, [{ptx.use(pointer)}];")
-        code.jump(attempt)
-
-        place, expected = code.start(attempt), code.fresh(word)
+    def attempt(carried: Words) -> tuple[Operand, Words]:
+        (expected,) = carried
         bits = code.convert("trunc", code.binary("lshr", expected, shift), element)
         old = code.convert("bitcast", bits, stored_type(dtype))
         new = code.convert("bitcast", _updated(emitter, op, old, operands), element)
@@ -138,12 +127,15 @@ def _swap_until_done(
         swap = f"{ptx.use(expected)}, {ptx.use(code.binary('xor', expected, change))}"
         opcode = f"atom.{op.order}.gpu.global.cas.b{bits_of(word)}"
         (found,) = ptx.emit(f"{opcode} $0, [{ptx.use(pointer)}], {swap};")
-        code.phi(place, expected, {first: guess, attempt: found})
-        code.branch(code.binary("icmp eq", found, expected), done, attempt, emitter.metadata.loop())
+        return code.binary("icmp ne", found, expected), [found, old]
 
-    result = code.fresh(old.type)
-    code.phi(code.start(done), result, {before: zero(old.type), attempt: old})
-    return result
+    def update() -> Words:
+        ptx = Inline(code, [word])
+        guess = ptx.emit(f"ld.relaxed.gpu.global.b{bits_of(word)} $0, [{ptx.use(pointer)}];")
+        return code.repeat(guess, attempt, lambda outcome: outcome[:1])[1:]
+
+    wanted = read(code, mask) if mask else integer(True, "i1")
+    return code.choose(wanted, update, lambda: [zero(stored_type(dtype))])[0]
 
 
 def _updated(
@@ -156,7 +148,7 @@ def _updated(
     if function == "cas":
         return code.select(code.binary("icmp eq", old, operands[0]), operands[1], old)
     if dtype.kind == "bool":
-        function, dtype = _ON_BOOLS.get(function, function), uint8
+        function, dtype = ON_BOOLS.get(function, function), uint8
     wide = float32 if dtype in casts.HALVES else dtype
     tiles = [tile_of([casts.cast(code, x, dtype, wide)], ()) for x in (old, *operands)]
     new = compute(emitter, op, function, wide, *tiles).item()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from warploom.codegen.function import Function, Operand
-from warploom.codegen.memory import GLOBAL, Address
+from warploom.codegen.function import GLOBAL, Function, Operand
+from warploom.codegen.memory import Address
 from warploom.codegen.registers import Register, known, read
 from warploom.targets import Target
 
@@ -72,15 +72,5 @@ class Inline:
 
     def emit(self, text: str) -> list[Operand]:
         """Append the statement, and give its outputs."""
-        code, results = self._code, self._results
-        type_ = code.structure(results) if len(results) > 1 else results[0] if results else "void"
         constraints = ",".join([*self._constraints, "~{memory}"])
-        inputs = ", ".join(map(str, self._inputs))
-        call = f'call {type_} asm sideeffect "{text}", "{constraints}"({inputs}) convergent'
-        if not results:
-            code.do(call)
-            return []
-        if len(results) == 1:
-            return [code.value(type_, call)]
-        whole = code.value(type_, call)
-        return [code.value(part, f"extractvalue {whole}, {i}") for i, part in enumerate(results)]
+        return self._code.assembly(text, constraints, self._inputs, self._results)

@@ -1,17 +1,16 @@
-"""Who a thread is, and how threads meet: shuffles, barriers, fences and mbarriers."""
+"""How threads meet: shuffles, barriers, fences and mbarriers."""
 
 from __future__ import annotations
 
 from warploom.codegen.emitter import Emitter, Rules
-from warploom.codegen.function import Function, Operand, bits_of, integer
-from warploom.codegen.memory import SHARED, Address, shared_address
+from warploom.codegen.function import Operand, integer
+from warploom.codegen.memory import Address, shared_address
 from warploom.codegen.nvidia.inline import Inline, capability
 from warploom.codegen.registers import Register
+from warploom.codegen.threads import shuffle
 from warploom.ir import Value, ops
 
 RULES = Rules()
-
-SHARED_ARRAY = "@warploom$shared"
 
 _SHUFFLES = {"index": ("idx", 31), "xor": ("bfly", 31), "up": ("up", 0)}
 """PTX's name for each mode, and the last lane that it may read from."""
@@ -35,19 +34,6 @@ def remote_address(emitter: Emitter, address: Register, block: Value) -> Address
     return Address(mapped)
 
 
-@RULES.of(ops.ThreadId)
-def _thread_id(emitter: Emitter, op: ops.ThreadId) -> None:
-    threads = emitter.launch.warps * emitter.target.lanes
-    call = f"call range(i32 0, {threads}) i32 @llvm.nvvm.read.ptx.sreg.tid.x()"
-    emitter.define(op.result, [emitter.code.pure("i32", call)])
-
-
-@RULES.of(ops.SharedBase)
-def _shared_base(emitter: Emitter, op: ops.SharedBase) -> None:
-    array = Operand(SHARED, SHARED_ARRAY)
-    emitter.define(op.result, [emitter.code.convert("ptrtoint", array, "i32")])
-
-
 @RULES.of(ops.Elect)
 def _elect(emitter: Emitter, op: ops.Elect) -> None:
     code = emitter.code
@@ -68,28 +54,18 @@ def _grid_dependency(emitter: Emitter, op: ops.GridDependency) -> None:
     code = emitter.code
     Inline(code).emit(f"griddepcontrol.{op.action};")
     # LLVM orders loads of constant memory with nothing but the ends of basic blocks.
-    (after,) = code.labels("started")
-    code.jump(after)
-    code.start(after)
+    code.end_block()
 
 
 @RULES.of(ops.Shuffle)
 def _shuffle(emitter: Emitter, op: ops.Shuffle) -> None:
-    lane, words = emitter.scalar(op.lane), emitter.words([op.tile], op.results)
-    emitter.define_words(op.results, [_exchange(emitter.code, op.mode, x, lane) for x in words])
+    lane, (name, limit) = emitter.scalar(op.lane), _SHUFFLES[op.mode]
 
+    def move(word: Operand) -> Operand:
+        arguments = integer(-1), word, lane, integer(limit)
+        return emitter.code.collective("i32", f"nvvm.shfl.sync.{name}.i32", *arguments)
 
-def _exchange(code: Function, mode: str, word: Operand, lane: Operand) -> Operand:
-    """Another lane's word. The instruction moves 32 bits."""
-    if bits_of(word.type) == 64:
-        pair = code.convert("bitcast", word, "<2 x i32>")
-        halves = [_exchange(code, mode, code.element(pair, index), lane) for index in (0, 1)]
-        return code.convert("bitcast", code.vector(halves), word.type)
-    there, back = ("bitcast", "bitcast") if word.type == "float" else ("zext", "trunc")
-    name, limit = _SHUFFLES[mode]
-    arguments = f"{integer(-1)}, {code.convert(there, word, 'i32')}, {lane}, {integer(limit)}"
-    moved = code.value("i32", f"call i32 @llvm.nvvm.shfl.sync.{name}.i32({arguments})")
-    return code.convert(back, moved, word.type)
+    shuffle(emitter, op, move)
 
 
 @RULES.of(ops.Barrier)

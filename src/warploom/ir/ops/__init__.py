@@ -1,5 +1,6 @@
 """Every op of the IR."""
 
+from warploom.ir.ops.amd import Mfma, Wmma
 from warploom.ir.ops.control import (
     For,
     If,
@@ -124,6 +125,7 @@ __all__ = [
     "MbarrierInit",
     "MbarrierWait",
     "Measure",
+    "Mfma",
     "Mma",
     "MultiprocessorId",
     "Order",
@@ -166,5 +168,6 @@ __all__ = [
     "WgmmaFence",
     "While",
     "Whole",
+    "Wmma",
     "Write",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import product
 from math import gcd, lcm
 
-from warploom.ir import Axis, Block, Digit, Layout, Tile, Value, constant_of, ops
+from warploom.ir import Axis, Block, Digit, Layout, Op, Tile, Value, constant_of, ops
 from warploom.ir.dtypes import bfloat16, int32, uint32, uint64
 from warploom.passes.analysis.dots import free_axes
 from warploom.passes.layouts import named, operand_layout
@@ -84,9 +84,15 @@ def _mma(b: Threads, op: ops.Dot, instruction: MatrixInstruction) -> Value:
     for depth in range(0, op.a.tile.sizes[k], instruction.k):
         first, second = fragments(True, depth), fragments(False, depth)
         for (top, left), total in totals.items():
-            multiply = ops.Mma(instruction.k, first[top], second[left], total)
+            multiply = _multiply(instruction, first[top], second[left], total)
             totals[top, left] = b.value(multiply, total.type)
     return assembled(b, [(totals[corner], places[corner]) for corner in places], result)
+
+
+def _multiply(instruction: MatrixInstruction, a: Value, b: Value, total: Value) -> Op:
+    if instruction.family == "mma":
+        return ops.Mma(instruction.k, a, b, total)
+    return (ops.Wmma if instruction.family == "wmma" else ops.Mfma)(a, b, total)
 
 
 def _wgmma(b: Threads, op: ops.Dot, instruction: MatrixInstruction) -> Value:

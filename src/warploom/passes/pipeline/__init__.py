@@ -19,6 +19,7 @@ from warploom.passes.cse import tidy
 from warploom.passes.pipeline.ahead import load_ahead
 from warploom.passes.pipeline.plan import plan_rings
 from warploom.passes.pipeline.prefetch import prefetch
+from warploom.passes.pipeline.registers import prefetch_to_registers
 from warploom.passes.pipeline.roles import feed_by_tma, split_roles
 from warploom.passes.pipeline.stores import stage_stores
 
@@ -36,4 +37,6 @@ def pipeline(program: Program, context: Context) -> None:
         load_ahead(launch)
         if any(feed.engine == "tma" for feed in plan.feeds):
             split_roles(launch)
+        if not context.target.async_copy:
+            prefetch_to_registers(launch, facts, context.target)
     tidy(program)

@@ -1,0 +1,48 @@
+"""The AMD back end. llvmlite has no assembler for AMDGCN, so nothing here is inline assembly."""
+
+from __future__ import annotations
+
+from warploom.codegen.amd import accesses, matrix, threads
+from warploom.codegen.common import all_rules, plain_name
+from warploom.codegen.emitter import Backend
+from warploom.codegen.function import Function, Operand
+from warploom.ir import ops
+from warploom.targets import Target
+
+
+def _features(target: Target) -> str:
+    """RDNA pairs its compute units unless told not to, and the device table describes one."""
+    return "+wavefrontsize32,+cumode" if target.lanes == 32 else "+wavefrontsize64"
+
+
+def _symbol(name: str) -> str:
+    plain = plain_name(name)
+    return plain if plain[:1].isalpha() else f"kernel_{plain}"
+
+
+def _attributes(launch: ops.Launch, target: Target) -> dict[str, str]:
+    threads = launch.warps * target.lanes
+    return {"amdgpu-flat-work-group-size": f"{threads},{threads}"}
+
+
+def _block_arguments(code: Function) -> list[Operand]:
+    # The runtime puts hidden arguments after the kernel's own, and the first counts the blocks.
+    hidden = code.intrinsic("ptr addrspace(4)", "amdgcn.implicitarg.ptr")
+    blocks = code.load("i32", hidden, 4, constant=True)
+    return [code.intrinsic("i32", "amdgcn.workgroup.id.x"), blocks]
+
+
+BACKEND = Backend(
+    triple="amdgcn-amd-amdhsa",
+    features=_features,
+    convention="amdgpu_kernel",
+    stack_space=5,
+    static_shared=True,
+    symbol=_symbol,
+    attributes=_attributes,
+    thread_number="amdgcn.workitem.id.x",
+    block_arguments=_block_arguments,
+    # The chip's own reciprocal and root flush subnormals, so those functions stay exact.
+    approximations={"exp2": "amdgcn.exp2"},
+    rules=all_rules(accesses, matrix, threads),
+)
