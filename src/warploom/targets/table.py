@@ -48,6 +48,8 @@ class Target:
     blocks_per_cluster: int = 1
     async_copy: bool = False
     shared_atomics: bool = False
+    register_prefetch: bool = False
+    """Operands are best loaded into registers an iteration before they are multiplied."""
     ldmatrix: bool = False
     stmatrix: bool = False
     early_launch: bool = False
@@ -70,18 +72,22 @@ def _clustered(chip: Target, barriers: int = 64) -> Target:
     return replace(chip, stmatrix=True, early_launch=True)
 
 
+def _amd(name: str, count: int, threads: int, units: tuple[MatrixInstruction, ...]) -> Target:
+    """A multiprocessor is one compute unit."""
+    chip = Target(name, "amd", count, 64 * KIB, 64 * KIB, threads, 32, units)
+    return replace(chip, shared_reserved=0, shared_unit=512, register_prefetch=True)
+
+
 def _rdna3(name: str, count: int) -> Target:
-    """A multiprocessor is one compute unit: two SIMDs, each with 16 waves and 1536 VGPRs."""
-    chip = Target(name, "amd", count, 64 * KIB, 64 * KIB, 1024, 32, matrix.RDNA3)
-    chip = replace(chip, registers_per_thread=256, registers_per_multiprocessor=96 * KIB)
-    return replace(chip, shared_reserved=0, shared_unit=512, register_unit=24, partitions=2)
+    """Two SIMDs, each with 16 waves and 1536 VGPRs."""
+    chip = replace(_amd(name, count, 1024, matrix.RDNA3), partitions=2, register_unit=24)
+    return replace(chip, registers_per_thread=256, registers_per_multiprocessor=96 * KIB)
 
 
 def _cdna(name: str, count: int) -> Target:
-    """A compute unit has four SIMDs, each with 8 waves and 512 VGPRs and AGPRs together."""
-    chip = Target(name, "amd", count, 64 * KIB, 64 * KIB, 2048, 32, matrix.CDNA, lanes=64)
-    chip = replace(chip, registers_per_thread=512, registers_per_multiprocessor=128 * KIB)
-    return replace(chip, shared_reserved=0, shared_unit=512)
+    """Four SIMDs, each with 8 waves and 512 VGPRs and AGPRs together."""
+    chip = replace(_amd(name, count, 2048, matrix.CDNA), lanes=64)
+    return replace(chip, registers_per_thread=512, registers_per_multiprocessor=128 * KIB)
 
 
 _TURING = Target("sm_75", "nvidia", 40, 64 * KIB, 64 * KIB, 1024, 16, matrix.TURING)

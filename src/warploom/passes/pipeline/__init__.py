@@ -37,6 +37,6 @@ def pipeline(program: Program, context: Context) -> None:
         load_ahead(launch)
         if any(feed.engine == "tma" for feed in plan.feeds):
             split_roles(launch)
-        if not context.target.async_copy:
+        if context.target.register_prefetch:
             prefetch_to_registers(launch, facts, context.target)
     tidy(program)
