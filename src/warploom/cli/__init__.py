@@ -22,6 +22,7 @@ COMMANDS = {
     "compile": "Write a kernel's binary, assembly and LLVM IR.",
     "opt": "Run passes on IR text.",
     "bench": "Time the library's kernels beside their peers.",
+    "sched": "Run, predict and plot where and when every block runs.",
     "doctor": "Show the tools and devices found, and what to install.",
 }
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from warploom import runtime
 from warploom.codegen import Resources
 from warploom.errors import KernelError, NoDeviceError
+from warploom.ir import host
 from warploom.jit import emulation
 from warploom.jit.arguments import Call
 from warploom.jit.compiler import Code, Source, Variant
 from warploom.jit.dispatch import Dispatcher
 from warploom.jit.stages import Stages
 from warploom.runtime import copies
-from warploom.targets import Target
+from warploom.targets import Target, limits
+from warploom.targets.occupancy import occupancy
 
 if TYPE_CHECKING:
     from warploom.jit.tracing import Instrumented, Tracer
@@ -67,9 +70,7 @@ class Compiled(Dispatcher):
     def emulate(self, /, *args: Any, stage: str | None = None, **kwargs: Any) -> None:
         """Run the thread-level code, or the IR of another stage, on host arrays in place."""
         program = self._code.program if stage is None else self.stages.program(stage)
-        call = Call(self._source.parameters, self._bind(args, kwargs))
-        self._select(call, self.target)
-        emulation.emulate(program, call, self.target)
+        emulation.emulate(program, self._checked(args, kwargs), self.target)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Trace:
         """Run once on a GPU, and wait, with each block recording its SM, its start and its end."""
@@ -77,18 +78,34 @@ class Compiled(Dispatcher):
         if call.device is None and (why := emulation.reason()):
             raise NoDeviceError(f"a trace needs a GPU, but {why}")
         device = runtime.get_device(call.device or 0)
-        tracer = self._tracer(device, call)
+        tracer = self.tracer(device, *args, **kwargs)
         if call.device is not None:
-            return tracer.run(call.addresses, call)
+            return tracer.run(call.addresses)
         written = [number for number, name in enumerate(call.views) if name in self.outputs]
         with copies.on_device(device, list(call.views.values()), written) as addresses:
-            return tracer.run(addresses, call)
+            return tracer.run(addresses)
 
-    def _tracer(self, device: runtime.Device, call: Call) -> Tracer:
+    def tracer(self, device: runtime.Device, /, *args: Any, **kwargs: Any) -> Tracer:
+        """The instrumented launches of a call, for a tool that makes them itself."""
         from warploom.jit.tracing import Tracer
 
+        return Tracer(device, self._instrumented, self._checked(args, kwargs))
+
+    def grids(self, /, *args: Any, **kwargs: Any) -> list[tuple[Resources, int]]:
+        """Each launch of a call in order, with its blocks on the target's chip. It needs no GPU."""
+        call, kernels = self._checked(args, kwargs), self._code.kernels(self.target)
+        grids = []
+        for op, grid, _ in host.run(self._code.program, call.host_values).launches:
+            kernel = kernels[op]
+            fit = occupancy(self.target, kernel.threads, kernel.registers, kernel.shared_bytes)
+            resident = fit.blocks * self.target.multiprocessors
+            grids.append((kernel, limits.blocks_to_start(op, self.target, grid, resident)))
+        return grids
+
+    def _checked(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        call = Call(self._source.parameters, self._bind(args, kwargs))
         self._select(call, self.target)
-        return Tracer(device, self._instrumented, call)
+        return call
 
     @cached_property
     def _instrumented(self) -> Instrumented:

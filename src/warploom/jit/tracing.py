@@ -53,7 +53,7 @@ class Tracer:
         if not device.runs(code.target):
             hint = f"compile it for {device.target.name}"
             raise DeviceError(f"code for {code.target.name} does not run on {device}", hint=hint)
-        self._device, self._name = device, code.program.name
+        self._device, self._name, self.call = device, code.program.name, call
         self.launches: list[TracedLaunch] = []
         self.rows = 0
         self.work = host.run(code.program, [*call.host_values, host.Strided((0,), (1,)), 0])
@@ -97,8 +97,9 @@ class Tracer:
             finally:
                 device.free(address)
 
-    def run(self, addresses: list[int], call: Call) -> Trace:
+    def run(self, addresses: list[int]) -> Trace:
         """Launch once, after all that the arrays' streams hold, and wait for it."""
+        call = self.call
         with self.records() as (address, fetch):
             for stream in {view.stream for view in call.views.values()}:
                 self._device.synchronize(stream or 0)

@@ -1,0 +1,283 @@
+"""A scene as a PNG or an SVG. Matplotlib is imported only to draw."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warploom.errors import ArgumentError
+from warploom.scheduling.plots.scene import Scene, printable
+from warploom.trace import Span, Trace
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+TIME_KEYS = "block_times", "copy_in_times", "execute_times", "copy_out_times", "cpu_times"
+_STYLE = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "warploom",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+}
+_LABEL_BOX = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0.6}
+_WIDTH, _DOTS_PER_INCH = 12, 130
+_MOST_SHAPES = 20_000
+"""More than these make an SVG slow to open, so they go into it as an image."""
+_MOST_OUTLINES, _MOST_LABELS, _MOST_MARKS = 6000, 120, 500
+_MOST_TALL_LANES = 24
+"""Where no more SMs than this have blocks, only they are shown, with room for labels."""
+_SAMPLES = 2000
+_LEGEND_ROWS_PER_INCH = 5
+
+Floats = NDArray[np.float64]
+
+
+class _View(NamedTuple):
+    scene: Scene
+    span: Span
+    key: str | None
+
+
+def draw(
+    scene: Scene,
+    kind: str = "blocks",
+    file_format: str = "png",
+    *,
+    start: float | None = None,
+    end: float | None = None,
+    key: str | None = None,
+) -> bytes:
+    """One of `FIGURES`, as "png" or "svg".
+
+    `start` and `end` crop the time axis, in seconds. `key` says which times a distribution is of.
+    """
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    choices = (kind, FIGURES), (file_format, ("png", "svg")), (key or TIME_KEYS[0], TIME_KEYS)
+    for given, known in choices:
+        if given not in known:
+            raise ArgumentError(f"cannot plot {given!r}", hint=f"use one of {', '.join(known)}")
+    span = scene.span[0] if start is None else start, scene.span[1] if end is None else end
+    if not -1e12 < span[0] < span[1] < 1e12:
+        raise ArgumentError(f"the plot would show no time: from {span[0]:g} s to {span[1]:g} s")
+    with rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure, file = Figure((_WIDTH, 5), _DOTS_PER_INCH, layout="constrained"), io.BytesIO()
+        figure.suptitle(scene.title, x=0.01, ha="left", fontsize=12)
+        FIGURES[kind](figure, _View(scene, span, key))
+        figure.savefig(file, format=file_format, metadata={"Date": None})
+    return file.getvalue()
+
+
+def _unit(seconds: float) -> tuple[float, str]:
+    """What to multiply seconds by, and the name of the result."""
+    return (
+        (1, "s") if seconds >= 2 else (1e3, "ms") if seconds >= 2e-3 else (1e6, "\N{MICRO SIGN}s")
+    )
+
+
+def _time_axis(axes: Axes, view: _View) -> float:
+    scale, unit = _unit(view.span[1] - view.span[0])
+    axes.set_xlim(view.span[0] * scale, view.span[1] * scale)
+    axes.set_xlabel(f"time ({unit})")
+    return scale
+
+
+def _legend(figure: Figure, scene: Scene) -> None:
+    from matplotlib.patches import Patch
+
+    rows = int(_LEGEND_ROWS_PER_INCH * figure.get_figheight()) + 5
+    columns = -(-len(scene.names) // rows)
+    longest = max(map(len, scene.names))
+    figure.set_figwidth(_WIDTH + (columns - 1) * (0.6 + 0.08 * longest))
+    patches = [Patch(color=colour) for colour in scene.colours]
+    settings = {"ncols": columns, "frameon": False, "fontsize": 8, "labelspacing": 0.3}
+    figure.legend(patches, scene.names, loc="outside right center", **settings)
+
+
+def _blocks(figure: Figure, view: _View) -> None:
+    """A lane for each SM, in which a block is as tall as its share of the SM's threads."""
+    from matplotlib.collections import PolyCollection
+    from matplotlib.colors import to_rgba_array
+
+    scene, axes = view.scene, figure.subplots()
+    blocks, scale, sms = scene.blocks, _time_axis(axes, view), np.unique(scene.blocks.sm)
+    if not 0 < len(sms) <= _MOST_TALL_LANES:
+        sms = np.arange(scene.multiprocessors)
+    lanes, tall = len(sms), len(sms) <= _MOST_TALL_LANES
+    figure.set_figheight(min(max((0.45 if tall else 0.085) * lanes + 1, 5), 18))
+    seen = (blocks.end >= view.span[0]) & (blocks.start <= view.span[1])
+    block, bottom, height = (column[seen[scene.boxes.block]] for column in scene.boxes)
+    per_warp = 0.86 / scene.lane_warps
+    low = np.searchsorted(sms, blocks.sm[block]) - 0.43 + bottom * per_warp
+    left, right, high = (
+        blocks.start[block] * scale,
+        blocks.end[block] * scale,
+        low + height * per_warp,
+    )
+    corners = np.stack([left, low, right, low, right, high, left, high], 1).reshape(-1, 4, 2)
+    colours = to_rgba_array(scene.colours)[scene.owners[block]]
+    shapes = PolyCollection(corners, facecolors=colours, rasterized=len(block) > _MOST_SHAPES)  # type: ignore[arg-type]
+    # A darker edge parts neighbours, and keeps a block that is shorter than a pixel in sight.
+    outlined = len(block) <= _MOST_OUTLINES
+    shapes.set(edgecolor=colours * (0.6, 0.6, 0.6, 1) if outlined else colours, linewidth=0.25)
+    axes.add_collection(shapes, autolim=False)
+    if len(block) <= _MOST_LABELS and tall:
+        for index, x, y in zip(block, (left + right) / 2, (low + high) / 2, strict=True):
+            name = printable(scene.kernels[blocks.kernel[index]][1].name, 20)
+            label = f"{name}: {blocks.number[index]}"
+            axes.text(
+                x, y, label, ha="center", va="center", fontsize=7, clip_on=True, bbox=_LABEL_BOX
+            )
+    axes.hlines(np.arange(lanes + 1) - 0.5, *axes.get_xlim(), color="0.9", linewidth=0.3, zorder=0)
+    marked = scene.kernels[:: len(scene.kernels) // _MOST_MARKS + 1]
+    times = np.array([run.launch_times[0] - scene.origin for _, run in marked]) * scale
+    tints = [scene.colours[owner] for owner, _ in marked]
+    margin = max(0.012 * lanes, 0.15)
+    axes.scatter(times, np.full(len(times), -0.5 - margin), 30, tints, marker="^")
+    axes.set_ylim(-0.5 - 2 * margin, lanes - 0.5)
+    axes.set_ylabel("SM" if lanes == scene.multiprocessors else "SM (only those in use)")
+    axes.set_xlabel(f"{axes.get_xlabel()}; \N{BLACK UP-POINTING TRIANGLE} marks a launch")
+    ticks = np.arange(0, lanes, -(-lanes // 35))
+    axes.set_yticks(ticks, sms[ticks])
+    _legend(figure, scene)
+
+
+def _running(view: _View) -> tuple[Floats, Floats]:
+    """The edges of intervals, and each trace's mean number of running threads in each.
+
+    The edges are the blocks' own times where those are few, and else evenly spaced.
+    """
+    scene, blocks = view.scene, view.scene.blocks
+    edges = np.unique(np.clip(np.r_[blocks.start, blocks.end, view.span], *view.span))
+    edges = edges if len(edges) <= _SAMPLES else np.linspace(*view.span, _SAMPLES)
+    rows = []
+    for owner in range(len(scene.traces)):
+        own = scene.owners == owner
+        times = np.r_[view.span[0], blocks.start[own], blocks.end[own]]
+        order = np.argsort(times, kind="stable")
+        level = np.cumsum(np.r_[0, scene.threads[own], -scene.threads[own]][order])
+        area = np.r_[0, np.cumsum(level[:-1] * np.diff(times[order]))]
+        rows.append(np.diff(np.interp(edges, times[order], area)) / np.diff(edges))
+    return edges, np.array(rows)
+
+
+def _timelines(figure: Figure, view: _View) -> None:
+    """A strip for each trace with its running threads, all to one scale."""
+    scene, axes = view.scene, figure.subplots()
+    scale, (edges, running), count = _time_axis(axes, view), _running(view), len(scene.traces)
+    figure.set_figheight(min(max(0.36 * count + 1, 3.5), 45))
+    peak = max(running.max(), 1)
+    for row, (trace, colour) in enumerate(zip(scene.traces, scene.colours, strict=True)):
+        floor = count - 1 - row
+        heights = floor + 0.85 * np.r_[running[row], 0] / peak
+        axes.fill_between(edges * scale, floor, heights, step="post", color=colour, linewidth=0.4)
+        began = scene.origin if trace.start_time is None else trace.start_time
+        release = (began - scene.origin + trace.release_time) * scale
+        axes.plot(release, floor - 0.06, "k^", markersize=4)
+    peaks = running.max(axis=1)
+    names = [f"{name} ({most:,.0f})" for name, most in zip(scene.names, peaks, strict=True)]
+    axes.set_yticks(np.arange(count)[::-1] + 0.4, names)
+    axes.tick_params(axis="y", length=0)
+    axes.set(ylim=(-0.2, count), ylabel="running threads (peak)")
+    axes.set_xlabel(f"{axes.get_xlabel()}; \N{BLACK UP-POINTING TRIANGLE} marks a release")
+
+
+def _occupancy(figure: Figure, view: _View) -> None:
+    scene, axes = view.scene, figure.subplots()
+    scale, (edges, running) = _time_axis(axes, view), _running(view)
+    percent = 100 * running / (scene.multiprocessors * scene.threads_per_multiprocessor)
+    padded = np.c_[percent, percent[:, -1]]
+    axes.stackplot(edges * scale, padded, colors=scene.colours, step="post", linewidth=0)
+    axes.set(ylim=(0, None), ylabel="running threads (% of what the chip holds)")
+    _legend(figure, scene)
+
+
+def _durations(trace: Trace, key: str) -> Floats:
+    if key == "block_times":
+        return np.concatenate([np.zeros(0), *(run.ends - run.starts for run in trace.kernels)])
+    spans = [
+        (each.copy_in[0], each.copy_out[1])
+        if key == "cpu_times"
+        else getattr(each, key.removesuffix("_times"))
+        for each in trace.iterations
+    ]
+    return np.array([end - start for start, end in spans], np.float64)
+
+
+def _samples(view: _View, default: str) -> tuple[dict[int, Floats], str]:
+    """Each trace's durations in a fitting unit, by its index, and their name for an axis."""
+    key = view.key or (default if len(view.scene.owners) else "execute_times")
+    found = dict(enumerate(_durations(trace, key) for trace in view.scene.traces))
+    scale, unit = _unit(max(times.max(initial=0) for times in found.values()))
+    name = f"{key.removesuffix('_times').replace('_', ' ')} time ({unit})"
+    return {index: times * scale for index, times in found.items() if len(times)}, name
+
+
+def _cdf(figure: Figure, view: _View) -> None:
+    axes, (samples, name) = figure.subplots(), _samples(view, "block_times")
+    for index, times in samples.items():
+        shares = np.linspace(0, 1, min(len(times), _SAMPLES) + 1)
+        steps = np.quantile(times, shares, method="closest_observation")
+        axes.step(steps, 100 * shares, where="post", color=view.scene.colours[index])
+    axes.set(xlabel=name, ylabel="% at or below", ylim=(0, 102))
+    _legend(figure, view.scene)
+
+
+def _density(figure: Figure, view: _View) -> None:
+    """Histograms on a shared fine grid, each smoothed with a Gaussian of Scott's width."""
+    axes, (samples, name) = figure.subplots(), _samples(view, "block_times")
+    every = np.concatenate([*samples.values()] or [np.zeros(1)])
+    margin = 0.1 * np.ptp(every) or 1e-3 * abs(every[0]) or 1.0
+    edges = np.linspace(every.min() - margin, every.max() + margin, _SAMPLES // 2 + 1)
+    centres, step = (edges[1:] + edges[:-1]) / 2, edges[1] - edges[0]
+    for index, times in samples.items():
+        width = max(times.std() * len(times) ** -0.2, 2 * step)
+        bell = np.exp(-0.5 * (np.arange(1 - len(centres), len(centres)) * step / width) ** 2)
+        smoothed = np.convolve(bell, np.histogram(times, edges)[0], "valid")
+        density = smoothed / (len(times) * width * np.sqrt(2 * np.pi))
+        axes.plot(centres, density, color=view.scene.colours[index])
+    axes.set(xlabel=name, ylabel="density", ylim=(0, None))
+    _legend(figure, view.scene)
+
+
+def _scatter(figure: Figure, view: _View) -> None:
+    """The least, the mean and the greatest time of each trace, against its label."""
+    scene, axes, (samples, name) = view.scene, figure.subplots(), _samples(view, "execute_times")
+    places = np.array([_as_number(trace.title) for trace in scene.traces])
+    if not np.isfinite(places).all():
+        places = np.arange(len(places), dtype=float)
+        axes.set_xticks(places, scene.names, rotation=45, ha="right")
+    for index, times in samples.items():
+        colour, ends = scene.colours[index], [times.min(), times.max()]
+        axes.plot([places[index]] * 2, ends, "_-", color=colour, markersize=9)
+        axes.plot(places[index], times.mean(), "o", color=colour)
+    axes.set(xlabel="label", ylabel=f"{name}: least, mean and greatest")
+
+
+def _as_number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return float("nan")
+
+
+FIGURES: dict[str, Callable[[Figure, _View], None]] = {
+    "blocks": _blocks,
+    "timelines": _timelines,
+    "occupancy": _occupancy,
+    "cdf": _cdf,
+    "density": _density,
+    "scatter": _scatter,
+}
