@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from warploom import runtime
 from warploom.codegen import Route
-from warploom.errors import ScheduleError
+from warploom.errors import LimitError, ScheduleError
 from warploom.jit import emulation
 from warploom.jit.arguments import Call
 from warploom.jit.compiled import Compiled
 from warploom.jit.compiler import Code, Source, Variant
 from warploom.jit.dispatch import Dispatcher
+from warploom.jit.tuning import store
 from warploom.schedule import Schedule
 from warploom.targets import Target, get_target
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from warploom.jit.tuning.search import Tuning
+
+MAX_CANDIDATES = 150
+TUNING_SECONDS = 40.0
 
 Function = Callable[..., Any]
 FunctionT = TypeVar("FunctionT", bound=Function)
@@ -94,9 +105,65 @@ class Kernel(Dispatcher):
         variant, code = self._select(call, chip)
         return Compiled(self._source, variant, code.through(via))
 
+    def tune(
+        self,
+        /,
+        *args: Any,
+        max_candidates: int = MAX_CANDIDATES,
+        seconds: float = TUNING_SECONDS,
+        workers: int | None = None,
+        executor: Executor | None = None,
+        fresh: bool = False,
+        progress: Callable[[store.Trial], None] | None = None,
+        **kwargs: Any,
+    ) -> Tuning:
+        """Find the fastest schedule for these arguments. Later calls with their like use it.
+
+        The search runs on copies, so the arguments are only read. It keeps the choices of this
+        kernel's schedule, and resumes an earlier search unless it is `fresh`. At most `workers`
+        candidates are under way at once, on this machine or on `executor`.
+        """
+        from warploom.jit.tuning.search import Budget, search
+
+        budget = Budget(max_candidates, seconds, workers)
+        variant, call = self.trace(*args, **kwargs)
+        tuning = search(variant, call, self._schedule, budget, executor, fresh, progress)
+        with self._lock:
+            self._warm.clear()
+            self._by_views.clear()
+        return tuning
+
+    def schedule_for(self, /, *args: Any, **kwargs: Any) -> Schedule:
+        """The schedule of a call on this machine's GPU: a stored winner, or this kernel's own."""
+        variant, call = self.trace(*args, **kwargs)
+        return self._winner(variant, call) or self._schedule
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> tuple[Variant, Call]:
+        """For Warploom's own tools: the trace that fits some arguments, and those as checked."""
+        call = Call(self._source.parameters, self._bind(args, kwargs))
+        return self._source.variant(call), call
+
     def _select(self, call: Call, target: Target) -> tuple[Variant, Code]:
         variant = self._source.variant(call)
+        if winner := self._winner(variant, call, target):
+            with suppress(ScheduleError, LimitError):  # A later compiler may refuse it.
+                code = variant.code(call, winner, target)
+                code.kernels(target)
+                return variant, code
         return variant, variant.code(call, self._schedule, target)
+
+    def _winner(
+        self, variant: Variant, call: Call, target: Target | None = None
+    ) -> Schedule | None:
+        """The schedule that a search has stored for this call on this machine's GPU."""
+        folder = store.folder_of(variant.traced.program.name)
+        if not (folder and os.access(folder, os.R_OK) and runtime.devices()):
+            return None
+        device = runtime.get_device(call.device or 0)
+        if target and not (device.runs(target) and device.target == target):
+            return None
+        record = store.Entry(variant, call.sizes, self._schedule, device.name).load()
+        return record.winner.schedule if record and record.winner else None
 
     def _without_gpu(self, call: Call, why: str) -> None:
         _, code = self._select(call, emulation.TARGET)

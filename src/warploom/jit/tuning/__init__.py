@@ -1,0 +1,11 @@
+"""The search for a kernel's fastest schedule, and the store of what it finds.
+
+space, cost   which schedules there are, and which are worth a trial
+problem       a private copy of one call, which can travel to another machine
+rig, judge    in a process of its own: run code on the GPU, check it, and time it
+station       one machine's processes, which compile candidates and hold contests
+search        the order of trials, the budget and the final round
+store         winners, and the trials from which a search resumes
+
+Every call of a kernel looks in the store, so this file imports nothing.
+"""

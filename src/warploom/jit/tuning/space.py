@@ -1,0 +1,197 @@
+"""The schedules of one call, as its IR suggests them.
+
+There are too many to list, so a search starts from `seeds` and walks to `neighbours`. A schedule
+says only what the search has changed, and the compiler's rules fill in the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product, takewhile
+from math import inf, log2
+from typing import NamedTuple
+
+from warploom import passes
+from warploom.errors import LimitError, ScheduleError
+from warploom.ir import Program, to_text
+from warploom.ir.rewrite import clone_program
+from warploom.ir.types import labels
+from warploom.jit.tuning.cost import Model
+from warploom.passes import defaults
+from warploom.passes.analysis.dots import free_axes
+from warploom.passes.analysis.facts import Facts
+from warploom.passes.analysis.survey import Survey, outer_loops, survey
+from warploom.passes.analysis.work import work_of
+from warploom.schedule import Schedule
+
+SEEDS = 24
+STEPS = (-4, -2, -1, 1, 2, 4)
+HOPELESS = 3.0
+"""A schedule that the model finds this many times slower than the kernel's own is not tried."""
+STAGES = (2, 3, 4, 6)
+BANDS = (1, 4, 8, 16, 32)
+PARTS = (1, 2, 3, 4, 6, 8, 16)
+FEW_WAVES = 4
+"""With more blocks than this for each multiprocessor, splitting a sum cannot help."""
+MATRIX_STEP = 16
+WIDEST_PRODUCT = 256
+
+
+_BEFORE_TILING = list(takewhile(lambda step: step.name != "tile", passes.CHOOSE))
+
+
+def prepare(traced: Program, context: passes.Context) -> Program:
+    """A copy of the program after the passes that no schedule affects."""
+    program = clone_program(traced)
+    passes.run(program, context, passes.PREPARE)
+    return program
+
+
+def surveys(prepared: Program, context: passes.Context) -> list[Survey]:
+    """Each launch's loop, as the pass that gives the axes their sizes will find it."""
+    program = clone_program(prepared)
+    passes.run(program, context, _BEFORE_TILING)
+    facts = Facts(program)
+    return [survey(loop, facts, context) for loop in outer_loops(program)]
+
+
+class _Forecast(NamedTuple):
+    cycles: float
+    """Those of all loops."""
+    choice: defaults.Choice
+    model: Model
+    """Both are of the loop with the most work."""
+
+
+class Space:
+    """The variations of the loop with the most work. What `context.schedule` says stays."""
+
+    def __init__(self, traced: Program, context: passes.Context) -> None:
+        self._context, self.base = context, context.schedule
+        self._prepared = prepare(traced, context)
+        self._forecasts: dict[Schedule, _Forecast] = {}
+        self._own_cycles, _, self._model = self._forecast(self.base)
+        self._found = found = self._model.found
+
+        dots = self._model.dots
+        self._matrix_axes = {axis for dot in dots for side in free_axes(dot) for axis in side}
+        batch = {axis for dot in dots for axis in dot.result.tile.sizes} - self._matrix_axes
+        fixed = defaults.given(self.base.tiles, found.parallel + found.serial)
+        self._axes = [
+            axis
+            for axis in found.parallel + found.serial
+            if axis not in batch and axis not in fixed and _label(axis).isidentifier()
+        ]
+
+    def text(self, schedule: Schedule) -> str | None:
+        """The IR with a schedule applied, or None if the compiler refuses the schedule."""
+        program = clone_program(self._prepared)
+        try:
+            passes.run(program, replace(self._context, schedule=schedule), passes.CHOOSE)
+        except (ScheduleError, LimitError):
+            return None
+        return to_text(program)
+
+    def cost(self, schedule: Schedule) -> float:
+        """The model's time, where the kernel's own schedule takes 1. It is infinite if hopeless."""
+        try:
+            cycles = self._forecast(schedule).cycles
+        except (ScheduleError, LimitError):
+            return inf
+        if self._own_cycles == inf:
+            return inf if cycles == inf else 1.0
+        return cycles / self._own_cycles if cycles < HOPELESS * self._own_cycles else inf
+
+    def seeds(self) -> list[Schedule]:
+        """The model's favourites, over the two axes with the largest tiles."""
+        own = self._forecast(self.base).choice
+        dots = bool(self._model.dots)
+        wide = [axis for axis in self._axes if axis in self._matrix_axes or not dots]
+        axes = sorted(wide, key=own.tiles.__getitem__)[-2:]
+        ladders = [self._sizes(axis, own.tiles[axis], (2, 4, 8)) for axis in axes]
+        # Around products, the compiler's rule finds the warps that suit a tile.
+        counts = [self.base.warp_count] if dots or self.base.warp_count else self._warps(own.warps)
+        ranked: list[tuple[float, float, int, Schedule]] = []
+        for sizes, warps in product(product(*ladders), counts):
+            tiles = dict(zip(axes, sizes, strict=True))
+            schedule = replace(self._tiled(self.base, tiles), warp_count=warps)
+            distance = sum(abs(log2(size / own.tiles[axis])) for axis, size in tiles.items())
+            ranked.append((round(self.cost(schedule), 2), distance, len(ranked), schedule))
+        return [schedule for cost, _, _, schedule in sorted(ranked)[:SEEDS] if cost < inf]
+
+    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+        """Those that differ in one choice, and are not hopeless."""
+        return [other for other in self._changes(schedule) if self.cost(other) < inf]
+
+    def _changes(self, schedule: Schedule) -> Iterator[Schedule]:
+        base, found, now = self.base, self._found, self._forecast(schedule).choice
+        for axis in (axis for axis in self._axes if axis in now.tiles):
+            for size in self._sizes(axis, now.tiles[axis], (2,)):
+                if size != now.tiles[axis]:
+                    yield self._tiled(schedule, now.tiles | {axis: size})
+        if base.warp_count is None:
+            pinned = self._tiled(schedule, now.tiles)
+            yield from (pinned.warps(n) for n in self._warps(now.warps) if n != now.warps)
+        if not base.clusters:
+            yield from (replace(schedule, clusters=(pair,)) for pair in self._clusters())
+        waves = found.tiles(now.tiles) / self._context.target.multiprocessors
+        if not base.splits and waves <= FEW_WAVES:
+            sums = [_label(axis) for axis in found.serial if axis in self._axes]
+            yield from (schedule.split(**{label: n}) for label in sums for n in PARTS)
+        if base.is_persistent is None:
+            yield from (schedule.persistent(on) for on in (True, False))
+        if base.stage_count is None and self._model.dots and found.serial:
+            yield from map(schedule.stages, STAGES)
+        if base.band_depth is None and sum(found.extents[a] > 1 for a in found.parallel) > 1:
+            yield from map(schedule.band, BANDS)
+
+    def _sizes(self, axis: str, size: int, factors: tuple[int, ...]) -> list[int]:
+        """Sizes around one: its multiples and fractions, and steps along the side of a product."""
+        near = {size, *(size * n for n in factors), *(size // n for n in factors)}
+        least = 1
+        if axis in self._matrix_axes and size >= MATRIX_STEP:
+            least = MATRIX_STEP
+            if axis in self._model.row_axes and size >= self._model.rows:
+                least = max(least, self._model.rows)
+            near |= {size + step * least for step in STEPS}
+            near = {n for n in near if n % least == 0 and n <= WIDEST_PRODUCT} | {size}
+        most = max(defaults.power_of_two_from(self._found.extents[axis]), size)
+        return sorted(n for n in near if least <= n <= most)
+
+    def _warps(self, now: int) -> list[int]:
+        target = self._context.target
+        near = {now, now // 2, now * 2} | ({4, 8, 12} if self._model.dots else {now // 4, now * 4})
+        return sorted(n for n in near if 1 <= n * target.lanes <= target.threads_per_block)
+
+    def _clusters(self) -> Iterator[tuple[str, int]]:
+        most = self._context.target.blocks_per_cluster
+        if self._model.dots:
+            axes, counts = [a for a in self._found.parallel if a in self._matrix_axes], [1, 2]
+        else:
+            axes, counts = list(self._found.wholes), [1, 2, 4, 8]
+        for axis, blocks in product(axes, counts):
+            if blocks <= most and _label(axis).isidentifier():
+                yield _label(axis), blocks
+
+    def _tiled(self, schedule: Schedule, tiles: dict[str, int]) -> Schedule:
+        return schedule.tile(**{_label(axis): tiles[axis] for axis in self._axes if axis in tiles})
+
+    def _forecast(self, schedule: Schedule) -> _Forecast:
+        """A schedule may split a loop or swap a dot's operands, so each gets its own survey."""
+        if schedule not in self._forecasts:
+            context = replace(self._context, schedule=schedule)
+            loops = sorted(surveys(self._prepared, context), key=_weight)
+            pairs = [(defaults.choose(x, context), Model(x, context.target)) for x in loops]
+            cycles = sum(model.cycles(choice, schedule.stage_count) for choice, model in pairs)
+            self._forecasts[schedule] = _Forecast(cycles, *pairs[-1])
+        return self._forecasts[schedule]
+
+
+def _weight(found: Survey) -> tuple[int, int]:
+    work = work_of(found, found.extents)
+    return work.multiply_adds * found.grid, work.bytes * found.grid
+
+
+def _label(axis: str) -> str:
+    return labels(axis)[0]

@@ -1,0 +1,145 @@
+"""What searches have found: one JSON file for each kernel, shape, dtype and device.
+
+Files are renamed into place whole, so processes need no locks. A file that cannot be read counts
+as absent, with a warning.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+from weakref import WeakKeyDictionary
+
+from warploom import files
+from warploom.errors import UNKNOWN, ArgumentError, WarploomError
+from warploom.ir import to_text
+from warploom.ir.rewrite import clone_program
+from warploom.jit import disk
+from warploom.jit.compiler import Size, Variant
+from warploom.schedule import Schedule
+
+FORMAT_VERSION = 1
+MOST_BYTES = 8 << 20
+Status = Literal["ok", "wrong", "refused", "crashed", "hung"]
+
+
+class Trial(NamedTuple):
+    """One candidate. Only one whose results were right has times."""
+
+    schedule: Schedule
+    status: Status
+    seconds: float | None = None
+    speedup: float | None = None
+    """Over the kernel's own schedule, which was timed in turns with it."""
+    note: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"schedule": json.loads(self.schedule.to_json())}
+
+
+@dataclass
+class Record:
+    """A search, finished or not."""
+
+    compiler: str
+    """A fingerprint. Trials under another compiler say nothing about this one."""
+    trials: list[Trial] = field(default_factory=list)
+    winner: Trial | None = None
+
+
+def directory() -> Path | None:
+    if chosen := os.environ.get("WARPLOOM_TUNING_DIR"):
+        return Path(chosen)
+    cache = disk.directory()
+    return cache and cache / "tuned"
+
+
+def folder_of(kernel: str) -> Path | None:
+    root = directory()
+    return root and root / re.sub(r"\W", "_", kernel)[:60]
+
+
+class Entry:
+    """The file for one call on one card. `schedule` holds the choices that the search keeps."""
+
+    def __init__(
+        self, variant: Variant, sizes: Mapping[str, Size], schedule: Schedule, device: str
+    ) -> None:
+        self._key = {
+            "kernel": variant.traced.program.name,
+            "code": _fingerprint(variant),
+            "shapes": dict(sizes),
+            "dtypes": {name: kind.dtype.name for name, kind in variant.types.items()},
+            "device": device,
+            "given": json.loads(schedule.to_json()),
+        }
+        folder = folder_of(variant.traced.program.name)
+        self.path = folder and folder / f"{_digest(json.dumps(self._key))}.json"
+
+    def load(self) -> Record | None:
+        if not self.path or not os.path.isfile(self.path):  # noqa: PTH113 (it never raises)
+            return None
+        try:
+            return _record(json.loads(files.read_text(self.path, MOST_BYTES)))
+        except WarploomError as error:
+            reason = error.message
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            reason = f"it is damaged ({type(error).__name__}: {str(error)[:100]})"
+        warnings.warn(f"ignoring the tuning record {self.path}: {reason}", stacklevel=1)
+        return None
+
+    def save(self, record: Record) -> None:
+        if not self.path:
+            hint = "set WARPLOOM_TUNING_DIR"
+            raise ArgumentError("there is no home directory to keep the results in", hint=hint)
+        document = {
+            "version": FORMAT_VERSION,
+            **self._key,
+            "compiler": record.compiler,
+            "winner": record.winner and record.winner.to_json(),
+            "trials": [trial.to_json() for trial in record.trials],
+        }
+        files.write_whole(self.path, json.dumps(document, indent=1) + "\n")
+
+
+def _record(document: Any) -> Record:
+    if (version := document["version"]) != FORMAT_VERSION:
+        raise ArgumentError(f"its version is {str(version)[:20]}, and not {FORMAT_VERSION}")
+    winner = None if document["winner"] is None else _trial(document["winner"])
+    return Record(document["compiler"], [_trial(item) for item in document["trials"]], winner)
+
+
+def _trial(item: Any) -> Trial:
+    trial = Trial(**{**item, "schedule": Schedule.from_json(json.dumps(item["schedule"]))})
+    times = trial.seconds, trial.speedup
+    if trial.status not in get_args(Status):
+        raise ValueError("a trial has an unknown status")
+    if trial.status == "ok" and not all(time and 0 < time < math.inf for time in times):
+        raise ValueError("a trial has no time")
+    return trial
+
+
+_fingerprints: WeakKeyDictionary[Variant, str] = WeakKeyDictionary()
+
+
+def _fingerprint(variant: Variant) -> str:
+    """It changes with what the kernel computes, and not with where its source lies."""
+    if variant not in _fingerprints:
+        program = clone_program(variant.traced.program)
+        program.location = UNKNOWN
+        for op in program.body.walk():
+            op.location = UNKNOWN
+        _fingerprints[variant] = _digest(to_text(program))
+    return _fingerprints[variant]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

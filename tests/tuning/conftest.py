@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import pytest
+
+from .stand_ins import EmulatedRig
+
+
+@pytest.fixture(autouse=True)
+def store(monkeypatch, tmp_path):
+    """An empty store."""
+    monkeypatch.setenv("WARPLOOM_TUNING_DIR", str(tmp_path / "tuned"))
+    return tmp_path / "tuned"
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    """Searches use the stand-in, which their processes can import."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    monkeypatch.setattr("warploom.jit.tuning.search.Rig", EmulatedRig)
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """No process is started, which is quicker where none needs to die."""
+
+    class Here:
+        def call(self, function, *arguments, timeout):
+            return function(*arguments)
+
+        def stop(self):
+            pass
+
+    monkeypatch.setattr("warploom.jit.children.Child", Here)

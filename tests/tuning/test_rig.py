@@ -1,0 +1,70 @@
+"""The rig's use of a GPU, on a stand-in driver whose memory is the host's."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+import warploom as wl
+from warploom.jit.tuning import graphs, rig
+from warploom.jit.tuning.judge import differences
+from warploom.jit.tuning.search import problem_for
+from warploom.kernels.accuracy import TOLERANCES
+
+from ..runtime import stand_in
+from . import kernels
+
+
+def problem_of(function, *arguments):
+    variant, call = wl.kernel(function).trace(*arguments)
+    return problem_for(variant, call, wl.Schedule(), *rig.Rig.identify(0))
+
+
+@pytest.fixture
+def gpu(driver, monkeypatch):
+    """Each launch takes a millisecond."""
+    monkeypatch.setattr(graphs, "CudaDevice", ())
+    monkeypatch.setattr(rig, "ROTATION_BYTES", 10_000)
+    driver.kernel = lambda *parameters: driver.pass_time(1.0)
+    return driver
+
+
+def test_timing_is_for_one_call_and_rotates_the_data(gpu):
+    problem = problem_of(kernels.double, *np.zeros((2, 256), np.float32))
+    timer = rig.Rig(problem)
+    gpu.expect, gpu.launches = [ctypes.c_uint64] * 3, []
+    (timing,) = timer.time([problem.baseline], repeats=20)
+    assert timing.median == pytest.approx(1e-3)
+    assert len({tuple(launch.parameters) for launch in gpu.launches}) == 5
+    assert len(gpu.launches) == 5 * (5 + 20)
+
+
+def test_device_arrays_are_copied_with_their_alignment_and_overlap(gpu, monkeypatch):
+    stand_in.install_frameworks(monkeypatch)
+    memory = stand_in.aligned(100)
+    memory[:] = np.arange(100)
+    x, y = stand_in.TorchTensor(memory[1:51]), stand_in.TorchTensor(memory[30:80])
+    problem = problem_of(kernels.double, x, y)
+    (buffer,) = rig.Rig(problem).run(problem.baseline).values()
+    first, second = problem.tensors
+    assert (first.view.address, second.view.address) == (4, 120)
+    assert np.array_equal(second.within(buffer), memory[30:80])
+    assert not np.shares_memory(problem.buffers[0], memory)
+
+
+def test_an_output_that_is_never_read_is_poisoned(gpu):
+    problem = problem_of(kernels.double, *np.ones((2, 256), np.float32))
+    x, y = (tensor.within(problem.buffers[tensor.buffer]) for tensor in problem.tensors)
+    assert (x == 1).all()
+    assert np.isnan(y).all()
+
+
+@pytest.mark.parametrize(
+    ("got", "wanted", "count"),
+    [
+        ([1.0001, 0.0001, np.nan, np.inf], [1.0, 0.0, np.nan, np.inf], 0),
+        ([1.01, np.nan, 1.0, -np.inf, 1.0], [1.0, 1.0, np.nan, np.inf, np.inf], 5),
+    ],
+)
+def test_results_agree_up_to_rounding_and_no_further(got, wanted, count):
+    assert differences(np.array(got), np.array(wanted), TOLERANCES["float16"]) == count

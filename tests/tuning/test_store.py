@@ -1,0 +1,89 @@
+"""Which calls use a stored winner, seen in their launches on a stand-in driver."""
+
+import json
+
+import numpy as np
+import pytest
+
+import warploom as wl
+from warploom import runtime
+from warploom.jit.tuning.store import Entry, Record, Trial
+
+from ..runtime import stand_in
+from . import kernels
+
+WINNER = wl.Schedule().warps(16)
+ARRAYS = tuple(np.zeros((2, 512), np.float32))
+
+
+def store_winner(schedule=WINNER, device=None):
+    variant, call = wl.kernel(kernels.double).trace(*ARRAYS)
+    entry = Entry(variant, call.sizes, wl.Schedule(), device or runtime.get_device().name)
+    entry.save(Record("", winner=Trial(schedule, "ok", 1e-6, 2.0)))
+    return entry.path
+
+
+def warps_of(driver, kernel, arrays=ARRAYS):
+    kernel(*arrays)
+    return driver.launches[-1].threads // 32
+
+
+def test_a_winner_serves_its_own_kernel_shape_dtype_and_schedule_alone(driver):
+    store_winner()
+    double = wl.kernel(kernels.double)
+    assert warps_of(driver, double) == 16
+    assert double.schedule_for(*ARRAYS) == WINNER
+    assert double.compile(*ARRAYS).resources.threads == 512
+    assert double.compile(*ARRAYS, target="sm_80").resources.threads != 512
+    assert warps_of(driver, double, np.zeros((2, 1024), np.float32)) != 16
+    assert warps_of(driver, double, np.zeros((2, 512), np.float16)) != 16
+    assert warps_of(driver, double.with_schedule(wl.Schedule().warps(2))) == 2
+
+
+def test_the_key_is_what_a_kernel_computes_and_not_where_it_stands(driver):
+    def doubling(factor):
+        def double(x: wl.Tensor, y: wl.Tensor) -> None:
+            for i in wl.parallel(x.shape[0]):
+                y[i] = factor * x[i]
+
+        return wl.kernel(double)
+
+    store_winner()
+    assert doubling(2).schedule_for(*ARRAYS) == WINNER
+    assert doubling(3).schedule_for(*ARRAYS) == wl.Schedule()
+
+
+@pytest.mark.parametrize("other", [{"device": "Another"}, {"schedule": WINNER.tile(absent=4)}])
+def test_another_cards_winner_and_one_that_no_longer_compiles_are_passed_over(driver, other):
+    store_winner(**other)
+    assert warps_of(driver, wl.kernel(kernels.double)) != 16
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:50],
+        lambda text: "[" * 100_000,
+        lambda text: "[]",
+        lambda text: json.dumps(json.loads(text) | {"version": 2}),
+        lambda text: text.replace("1e-06", '"quick"'),
+    ],
+)
+def test_a_damaged_record_is_ignored_with_a_warning(driver, damage):
+    path = store_winner()
+    path.write_text(damage(path.read_text()))
+    with pytest.warns(UserWarning, match="ignoring the tuning record"):
+        assert wl.kernel(kernels.double).schedule_for(*ARRAYS) == wl.Schedule()
+
+
+@pytest.mark.usefixtures("rig", "in_process")
+def test_a_warm_kernel_takes_up_the_winner(driver, monkeypatch):
+    stand_in.install_frameworks(monkeypatch)
+    device = runtime.get_device()
+    identity = staticmethod(lambda index: (device.name, device.target))
+    monkeypatch.setattr("warploom.jit.tuning.search.Rig.identify", identity)
+    double = wl.kernel(kernels.double).with_schedule(wl.Schedule().tile(i=256).persistent(False))
+    arrays = [stand_in.TorchTensor(stand_in.aligned(512)) for _ in "xy"]
+    assert warps_of(driver, double, arrays) == warps_of(driver, double, arrays) == 4
+    double.tune(*arrays, seconds=600)
+    assert warps_of(driver, double, arrays) == 1
