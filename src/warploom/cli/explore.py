@@ -1,0 +1,73 @@
+"""`warploom explore`: write every stage of a kernel, and explain the compiler's choices."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warploom.bench.exploration import by_line, explore
+from warploom.cli import output
+from warploom.cli.options import (
+    DEFAULT_DTYPE,
+    DEFAULT_TARGET,
+    DTypeOption,
+    JsonOption,
+    KernelArgument,
+    ScheduleOption,
+    ShapeOption,
+)
+from warploom.cli.subject import load_subject
+from warploom.files import write_whole
+
+OutOption = Annotated[str, typer.Option("--out", metavar="DIR", help="Where the files go.")]
+TargetOption = Annotated[
+    str | None,
+    typer.Option("--target", metavar="T", help=f"The chip; else the GPU's, or {DEFAULT_TARGET}."),
+]
+
+
+def command(
+    kernel: KernelArgument,
+    out: OutOption,
+    target: TargetOption = None,
+    shape: ShapeOption = "",
+    dtype: DTypeOption = DEFAULT_DTYPE,
+    schedule: ScheduleOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write the source, every stage, the binary, its resources and an index that explains them.
+
+    It needs no GPU.
+    """
+    subject = load_subject(kernel, shape, dtype, schedule)
+    built = subject.kernel.compile(*subject.arguments, target=target)
+    title = f"{subject} for {built.target.name}"
+    found = explore(built, title)
+    for name, contents in found.files.items():
+        write_whole(Path(out, name), contents)
+    for note in found.notes:
+        output.note(note)
+    if as_json:
+        remarks = [
+            {"file": place.file, "line": place.line, "topic": topic, "text": text}
+            for place, topic, text in found.remarks
+        ]
+        files = [str(Path(out, name)) for name in found.files]
+        output.print_json(
+            subject.summary() | found.resources | {"remarks": remarks, "files": files}
+        )
+        return
+    output.say(title)
+    for launch, occupancy in zip(built.launches, found.occupancies, strict=True):
+        output.say(
+            f"  {launch.name}: {launch.threads} threads, {launch.registers} registers, "
+            f"{launch.shared_bytes:,} bytes shared, {launch.spill_bytes} bytes spilled"
+        )
+        output.say(f"  {occupancy}")
+    for place, line, remarks_there in by_line(found.remarks):
+        output.say(f"{place}: {line}")
+        for remark in remarks_there:
+            output.say(f"  {remark.topic:8} {remark.text}")
+    output.say(f"wrote {len(found.files)} files; start with {Path(out, 'index.md')}")
