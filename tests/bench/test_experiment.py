@@ -26,6 +26,18 @@ SMALL = [
     Case.of("attention", "bfloat16", batch=1, heads=2, length=40, size=64),
     Case.of("attention", "float16", batch=2, heads=1, length=40, size=64, causal=1),
 ]
+CEILINGS = [
+    Case.of("triad", "float32", n=1000),
+    Case.of("fma", "float32", n=1000, steps=32),
+    Case.of("tensor_core", "bfloat16", m=128, n=128, k=64, steps=2),
+]
+RAGGED = [
+    Case.of("vecadd", "bfloat16", n=2056),
+    Case.of("layernorm", "float16", m=7, n=104),
+    Case.of("scan", "float32", n=10_004),
+    Case.of("gemm", "float32", m=24, n=40, k=56),
+    Case.of("attention", "float16", batch=2, heads=1, length=200, size=64, causal=1),
+]
 VECADD = Case.of("vecadd", "float32", n=100)
 
 
@@ -33,6 +45,7 @@ class Pretence:
     """Runs work on the CPU. The contenders take 1, 2, 3, ... seconds, in the order given."""
 
     name, device, l2_bytes = "A pretence", "cpu", 0
+    memory_bytes, multiprocessors, software = 0, 2, "Pretence 1.0"
 
     def active(self, doing):
         return nullcontext()
@@ -87,6 +100,15 @@ def test_the_library_a_schedule_and_compiled_code_all_compete(case, gpu):
     built = experiment.kernel.compile(*experiment.arguments)
     experiment.add("compiled", built if runtime.devices() else built.emulate)
     assert [(row.status, row.note) for row in experiment.measure()] == [("ok", "")] * 3
+
+
+@pytest.mark.parametrize("case", CEILINGS, ids=str)
+def test_a_ceiling_does_the_work_that_it_counts(case, gpu):
+    experiment = bench.Experiment(case, gpu)
+    experiment.add_library()
+    last = experiment.arguments[-1]
+    experiment.add("half", lambda *given: experiment.kernel(*given[:-1], type(last)(last / 2)))
+    assert [row.status for row in experiment.measure()] == ["ok", "wrong"]
 
 
 def test_times_are_for_one_call_and_speedups_over_the_fastest_peer(gpu):
@@ -182,7 +204,7 @@ def test_without_a_gpu_the_command_exits_77(capsys):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [*SMALL[::3], *bench.SUITES["host"]], ids=str)
+@pytest.mark.parametrize("case", [*RAGGED, *bench.SUITES["host"]], ids=str)
 def test_every_contender_runs_right_on_the_gpu(case):
     pytest.importorskip("torch")
     experiment = bench.Experiment(case)

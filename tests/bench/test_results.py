@@ -41,5 +41,5 @@ def test_text_stays_text_in_a_spreadsheet(name, tmp_path):
 
 
 def test_every_column_is_documented():
-    manual = (Path(__file__).parents[2] / "docs" / "library.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "bench.md").read_text(encoding="utf-8")
     assert [name for name in ("version", *Row._fields) if f"`{name}`" not in manual] == []

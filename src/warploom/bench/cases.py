@@ -19,15 +19,26 @@ _SIZES = {
     "scan": ("n",),
     "gemm": ("m", "n", "k"),
     "attention": ("batch", "heads", "length", "size"),
+    "triad": ("n",),
+    "fma": ("n", "steps"),
+    "tensor_core": ("m", "n", "k", "steps"),
 }
+CEILINGS = ("triad", "fma", "tensor_core")
+"""Not of the library: each measures the most that one part of the chip can do."""
+LIBRARY = tuple(kernel for kernel in _SIZES if kernel not in CEILINGS)
 _SWITCHES = {"gemm": ("transposed_b",), "attention": ("causal",)}
 
-_GENERAL = ("pytorch", "torch.compile", "triton")
+_CUDA = ("cuda-naive", "cuda-vectorised")
+_GENERAL = ("pytorch", "torch.compile", "triton", *_CUDA)
 _PEERS_OF = {
-    "scan": ("pytorch",),
-    "gemm": ("cublas", "triton"),
-    "attention": ("flash-attention-2", "cudnn"),
+    "gemm": ("cublas", "triton", *_CUDA),
+    "attention": ("flash-attention-2", "cudnn", "triton"),
+    **dict.fromkeys(CEILINGS, ()),
 }
+LARGEST_CUDA_GEMM = 1024**3
+"""Beyond this m * n * k, the CUDA C++ references would take most of a run's time."""
+_OPERATIONS_AN_ELEMENT = {"triad": 2, "fused_gelu": 6, "softmax": 5, "layernorm": 7}
+"""Where it is not 1. A function such as `exp` counts as one."""
 PEERS = ("cublas", "cudnn", "flash-attention-2", *_GENERAL)
 
 
@@ -73,15 +84,20 @@ class Case:
     @property
     def peers(self) -> tuple[str, ...]:
         names = _PEERS_OF.get(self.kernel, _GENERAL)
-        return tuple(name for name in names if (name, self.clock) != ("torch.compile", "host"))
+        left_out = ["torch.compile", *_CUDA] if self.clock == "host" else []
+        if self.has("transposed_b") or self.operations > 2 * LARGEST_CUDA_GEMM:
+            left_out += _CUDA
+        return tuple(name for name in names if name not in left_out)
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         """Those of the inputs, and then the output's."""
         extents = self.extents
-        if self.kernel == "gemm":
-            m, n, k = extents
+        if self.kernel in ("gemm", "tensor_core"):
+            m, n, k = extents[:3]
             return (m, k), (k, n), (m, n)
+        if self.kernel == "fma":
+            return (extents[:1],) * 2
         if self.kernel == "layernorm":
             return extents, extents[1:], extents[1:], extents
         return (extents,) * {"softmax": 2, "scan": 2, "attention": 4}.get(self.kernel, 3)
@@ -93,11 +109,16 @@ class Case:
 
     @property
     def operations(self) -> int:
-        """Those of its matrix products, of which causal attention counts half."""
+        """Those by which its speed is told: none if memory bounds it, and half if it is causal."""
         if self.kernel == "attention":
             length = self.extents[2]
             return (2 if self.has("causal") else 4) * length * prod(self.extents)
-        return 2 * prod(self.extents) if self.kernel == "gemm" else 0
+        return 2 * prod(self.extents) if self.kernel in ("gemm", "fma", "tensor_core") else 0
+
+    @property
+    def arithmetic(self) -> int:
+        """Its operations on floats, which place it on a roofline."""
+        return self.operations or _OPERATIONS_AN_ELEMENT.get(self.kernel, 1) * prod(self.extents)
 
     def rate(self, seconds: float) -> tuple[float, str]:
         """The speed of a call that takes so long, and its unit."""
@@ -160,11 +181,30 @@ def _place(case: Case) -> tuple[object, ...]:
     return list(_SIZES).index(case.kernel), case.dtype, case.bytes, case.shape
 
 
+def _ceilings(multiprocessors: int) -> list[Case]:
+    """The sizes keep every multiprocessor equally busy."""
+    return [
+        Case.of("triad", "float32", n=2**27),
+        Case.of("fma", "float32", n=multiprocessors * 2**17, steps=1024),
+        Case.of("tensor_core", "bfloat16", m=multiprocessors * 128, n=256, k=128, steps=256),
+    ]
+
+
+_KERNELS = [*sorted({*_HEADLINE, *_OTHERS}, key=_place), *_HOST]
+_TYPICAL_MULTIPROCESSORS = 132
+
 SUITES = {
+    "roofline": _ceilings(_TYPICAL_MULTIPROCESSORS),
+    "kernels": _KERNELS,
+    "all": _ceilings(_TYPICAL_MULTIPROCESSORS) + _KERNELS,
     "headline": _HEADLINE,
-    "kernels": [*sorted({*_HEADLINE, *_OTHERS}, key=_place), *_HOST],
     "host": _HOST,
 }
+
+
+def fitted(case: Case, multiprocessors: int) -> Case:
+    """A suite's case as it suits one card. Only the ceilings differ from card to card."""
+    return next((x for x in _ceilings(multiprocessors) if x.kernel == case.kernel), case)
 
 
 def select(suite: str = "kernels", kernels: Iterable[str] = ()) -> list[Case]:

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from warploom.bench.cases import Case, check_peers
 from warploom.bench.gpu import Gpu, open_gpu
-from warploom.bench.results import Row, Status
-from warploom.errors import ArgumentError
+from warploom.bench.results import Row, Status, today
+from warploom.errors import ArgumentError, ToolError
 from warploom.jit import Compiled, Kernel
 from warploom.kernels.accuracy import TOLERANCES
 from warploom.runtime import Timing
@@ -73,19 +73,16 @@ class Experiment:
 
     def add(self, name: str, contender: Schedule | Kernel | Compiled | Call) -> None:
         """Add a schedule for `kernel`, or anything that can be called with its arguments."""
+        from warploom.bench.workloads import followed_by
+
         run = self.kernel.with_schedule(contender) if isinstance(contender, Schedule) else contender
-        others = self._other_arguments
-
-        def call(*tensors: Any) -> None:
-            run(*tensors, *others)
-
-        self._enter(name, lambda: {"": call})
+        self._enter(name, lambda: {"": followed_by(run, self._other_arguments)})
 
     def add_library(self) -> None:
         """Add the library's function as `warploom`, and for host time its bare kernel too."""
-        from warploom.bench.workloads import library_call
+        from warploom.bench.workloads import library_calls
 
-        self._enter("warploom", lambda: {"": library_call(self.case)})
+        self._enter("warploom", partial(library_calls, self.case))
         if self.case.clock == "host":
             self.add("warploom kernel", self.kernel)
 
@@ -109,6 +106,8 @@ class Experiment:
             place = self._gpu.name, case.kernel, case.shape, case.dtype, case.clock
             row = Row(*place, name, name in self._peers, entry.status)
             row = row._replace(error=entry.error, tolerance=TOLERANCES[case.dtype], note=entry.note)
+            row = row._replace(operations=case.arithmetic, bytes=case.bytes)
+            row = row._replace(software=self._gpu.software, date=today())
             if name in timings:
                 row = self._timed(row, timings[name], best_peer)
             rows.append(row)
@@ -138,10 +137,10 @@ class Experiment:
         try:
             variants = make_variants()
         except Exception as error:
-            self._entries[name] = _failure(error)
+            self._entries[name] = _failure(error, absent=(ImportError, ToolError))
             return
         entries = {note: self._prepared(name, call, note) for note, call in variants.items()}
-        trial = self._time(entries, warmups=5, repeats=20) if len(entries) > 1 else {}
+        trial = self._time(entries, warmups=2, repeats=7) if len(entries) > 1 else {}
         chosen = min(trial, key=lambda note: trial[note].median, default=next(iter(entries)))
         self._entries[name] = entries[chosen]
 
@@ -183,7 +182,7 @@ def _least_seconds(case: Case) -> float:
     return max(case.bytes / 4e12, case.operations / 8e14, 3e-6)
 
 
-def _failure(error: Exception) -> _Entry:
+def _failure(error: Exception, absent: tuple[type[Exception], ...] = (ImportError,)) -> _Entry:
     first_line = next(iter(str(error).strip().splitlines()), "")
-    status: Status = "missing" if isinstance(error, ImportError) else "failed"
+    status: Status = "missing" if isinstance(error, absent) else "failed"
     return _Entry(status, f"{type(error).__name__}: {first_line}"[:300])

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib import metadata
 from statistics import median
 from typing import Any
 
@@ -21,8 +22,10 @@ class Gpu:
 
     device = "cuda:0"
 
-    def __init__(self, torch: Any, name: str) -> None:
-        self._cuda, self.name = torch.cuda, name
+    def __init__(self, torch: Any, card: runtime.Device) -> None:
+        self._cuda, self.name, self.memory_bytes = torch.cuda, card.name, card.memory_bytes
+        self.multiprocessors = card.target.multiprocessors
+        self.software = software(card, f"PyTorch {torch.__version__}", *_installed("Triton"))
         self.l2_bytes: int = self._cuda.get_device_properties(self.device).L2_cache_size
         self._stream = self._cuda.Stream(self.device)
 
@@ -72,15 +75,27 @@ class Gpu:
         return {name: Timing(median(times), min(times), max(times)) for name, times in kept.items()}
 
 
+def software(card: runtime.Device, *peers: str) -> str:
+    """The versions that a result depends on."""
+    return "; ".join([*_installed("Warploom"), f"driver for CUDA {card.driver_version}", *peers])
+
+
+def _installed(package: str) -> list[str]:
+    try:
+        return [f"{package} {metadata.version(package)}"]
+    except metadata.PackageNotFoundError:
+        return []
+
+
 @cache
 def open_gpu() -> Gpu:
     """Raises NoDeviceError without a GPU, and ToolError without PyTorch for it."""
-    name = runtime.get_device().name
+    card = runtime.get_device()
     hint = "install PyTorch built for CUDA: pip install torch"
     try:
         import torch
     except ImportError as error:
         raise ToolError(f"benchmarks need PyTorch: {error}", hint=hint) from None
     if not torch.cuda.is_available():
-        raise ToolError(f"PyTorch {torch.__version__} cannot use the {name}", hint=hint)
-    return Gpu(torch, name)
+        raise ToolError(f"PyTorch {torch.__version__} cannot use the {card.name}", hint=hint)
+    return Gpu(torch, card)

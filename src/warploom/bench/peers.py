@@ -7,19 +7,25 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from warploom.bench import cuda_peer
 from warploom.bench.cases import Case
 from warploom.bench.workloads import Call, in_pytorch
 
 Variants = dict[str, Call]
 """The ways in which a peer can be set up, by description. The fastest one competes."""
 
+_INDUCTOR = {"compile_threads": 1, "autotune_local_cache": False}
+"""No pool of processes runs beside the timings, and no choice made on a busy GPU is kept."""
+
 
 def variants(peer: str, case: Case) -> Variants:
-    """Raises ImportError if the peer is not installed."""
+    """Raises ImportError or ToolError if the peer is not installed."""
     if peer == "triton":
         from warploom.bench import triton_peer
 
         return triton_peer.variants(case)
+    if peer in ("cuda-naive", "cuda-vectorised"):
+        return {"": cuda_peer.call_for(case, vectorised=peer == "cuda-vectorised")}
     if peer == "cublas":
         return {"": lambda a, b, out: torch.mm(a, b, out=out)}
     if peer == "cudnn":
@@ -32,7 +38,7 @@ def variants(peer: str, case: Case) -> Variants:
     if peer == "torch.compile":
         # Without this, a function that has met too many shapes is no longer compiled.
         torch.compiler.reset()
-        function = torch.compile(function, dynamic=False, fullgraph=True)
+        function = torch.compile(function, dynamic=False, fullgraph=True, options=_INDUCTOR)
     return {"": lambda *tensors: function(*tensors[:-1])}
 
 

@@ -6,6 +6,7 @@ import csv
 import io
 import os
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from itertools import groupby
 from typing import Literal, NamedTuple
 
@@ -36,6 +37,14 @@ class Row(NamedTuple):
     error: float | None = None
     tolerance: float | None = None
     note: str = ""
+    operations: float | None = None
+    bytes: float | None = None
+    software: str = ""
+    date: str = ""
+
+
+def today() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%d")
 
 
 def table(rows: Iterable[Row]) -> str:
@@ -54,9 +63,10 @@ def _findings(row: Row) -> str:
         return f"{row.status}: {row.note}"
     spread = (row.high_us - row.low_us) / 2 / row.median_us
     speedup = "" if row.speedup is None else f"{row.speedup:.3f}x"
+    error = "" if row.error is None else f"  error {row.error:.1e}"
     return (
         f"{row.median_us:9.2f} us ±{spread:<6.1%}{row.rate:9.1f} {row.unit:7} {speedup:>7}"
-        f"  error {row.error:.1e}  {row.note}"
+        f"{error}  {row.note}"
     )
 
 
@@ -66,13 +76,18 @@ def _cell(value: object) -> str:
         return value if not value or value[0].isalpha() else f"'{value}"
     if isinstance(value, bool):
         return str(int(value))
-    return "" if value is None else f"{value:.6g}"
+    return "" if value is None else str(value) if isinstance(value, int) else f"{value:.6g}"
+
+
+def to_csv(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    """With a first column for the format's version."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(["version", *columns])
+    writer.writerows([FORMAT_VERSION, *map(_cell, row)] for row in rows)
+    return text.getvalue()
 
 
 def write_csv(rows: Iterable[Row], path: str | os.PathLike[str]) -> None:
     """Write the file whole. The columns are `version` and then the fields of `Row`."""
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["version", *Row._fields])
-    writer.writerows([FORMAT_VERSION, *map(_cell, row)] for row in rows)
-    write_whole(path, text.getvalue())
+    write_whole(path, to_csv(Row._fields, rows))

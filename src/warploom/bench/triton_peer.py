@@ -3,13 +3,16 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from warploom import runtime
 from warploom.bench.cases import Case
 from warploom.bench.workloads import Call
+from warploom.kernels.attention import base2_scale
 from warploom.kernels.layernorm import EPSILON
 
 LONGEST_BLOCK = 16384
@@ -131,6 +134,91 @@ def gemm(
     tl.store(c + rows * n + columns, acc, (rows < m) & (columns < n))
 
 
+@triton.jit
+def chunk_totals(x: tl.tensor, totals: tl.tensor, n: tl.tensor, block: tl.constexpr) -> None:
+    i = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
+    tl.store(totals + tl.program_id(0), tl.sum(tl.load(x + i, i < n, 0.0).to(tl.float32)))
+
+
+@triton.jit
+def scan_chunks(
+    x: tl.tensor, running: tl.tensor, y: tl.tensor, n: tl.tensor, block: tl.constexpr
+) -> None:
+    chunk = tl.program_id(0)
+    i = chunk.to(tl.int64) * block + tl.arange(0, block)
+    before = tl.load(running + chunk - 1, chunk > 0, 0.0)
+    tl.store(y + i, before + tl.cumsum(tl.load(x + i, i < n, 0.0).to(tl.float32), 0), i < n)
+
+
+@triton.jit
+def attend(
+    queries: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    acc: tl.tensor,
+    last_seen: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    scale: tl.constexpr,
+    size: tl.constexpr,
+    tile_n: tl.constexpr,
+    masked: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    for first in range(start, stop, tile_n):
+        keys = first + tl.arange(0, tile_n)
+        places = keys[:, None] * size + tl.arange(0, size)[None, :]
+        if masked:
+            scores = tl.dot(queries, tl.load(k + places, keys[:, None] < stop, 0.0).T)
+            scores = tl.where(keys[None, :] <= last_seen[:, None], scores, -float("inf"))
+            values = tl.load(v + places, keys[:, None] < stop, 0.0)
+        else:
+            scores = tl.dot(queries, tl.load(k + places).T)
+            values = tl.load(v + places)
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights, shrink = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+        total = total * shrink + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(values.dtype), values, acc * shrink[:, None])
+        top = new_top
+    return top, total, acc
+
+
+@triton.jit
+def attention(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    length: tl.tensor,
+    scale: tl.constexpr,
+    size: tl.constexpr,
+    causal: tl.constexpr,
+    tile_m: tl.constexpr,
+    tile_n: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(length, tile_m)
+    head = (tl.program_id(0) // tiles).to(tl.int64) * length * size
+    first = (tiles - 1 - tl.program_id(0) % tiles) * tile_m
+    rows = first + tl.arange(0, tile_m)
+    places = head + rows[:, None] * size + tl.arange(0, size)[None, :]
+    queries = tl.load(q + places, rows[:, None] < length, 0.0)
+    top, total = tl.full((tile_m,), -float("inf"), tl.float32), tl.zeros((tile_m,), tl.float32)
+    acc = tl.zeros((tile_m, size), tl.float32)
+    if causal:
+        plain, stop, last = first // tile_n * tile_n, tl.minimum(first + tile_m, length), rows
+    else:
+        plain, stop, last = length // tile_n * tile_n, length, rows * 0 + length - 1
+    k, v = k + head, v + head
+    top, total, acc = attend(
+        queries, k, v, top, total, acc, last, 0, plain, scale, size, tile_n, False
+    )
+    top, total, acc = attend(
+        queries, k, v, top, total, acc, last, plain, stop, scale, size, tile_n, True
+    )
+    tl.store(out + places, acc / total[:, None], rows[:, None] < length)
+
+
 def _bound(kernel: Any, blocks: int, *arguments: object, warps: int, stages: int = 3) -> Call:
     def call(*tensors: Any) -> None:
         kernel[(blocks,)](*tensors, *arguments, num_warps=warps, num_stages=stages)
@@ -180,7 +268,33 @@ def _gemm(case: Case) -> dict[str, Call]:
     return found
 
 
+def _scan(case: Case) -> dict[str, Call]:
+    (n,) = case.extents
+
+    def scan(block: int, warps: int, x: Any, y: Any) -> None:
+        totals = runtime.empty_like(x, (-(-n // block),), "float32")
+        chunk_totals[totals.shape](x, totals, n, block, num_warps=warps)
+        scan_chunks[totals.shape](x, totals.cumsum(0), y, n, block, num_warps=warps)
+
+    choices = ((2048, 4), (4096, 8), (8192, 8))
+    return {
+        f"block {block}, {warps} warps": partial(scan, block, warps) for block, warps in choices
+    }
+
+
+def _attention(case: Case) -> dict[str, Call]:
+    batch, heads, length, size = case.extents
+    found = {}
+    for tile, warps, stages in (((128, 128), 8, 3), ((128, 64), 8, 3), ((64, 64), 4, 3)):
+        blocks = batch * heads * -(-length // tile[0])
+        arguments = (length, base2_scale(size), size, case.has("causal"), *tile)
+        name = f"tile {tile[0]}x{tile[1]}, {warps} warps, {stages} stages"
+        found[name] = _bound(attention, blocks, *arguments, warps=warps, stages=stages)
+    return found
+
+
 def variants(case: Case) -> dict[str, Call]:
     """A call for each configuration, by its description."""
-    make = {"gemm": _gemm, "softmax": _rows, "layernorm": _rows}.get(case.kernel, _flat)
-    return make(case)
+    rows = dict.fromkeys(("softmax", "layernorm"), _rows)
+    makers = {"gemm": _gemm, "attention": _attention, "scan": _scan, **rows}
+    return makers.get(case.kernel, _flat)(case)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from warploom import kernels
-from warploom.bench.cases import Case
+from warploom.bench import ceilings
+from warploom.bench.cases import CEILINGS, Case
 from warploom.jit import Kernel
 from warploom.kernels.attention import base2_scale
 from warploom.kernels.catalog import KERNELS
@@ -54,6 +55,11 @@ def _layernorm(x: Any, weight: Any, bias: Any) -> Any:
     return torch.nn.functional.layer_norm(x, x.shape[-1:], weight, bias, EPSILON)
 
 
+def _fma(x: Any, steps: int) -> Any:
+    left = ceilings.FMA_FACTOR**steps
+    return x * left + ceilings.FMA_TERM * (1 - left) / (1 - ceilings.FMA_FACTOR)
+
+
 def in_pytorch(case: Case) -> Callable[..., Any]:
     """The case's result as a function of its inputs, the way one writes it in PyTorch."""
     functions: dict[str, Callable[..., Any]] = {
@@ -64,6 +70,9 @@ def in_pytorch(case: Case) -> Callable[..., Any]:
         "scan": lambda x: torch.cumsum(x, -1),
         "gemm": lambda a, b: a @ b,
         "attention": lambda q, k, v: _attention(q, k, v, case.has("causal")),
+        "triad": lambda a, b: a + ceilings.TRIAD_FACTOR * b,
+        "fma": lambda x: _fma(x, case.extents[-1]),
+        "tensor_core": lambda a, b: a @ b * case.extents[-1],
     }
     return functions[case.kernel]
 
@@ -83,7 +92,25 @@ class Answer:
         return math.inf if math.isnan(worst) else worst
 
 
-def library_call(case: Case) -> Call:
+def library_calls(case: Case) -> dict[str, Call]:
+    """Warploom's ways to do a case, by description. Only a ceiling has more than one."""
+    if case.kernel not in CEILINGS:
+        return {"": _library_call(case)}
+    kernel, others = library_kernel(case)
+    schedules = ceilings.SCHEDULES[case.kernel]
+    return {str(each): followed_by(kernel.with_schedule(each), others) for each in schedules}
+
+
+def followed_by(run: Callable[..., Any], others: tuple[object, ...]) -> Call:
+    """A call that passes other arguments after the tensors."""
+
+    def call(*tensors: Any) -> None:
+        run(*tensors, *others)
+
+    return call
+
+
+def _library_call(case: Case) -> Call:
     function, causal = getattr(kernels, case.kernel), case.has("causal")
     if case.kernel == "attention":
         return lambda q, k, v, out: function(q, k, v, causal, out=out)
@@ -99,5 +126,8 @@ def library_kernel(case: Case) -> tuple[Kernel, tuple[object, ...]]:
         "layernorm": (EPSILON,),
         "scan": (CHUNK,),
         "attention": (base2_scale(last), case.has("causal")),
+        "triad": (ceilings.TRIAD_FACTOR,),
+        "fma": (ceilings.FMA_FACTOR, ceilings.FMA_TERM, last),
+        "tensor_core": (last,),
     }
-    return KERNELS[case.kernel], others.get(case.kernel, ())
+    return (KERNELS | ceilings.KERNELS)[case.kernel], others.get(case.kernel, ())

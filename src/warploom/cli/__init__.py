@@ -23,6 +23,10 @@ COMMANDS = {
     "opt": "Run passes on IR text.",
     "bench": "Time the library's kernels beside their peers.",
     "sched": "Run, predict and plot where and when every block runs.",
+    "tune": "Search for a kernel's fastest schedule, and store it.",
+    "explore": "Write every stage, and explain the compiler's choices.",
+    "occupancy": "Show how many blocks fit a multiprocessor, and why.",
+    "report": "Make charts and a report from a benchmark's results.",
     "doctor": "Show the tools and devices found, and what to install.",
 }
 

@@ -1,24 +1,45 @@
-"""`warploom bench`: time the library's kernels beside their peers."""
+"""`warploom bench`: measure the card's ceilings, and time kernels beside their peers."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import typer
 
-from warploom import bench
-from warploom.bench.cases import check_peers
-from warploom.bench.gpu import open_gpu
-from warploom.bench.results import FORMAT_VERSION
+from warploom import bench, runtime
+from warploom.bench.ahead import compile_ahead
+from warploom.bench.cases import LIBRARY, check_peers, fitted
+from warploom.bench.gpu import open_gpu, software
+from warploom.bench.own import measure_kernel
+from warploom.bench.results import FORMAT_VERSION, today
 from warploom.cli import output
-from warploom.cli.options import JsonOption, split_list
+from warploom.cli.options import (
+    DEFAULT_DTYPE,
+    DTypeOption,
+    JsonOption,
+    ScheduleOption,
+    ShapeOption,
+    read_schedule,
+    read_shape,
+    split_list,
+)
+from warploom.cli.progress import progress_bar
+from warploom.cli.subject import Subject, load_subject
+from warploom.cli.tune import verify_on_gpu
+from warploom.schedule import Schedule
 
+OneKernel = Annotated[
+    str | None,
+    typer.Argument(metavar="[KERNEL]", help="Not a suite, but a library kernel or file.py:name."),
+]
 SuiteOption = Annotated[
-    str, typer.Option("--suite", metavar="|".join(bench.SUITES), help="Which cases to run.")
+    str | None,
+    typer.Option("--suite", metavar="|".join(bench.SUITES), help="The cases; kernels if none."),
 ]
 KernelOption = Annotated[
     list[str] | None,
-    typer.Option("--kernel", metavar="NAMES", help="Only these kernels, as in gemm,softmax."),
+    typer.Option("--kernel", metavar="NAMES", help="Only these of the suite, as in gemm,softmax."),
 ]
 PeersOption = Annotated[
     str,
@@ -30,32 +51,46 @@ OutOption = Annotated[
 
 
 def command(
-    suite: SuiteOption = "kernels",
+    one: OneKernel = None,
+    suite: SuiteOption = None,
     kernel: KernelOption = None,
+    shape: ShapeOption = "",
+    dtype: DTypeOption = DEFAULT_DTYPE,
+    schedule: ScheduleOption = None,
     peers: PeersOption = "all",
     out: OutOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Time the library's kernels beside their peers, on the same data and after checking each.
+    """Time kernels beside their peers, on the same data and after checking each.
 
-    It needs a GPU and PyTorch. The exit status is 1 if one of Warploom's kernels fails or is wrong.
+    It needs a GPU, and PyTorch for the library's kernels. The exit status is 1 if one of
+    Warploom's kernels fails or is wrong.
     """
-    cases = bench.select(suite, split_list(",".join(kernel or ())))
+    if one and (suite or kernel):
+        raise typer.BadParameter("give either a KERNEL, or --suite and --kernel")
+    if not one and (shape or schedule or dtype != DEFAULT_DTYPE):
+        raise typer.BadParameter("--shape, --dtype and --schedule need a KERNEL")
     chosen = {"all": list(bench.PEERS), "none": []}.get(peers, split_list(peers))
     check_peers(chosen)
-    gpu = open_gpu()
-    if not as_json:
-        output.say(f"{gpu.name}: time a call, spread, rate, speed over the fastest peer's, error")
+    if one is None:
+        names = split_list(",".join(kernel or ()))
+        batches = _library(bench.select(suite or "kernels", names), chosen)
+    elif one in LIBRARY and shape:
+        case = bench.Case.of(one, dtype, **read_shape(shape))
+        batches = _library([case], chosen, read_schedule(schedule))
+    elif one in LIBRARY and not schedule and dtype == DEFAULT_DTYPE:
+        batches = _library(bench.select("kernels", [one]), chosen)
+    else:
+        batches = _own(load_subject(one, shape, dtype, schedule))
+
     rows: list[bench.Row] = []
-    for case in cases:
-        experiment = bench.Experiment(case, gpu)
-        experiment.add_library()
-        experiment.add_peers(chosen)
-        measured = experiment.measure()
-        del experiment  # Its data makes room for the next case's.
-        rows += measured
+    for batch in batches:
+        if not rows and not as_json:
+            columns = "time a call, spread, rate, speed over the fastest peer's, error"
+            output.say(f"{batch[0].device}: {columns}")
+        rows += batch
         if not as_json:
-            print(bench.table(measured), flush=True)
+            print(bench.table(batch), flush=True)
         if out is not None:
             # After every case, so that a run that is cut short keeps what it measured.
             bench.write_csv(rows, out)
@@ -63,3 +98,37 @@ def command(
         output.print_json({"version": FORMAT_VERSION, "rows": [row._asdict() for row in rows]})
     if any(row.status != "ok" and not row.peer for row in rows):
         raise typer.Exit(output.FAILED)
+
+
+def _library(
+    cases: Sequence[bench.Case], peers: Sequence[str], schedule: Schedule | None = None
+) -> Iterator[list[bench.Row]]:
+    gpu = open_gpu()
+    cases = [fitted(case, gpu.multiprocessors) for case in cases]
+    with progress_bar(len(cases)) as show:
+        compile_ahead(cases, peers, gpu, lambda part: show(f"compiling, {part:.0%}", 0))
+        for done, case in enumerate(cases):
+            show(str(case), done)
+            experiment = bench.Experiment(case, gpu)
+            experiment.add_library()
+            if schedule is not None:
+                experiment.add("warploom scheduled", schedule)
+            experiment.add_peers(peers)
+            rows = experiment.measure()
+            del experiment  # Its data makes room for the next case's.
+            yield rows
+
+
+def _own(subject: Subject) -> Iterator[list[bench.Row]]:
+    card = runtime.get_device()
+    if subject.kernel.compute_reference is None:
+        output.note("verifying on the emulator, which is slow: a reference function is quicker")
+    worst = max(verify_on_gpu(subject), key=lambda verdict: verdict.error, default=None)
+    shape = ",".join(f"{name}={size}" for name, size in subject.sizes.items())
+    row = bench.Row(
+        card.name, subject.name, shape, subject.dtype.name, "device", "warploom", False, "ok"
+    )
+    row = row._replace(software=software(card), date=today())
+    if worst:
+        row = row._replace(error=worst.error, tolerance=worst.tolerance)
+    yield [measure_kernel(subject.kernel, subject.arguments, row)]
