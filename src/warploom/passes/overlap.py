@@ -31,8 +31,13 @@ def overlap(program: Program, context: Context) -> None:
 
 def _overlap_role(roles: ops.Roles, takes_turns: bool) -> None:
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
-        parts = _Parts.of(op) if isinstance(op, ops.For) else None
-        return parts.rotated(builder, takes_turns) if parts else None
+        if not isinstance(op, ops.For):
+            return None
+        if parts := _Parts.of(op):
+            return parts.rotated(builder, takes_turns)
+        if takes_turns:
+            _alternate(op)
+        return None
 
     rewrite(roles.compute, rule)
     if roles.compute.find(ops.Turn):
@@ -40,6 +45,23 @@ def _overlap_role(roles: ops.Roles, takes_turns: bool) -> None:
         opening.emit(ops.Turn("open"))
         roles.compute.ops[:0] = opening.block.ops
         Builder(roles.compute, roles.location).emit(ops.Turn("close"))
+
+
+def _alternate(loop: ops.For) -> None:
+    """Take turns at a loop's one dot, if its first operand is computed in each iteration."""
+    dots, body = loop.body.find(ops.Dot), loop.body.ops
+    if (
+        len(dots) == 1
+        and dots[0] in body
+        and is_wgmma(dots[0])
+        and dots[0].a.axes
+        and dots[0].a.op in body
+    ):
+        place, builder = body.index(dots[0]), Builder(Block(), dots[0].location)
+        builder.emit(ops.Turn("take"))
+        builder.block.ops.append(dots[0])
+        builder.emit(ops.Turn("pass"))
+        body[place : place + 1] = builder.block.ops
 
 
 @dataclass

@@ -78,7 +78,7 @@ def _record(found: Survey, choice: Choice, context: Context) -> None:
     cluster = given(schedule.clusters, [*found.extents]) or choice.cluster
     cluster = {axis: blocks for axis, blocks in cluster.items() if blocks > 1}
     _check_cluster(found, choice, cluster, context)
-    loop.warps, loop.stages = choice.warps, schedule.stage_count or 0
+    loop.warps, loop.stages = choice.warps, schedule.stage_count or choice.stages
     loop.resident = choice.resident
     for atomic, bins in choice.bins.items():
         atomic.bins = bins

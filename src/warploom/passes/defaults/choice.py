@@ -15,6 +15,7 @@ class Choice:
     persistent: bool = False
     cluster: dict[str, int] = field(default_factory=dict)
     band: int = 1
+    stages: int = 0
     resident: int = 0
     bins: dict[ops.Atomic, int] = field(default_factory=dict)
 

@@ -33,14 +33,15 @@ _WARPGROUPS = _Unit(2048, 128, 200, (*_WIDE, (64, 128, 4), (128, 64, 8), *_SMALL
 _WARPS = _Unit(1024, 64, 128, ((128, 128, 4), (128, 64, 4), (128, 64, 8), *_SMALL, *_TINY))
 _SCALAR = _Unit(128, 128, 64, ((128, 128, 8), (128, 64, 8), *_SMALL[:2], *_TINY))
 
-_CHAINED = ((192, 128, 12), (128, 128, 8), (128, 64, 8), (64, 128, 4), *_SMALL)
-"""The work between chained dots is hidden by other warpgroups, so three are better than two."""
+_CHAINED = ((256, 64, 16), (192, 128, 12), (128, 128, 8), (128, 64, 8), (64, 128, 4), *_SMALL)
+"""The work between chained dots is hidden by other warpgroups, so more of them are better."""
 
 _BYTES_PER_CYCLE = 48
 """What one multiprocessor can take from L2. Memory gives each about a third of that."""
 _CYCLES_PER_TILE = 1000
 _CYCLES_PER_LAUNCH = 5000
 _MANY_STEPS = 64
+_SHORT_ROWS = 2048
 _ELEMENTS_PER_CYCLE = 8
 """Of the work between chained dots. Each further warpgroup hides more of it."""
 _BAND_ROWS = 2048
@@ -75,6 +76,10 @@ class Products:
     def choose(self) -> Choice:
         found, rows = self.found, self.rows
         sizes, warps = min(self.options(), key=lambda option: self.cycles(option[0]))
+        if self.is_short_and_light():
+            return Choice(
+                {x: self.sizes(64, 64)[x] for x in found.parallel + found.serial}, 4, stages=2
+            )
         choice = Choice({axis: sizes[axis] for axis in found.parallel + found.serial}, warps)
         if {rows, self.columns} == set(found.parallel[-2:]):
             choice.band = max(_BAND_ROWS // sizes[found.parallel[-2]], 1)
@@ -85,6 +90,17 @@ class Products:
         if self.pairs_up(sizes):
             choice.cluster = {rows: 2}
         return choice
+
+    def is_short_and_light(self) -> bool:
+        """Whether blocks of one warpgroup, four to a multiprocessor, beat one block of four.
+
+        A loop that stops with its rows wastes half of its last square, so short ones want it small.
+        """
+        if self.unit is not _WARPGROUPS or not self.chained or self.found.even:
+            return False
+        untouched = not self.fixed and not self.schedule.warp_count
+        light = self.fits(self.sizes(256, 64), 16)
+        return untouched and light and self.found.extents[self.rows] <= _SHORT_ROWS
 
     def pairs_up(self, sizes: Sizes) -> bool:
         """Whether two blocks along the rows share their columns, in a loop long enough to gain."""
