@@ -6,7 +6,9 @@ import warploom as wl
 from warploom import passes
 from warploom.bench.own import count_operations
 from warploom.jit.arguments import Call
+from warploom.jit.tuning.search import _Frontier
 from warploom.jit.tuning.space import Space
+from warploom.jit.tuning.store import Trial
 from warploom.kernels.catalog import KERNELS
 from warploom.targets import get_target
 
@@ -32,7 +34,7 @@ def test_every_choice_of_a_product_is_varied():
 def test_the_users_choices_stay():
     given = ANY.tile(m=128).stages(3)
     space = Space(*traced("gemm", CUBE, schedule=given))
-    found = space.seeds() + space.neighbours(given)
+    found = [*space.seeds(), *space.neighbours(given)]
     assert len(found) > 10
     assert {(dict(x.tiles)["m"], x.stage_count) for x in found} == {(128, 3)}
 
@@ -44,6 +46,19 @@ def test_what_cannot_fit_or_is_hopeless_is_pruned():
     assert hopper.cost(ANY.tile(m=256, n=256).warps(4)) == inf
     assert hopper.cost(ANY.tile(m=16, n=16)) == inf
     assert not any(x.clusters and x.clusters[0][1] > 1 for x in ampere.neighbours(ANY))
+
+
+def test_a_tiling_that_failed_waits_for_all_that_look_better():
+    space = Space(*traced("gemm", CUBE))
+    frontier, failed = _Frontier(space, []), space.tiling(ANY.tile(k=32))
+    tried = []
+    for _ in range(55):
+        schedule, _ = frontier.pop()
+        tried.append(tiling := space.tiling(schedule))
+        speedup = None if tiling == failed else 1.0 if tiling == tried[0] else 0.9
+        frontier.learn(Trial(schedule, "ok" if speedup else "refused", speedup, speedup))
+    assert tried.count(failed) == 1
+    assert tried.count(tried[0]) > 10
 
 
 def test_batch_and_whole_axes_get_no_tiles():

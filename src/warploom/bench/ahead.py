@@ -41,6 +41,7 @@ def compile_ahead(
     with ThreadPoolExecutor(processes) as threads:
         try:
             futures = [threads.submit(children.call, _compile, x, timeout=SECONDS) for x in jobs]
+            _compile((slow[:1], "torch.compile"))  # This process has to start it too.
             for done, future in enumerate(as_completed(futures), 1):
                 with suppress(WarploomError):
                     future.result()

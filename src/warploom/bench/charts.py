@@ -162,10 +162,10 @@ def _by_case(figure: Figure, points: Sequence[Point]) -> None:
     """A row for each case. Each contender has its own height there, so that none hides another."""
     cases = list(dict.fromkeys(point.case for point in points if point.case))[:MOST_CASES]
     axes, series = figure.subplots(), _series(points)
-    figure.set_figheight(1.5 + 0.36 * len(cases))
+    figure.set_figheight(1.5 + 0.42 * len(cases))
     for number, (name, own) in enumerate(series.items()):
         shown, look = [point for point in own if point.case in cases], _look(name, series)
-        offset = 0.7 * ((number + 0.5) / len(series) - 0.5)
+        offset = 0.85 * ((number + 0.5) / len(series) - 0.5)
         heights = [cases.index(point.case) + offset for point in shown]
         axes.plot([point.rate for point in shown], heights, linestyle="", **look)
         axes.hlines(heights, [x.low for x in shown], [x.high for x in shown], look["color"], lw=1)

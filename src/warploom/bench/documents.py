@@ -126,7 +126,8 @@ def _latex_lines(part: Part) -> Iterator[str]:
             yield from (r"\toprule", first, r"\midrule\endhead", *rest, r"\bottomrule")
             yield r"\end{longtable}}"
         case Figure(file, _):
-            yield rf"\includegraphics[width=\linewidth]{{{file}}}"
+            size = r"width=\linewidth,height=0.85\textheight,keepaspectratio"
+            yield rf"\includegraphics[{size}]{{{file}}}"
         case Code(line):
             yield rf"\texttt{{{_in_latex(line)}}}"
         case Bullets(items):

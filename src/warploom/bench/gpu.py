@@ -10,6 +10,7 @@ from importlib import metadata
 from statistics import median
 from typing import Any
 
+import warploom
 from warploom import runtime
 from warploom.errors import DeviceError, ToolError
 from warploom.runtime import Timing
@@ -77,7 +78,8 @@ class Gpu:
 
 def software(card: runtime.Device, *peers: str) -> str:
     """The versions that a result depends on."""
-    return "; ".join([*_installed("Warploom"), f"driver for CUDA {card.driver_version}", *peers])
+    own = f"Warploom {warploom.__version__}", f"driver for CUDA {card.driver_version}"
+    return "; ".join([*own, *peers])
 
 
 def _installed(package: str) -> list[str]:

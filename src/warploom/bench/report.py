@@ -51,6 +51,12 @@ class Match(NamedTuple):
         theirs, ours = self.peer and self.peer.median_us, self.row.median_us
         return theirs / ours if theirs and ours else None
 
+    @property
+    def is_close(self) -> bool:
+        if not (self.peer and self.speedup):
+            return False
+        return abs(self.speedup - 1) < self.row.spread + self.peer.spread
+
 
 def matches_in(rows: Sequence[Row]) -> list[Match]:
     timed = [row for row in rows if row.median_us and row.kernel not in CEILINGS]
@@ -105,8 +111,7 @@ def _figure(value: float | None) -> str:
 
 
 def _spread(row: Row) -> str:
-    assert row.median_us and row.low_us and row.high_us
-    return f"±{(row.high_us - row.low_us) / 2 / row.median_us:.1%}"
+    return f"±{row.spread:.1%}"
 
 
 def _parts(rows: Sequence[Row], drawn: Sequence[str]) -> Iterator[Part]:
@@ -128,8 +133,8 @@ def _parts(rows: Sequence[Row], drawn: Sequence[str]) -> Iterator[Part]:
         yield Table(["Ceiling", "Shape", "Dtype", "Rate", "Unit", "Spread"], table, "lllrlr")
     for chart in drawn:
         yield Heading(charts.TITLES[chart])
-        yield _CAPTIONS[chart]
         yield Figure(f"{chart}.png", charts.TITLES[chart])
+        yield _CAPTIONS[chart]
     yield from _details(matches, ceilings)
     if failures := [row for row in rows if row.status != "ok"]:
         yield Heading("Contenders without a time")
@@ -145,11 +150,13 @@ def _summary(matches: Sequence[Match]) -> Iterator[Part]:
         return
     speedups = [match.speedup or 0 for match in matches]
     wins = sum(speedup >= 1 for speedup in speedups)
+    ties = sum(match.is_close for match in matches)
     yield Heading("Summary")
     yield (
         f"Speed is the fastest peer's time over Warploom's. Of {len(matches)} cases with a peer, "
         f"Warploom is at least as fast in {wins} and slower in {len(matches) - wins}. The "
-        f"geometric mean of its speed is {geometric_mean(speedups):.3f}."
+        f"geometric mean of its speed is {geometric_mean(speedups):.3f}. In {ties} of the cases, "
+        "the two medians differ by less than the sum of their spreads."
     )
     by_kernel: defaultdict[str, list[Match]] = defaultdict(list)
     for match in sorted(matches, key=lambda match: match.speedup or 0):
@@ -178,7 +185,7 @@ def _details(matches: Sequence[Match], ceilings: dict[str, Row]) -> Iterator[Par
             "Time, µs",
             "Spread",
             unit,
-            "Of ceiling",
+            "Of roofline",
             "Fastest peer",
             "Its time, µs",
             "Speed",
@@ -186,9 +193,18 @@ def _details(matches: Sequence[Match], ceilings: dict[str, Row]) -> Iterator[Par
         yield Table(header, [_line(match, ceilings) for match in own], "lrrrrlrr")
 
 
+def _share_of_roofline(row: Row, ceilings: dict[str, Row]) -> float | None:
+    """A thin product is bounded by memory, though its rate counts operations."""
+    own, memory = ceiling_over(row, ceilings), ceilings.get("triad")
+    if not (own and own.rate and row.rate and row.median_us):
+        return None
+    bandwidth = (row.bytes or 0) / row.median_us / 1e3
+    return max(row.rate / own.rate, bandwidth / memory.rate if memory and memory.rate else 0)
+
+
 def _line(match: Match, ceilings: dict[str, Row]) -> list[str]:
     row, peer = match
-    ceiling = ceiling_over(row, ceilings)
+    share = _share_of_roofline(row, ceilings)
     name = [row.kernel] * (row.clock == "host") + [short_shape(row), row.dtype]
     name += [f"({row.contender})"] * (row.contender != "warploom")
     return [
@@ -196,7 +212,7 @@ def _line(match: Match, ceilings: dict[str, Row]) -> list[str]:
         _figure(row.median_us),
         _spread(row),
         _figure(row.rate),
-        f"{row.rate / ceiling.rate:.0%}" if ceiling and ceiling.rate and row.rate else "",
+        f"{share:.0%}" if share else "",
         peer.contender if peer else "",
         _figure(peer.median_us if peer else None),
         f"{match.speedup:.3f}" if match.speedup else "",

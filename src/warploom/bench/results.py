@@ -42,6 +42,12 @@ class Row(NamedTuple):
     software: str = ""
     date: str = ""
 
+    @property
+    def spread(self) -> float:
+        """Half the range of the rounds, as a part of their median."""
+        low, median, high = self.low_us, self.median_us, self.high_us
+        return (high - low) / 2 / median if low and median and high else 0.0
+
 
 def today() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%d")
@@ -59,13 +65,12 @@ def table(rows: Iterable[Row]) -> str:
 
 
 def _findings(row: Row) -> str:
-    if row.median_us is None or row.low_us is None or row.high_us is None:
+    if row.median_us is None:
         return f"{row.status}: {row.note}"
-    spread = (row.high_us - row.low_us) / 2 / row.median_us
     speedup = "" if row.speedup is None else f"{row.speedup:.3f}x"
     error = "" if row.error is None else f"  error {row.error:.1e}"
     return (
-        f"{row.median_us:9.2f} us ±{spread:<6.1%}{row.rate:9.1f} {row.unit:7} {speedup:>7}"
+        f"{row.median_us:9.2f} us ±{row.spread:<6.1%}{row.rate:9.1f} {row.unit:7} {speedup:>7}"
         f"{error}  {row.note}"
     )
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import heapq
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,6 +34,10 @@ from warploom.targets import Target
 
 MOST_CANDIDATES = 5000
 MOST_WORKERS = 1024
+HOPE = 0.98
+"""What a further change is expected to make of a tiling's best time."""
+FAILURE_TIME = 2.0
+"""What a failure counts as, where the kernel's own schedule takes 1."""
 FINALISTS = 8
 FINAL_REPEATS = 60
 MARGIN = 1.003
@@ -76,45 +80,60 @@ class Tuning(NamedTuple):
 
 
 class _Frontier:
-    """The schedules not yet tried, by the time that they are expected to take."""
+    """The schedules not yet tried, by the time that they are expected to take.
+
+    A neighbour starts with the time of the trial that it came from. The model, which is slow, is
+    asked about it only when it reaches the front.
+    """
 
     def __init__(self, space: Space, earlier: Sequence[Trial]) -> None:
         self._space, self._order = space, count()
         self._seen = {trial.schedule for trial in earlier}
         self._texts = {hash(space.text(trial.schedule)) for trial in earlier}
         self._heap: list[tuple[float, int, Schedule, Trial | None]] = []
+        self._best_times: dict[Hashable, float] = {}
+        """For each tiling that has been tried. The kernel's own schedule takes 1."""
         for seed in [space.base, *space.seeds()]:
-            self._push(0.0, seed)
+            self._push(0.0, seed, None)
         for trial in earlier:
             self.learn(trial)
 
     def learn(self, trial: Trial) -> None:
-        """A trial's neighbours are worked out only if their turn comes."""
+        if not (tiling := self._space.tiling(trial.schedule)):
+            return
+        taken = 1 / trial.speedup if trial.speedup else FAILURE_TIME
+        self._best_times[tiling] = min(self._best_times.get(tiling, taken), taken)
         if trial.speedup:
-            self._push(0.98 / trial.speedup, trial.schedule, trial)
+            for neighbour in self._space.neighbours(trial.schedule):
+                self._push(taken, neighbour, trial)
 
     def pop(self) -> tuple[Schedule, str] | None:
         """The next schedule that gives code of its own, with that code."""
         while self._heap:
-            _, _, schedule, trial = heapq.heappop(self._heap)
-            if trial:
-                self._expand(trial)
-            elif schedule not in self._seen:
-                self._seen.add(schedule)
-                if (text := self._space.text(schedule)) and hash(text) not in self._texts:
-                    self._texts.add(hash(text))
-                    return schedule, text
+            hoped, _, schedule, parent = heapq.heappop(self._heap)
+            if schedule in self._seen:
+                continue
+            expected = self._expected(schedule, parent) if parent else hoped
+            if expected > hoped:
+                self._push(expected, schedule, parent)
+                continue
+            self._seen.add(schedule)
+            if (text := self._space.text(schedule)) and hash(text) not in self._texts:
+                self._texts.add(hash(text))
+                return schedule, text
         return None
 
-    def _expand(self, trial: Trial) -> None:
-        cost = min(self._space.cost(trial.schedule), 1e9)
-        for neighbour in self._space.neighbours(trial.schedule):
-            # The model is rough, so only part of the change that it foresees is believed.
-            change = (self._space.cost(neighbour) / cost) ** 0.25
-            self._push(change / (trial.speedup or 1), neighbour)
+    def _expected(self, schedule: Schedule, parent: Trial) -> float:
+        space = self._space
+        if (cost := space.cost(schedule)) == math.inf:
+            return cost
+        # The model is rough, so only part of the change that it foresees is believed.
+        foreseen = math.pow(cost / space.cost(parent.schedule), 0.25) / (parent.speedup or 1)
+        return max(foreseen, HOPE * self._best_times.get(space.tiling(schedule), 0))
 
-    def _push(self, expected: float, schedule: Schedule, trial: Trial | None = None) -> None:
-        heapq.heappush(self._heap, (expected, next(self._order), schedule, trial))
+    def _push(self, expected: float, schedule: Schedule, parent: Trial | None) -> None:
+        if expected < math.inf:
+            heapq.heappush(self._heap, (expected, next(self._order), schedule, parent))
 
 
 def search(

@@ -6,7 +6,7 @@ says only what the search has changed, and the compiler's rules fill in the rest
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import product, takewhile
 from math import inf, log2
@@ -103,6 +103,14 @@ class Space:
             return inf if cycles == inf else 1.0
         return cycles / self._own_cycles if cycles < HOPELESS * self._own_cycles else inf
 
+    def tiling(self, schedule: Schedule) -> Hashable:
+        """The tiles and warps that a schedule comes to, on which its speed depends most."""
+        try:
+            choice = self._forecast(schedule).choice
+        except (ScheduleError, LimitError):
+            return None
+        return frozenset(choice.tiles.items()), choice.warps
+
     def seeds(self) -> list[Schedule]:
         """The model's favourites, over the two axes with the largest tiles."""
         own = self._forecast(self.base).choice
@@ -120,11 +128,8 @@ class Space:
             ranked.append((round(self.cost(schedule), 2), distance, len(ranked), schedule))
         return [schedule for cost, _, _, schedule in sorted(ranked)[:SEEDS] if cost < inf]
 
-    def neighbours(self, schedule: Schedule) -> list[Schedule]:
-        """Those that differ in one choice, and are not hopeless."""
-        return [other for other in self._changes(schedule) if self.cost(other) < inf]
-
-    def _changes(self, schedule: Schedule) -> Iterator[Schedule]:
+    def neighbours(self, schedule: Schedule) -> Iterator[Schedule]:
+        """Those that differ in one choice."""
         base, found, now = self.base, self._found, self._forecast(schedule).choice
         for axis in (axis for axis in self._axes if axis in now.tiles):
             for size in self._sizes(axis, now.tiles[axis], (2,)):

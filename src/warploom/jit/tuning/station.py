@@ -76,7 +76,7 @@ class Station:
 
 
 def _failure(error: WarploomError) -> Outcome:
-    note = error.message.partition("\n")[0][:300]
+    note = " ".join(error.message.split())[:300]
     if isinstance(error, ChildLostError) and error.hung:
         return Outcome("hung", note)
     crashed = isinstance(error, ChildLostError | DeviceError)
