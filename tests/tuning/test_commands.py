@@ -5,6 +5,7 @@ import json
 import pytest
 
 from warploom import bench, runtime
+from warploom.cli.progress import progress_bar
 
 from ..cli.conftest import user_file, warploom  # noqa: F401
 from .stand_ins import EmulatedRig
@@ -33,6 +34,16 @@ def test_tune_on_a_dask_cluster(warploom, user_file):
     trials = outcome.json["trials"]
     assert [trial["status"] for trial in trials] == ["ok"] * 3
     assert outcome.json["speedup"] == max(trial["speedup"] for trial in trials)
+
+
+def test_a_terminal_gets_a_progress_bar(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    with progress_bar(7) as show:
+        show("[bold] work", 3)
+        print("a result")
+    out, err = capsys.readouterr()
+    assert (out, "3/7" in err, "[bold] work" in err) == ("a result\n", True, True)
 
 
 def test_a_scheduler_address_that_is_none(warploom):

@@ -159,10 +159,11 @@ def _row(record: _Record, decimal: str) -> Row:
     if values["peer"] is None:
         raise record.refuse("peer", "and not 0 or 1")
     for name in _NUMBERS + _AMOUNTS:
-        cell, values[name] = values[name], _parse(values[name], decimal)
+        cell = values[name]
+        readings = (_parse(cell, sign) for sign in (decimal, ".", ","))
+        values[name] = next((number for number in readings if number is not None), None)
         if values[name] is None and cell.lower() not in _ABSENT:
-            problem = f"which is no number of 0 or more with {decimal!r} as its decimal sign"
-            raise record.refuse(name, problem, _AGAIN)
+            raise record.refuse(name, "which is no number of 0 or more", _AGAIN)
     if values["status"] == "ok":
         _check_times(record, values)
         return Row(**values)
