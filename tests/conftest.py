@@ -13,6 +13,10 @@ from warploom.runtime import discovery, libcuda
 from .runtime import stand_in
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--update-golden", action="store_true", help="rewrite the golden IR files")
+
+
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if marked and not runtime.devices():

@@ -88,14 +88,11 @@ def test_the_pipeline_multiplies():
     assert Gemm().is_right()
 
 
-def test_a_wrong_swizzle_gives_wrong_numbers():
-    assert not Gemm(mistake="swizzle").is_right()
-
-
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
         ("release", "refilled too early: warp 8 .* the wgmma of warp [04] "),
+        ("swizzle", "wrong swizzle: .* swizzle of 64 bytes, and TMA wrote it with 128"),
         ("await", "still in flight"),
         ("parity", "deadlock:(\n  warpgroup . of block 0 waits for parity 0 .*){3}"),
     ],

@@ -17,6 +17,9 @@ CHUNK = 16
 """The bytes that swizzles, TMA and the matrix instructions keep together."""
 
 
+UNSTATED = -1
+
+
 def swizzled(addresses: Array, span: int) -> Array:
     """Bits 7 and up of an address, XORed into bits 4 and up: one, two or three of them."""
     return addresses ^ ((addresses >> 3) & (span - CHUNK)) if span else addresses
@@ -34,6 +37,8 @@ class Access(NamedTuple):
     stamp: int
     proxy: bool = False
     """It reads through the asynchronous proxy, as TMA and wgmma do."""
+    swizzle: int = UNSTATED
+    """The swizzle that a tensor map or a descriptor names."""
 
 
 class SharedMemory:
@@ -47,6 +52,8 @@ class SharedMemory:
         """For each actor, the stamp of its last read of each byte."""
         self.updates: defaultdict[int, Array] = defaultdict(lambda: np.zeros(padded, np.int32))
         """The same for its atomic updates."""
+        self.swizzles = np.full(padded // CHUNK, UNSTATED, np.int16)
+        """For each chunk, the swizzle that it was last written with."""
         self.last_read: dict[int, int] = {}
 
     def read(self, access: Access) -> Array:
@@ -56,6 +63,8 @@ class SharedMemory:
         self._check_written(access, marks)
         self._check_writes(access, marks, "reads")
         self._check_updates(access, pieces)
+        if access.swizzle != UNSTATED:
+            self._check_swizzle(access, self.swizzles[pieces * width // CHUNK])
         if isinstance(access.actors, int):
             self._note_read(access.actors, pieces, access)
         else:
@@ -76,6 +85,7 @@ class SharedMemory:
             raise Fault(f"race: it writes two values to shared address {_first(access, lost)}")
         mark = access.stamp << 32 | access.actors << 16 | access.threads
         self.marks.reshape(-1, width)[pieces] = mark[:, None]
+        self.swizzles[pieces * width // CHUNK] = access.swizzle
 
     def update(self, access: Access, combiner: str, values: Array) -> None:
         """Combine values in atomically. Updates race with reads and writes, but not each other."""
@@ -99,6 +109,13 @@ class SharedMemory:
                     f"{self.clocks.describe(actor, _where(early, stamps))} updates, with no "
                     "barrier in between"
                 )
+
+    def _check_swizzle(self, access: Access, written: Array) -> None:
+        if (wrong := (written != UNSTATED) & (written != access.swizzle)).any():
+            raise Fault(
+                f"wrong swizzle: it reads shared address {access.addresses[wrong][0]} with a "
+                f"swizzle of {access.swizzle} bytes, and TMA wrote it with {written[wrong][0]}"
+            )
 
     def _check_written(self, access: Access, marks: Array) -> None:
         if not marks.all():

@@ -109,7 +109,7 @@ def _tma_load(frame: Warpgroup, op: ops.TmaLoad) -> None:
             block = frame.peer(rank, warp)
             mbarrier = block.mbarrier(signal, thread)
             access = Access(chunks, CHUNK, np.array([thread]), mbarrier.actor, stamp)
-            block.shared.write(access, box)
+            block.shared.write(access._replace(swizzle=map_.swizzle), box)
             frame.visit(block, mbarrier.actor, stamp)
             mbarrier.deliver(clocks.publish(warp), map_.bytes)
 

@@ -7,6 +7,7 @@ A multiply is computed at once, but its reads stay open and its result unreadabl
 from __future__ import annotations
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -44,13 +45,19 @@ def _offsets(rows: int, leading: int, stride: int, swizzle: int, transposed: boo
     return np.asarray(offsets)
 
 
-def _chunks(descriptor: int, rows: int, transposed: bool) -> Array:
+class _Chunks(NamedTuple):
+    addresses: Array
+    swizzle: int
+
+
+def _chunks(descriptor: int, rows: int, transposed: bool) -> _Chunks:
     """The address of each chunk of the operand that a descriptor describes."""
     start, leading, stride = ((descriptor >> bit & 0x3FFF) * CHUNK for bit in (0, 16, 32))
     if descriptor >> 49 & 7:
         raise Fault("a descriptor's base offset is not modelled", "align the buffer to its swizzle")
     swizzle = _SWIZZLES[descriptor >> 62 & 3]
-    return swizzled(start + _offsets(rows, leading, stride, swizzle, transposed).ravel(), swizzle)
+    offsets = _offsets(rows, leading, stride, swizzle, transposed).ravel()
+    return _Chunks(swizzled(start + offsets, swizzle), swizzle)
 
 
 def _queue(frame: Warpgroup) -> int:
@@ -59,10 +66,11 @@ def _queue(frame: Warpgroup) -> int:
 
 
 def _operand(
-    frame: Warpgroup, op: ops.Wgmma, chunks: Array, readers: Array, transposed: bool
+    frame: Warpgroup, op: ops.Wgmma, chunks: _Chunks, readers: Array, transposed: bool
 ) -> Array:
     """An operand in shared memory, with a row of 16 for each m or n."""
-    access = Access(chunks, CHUNK, readers, _queue(frame), frame.clocks.now, proxy=True)
+    addresses, swizzle = chunks
+    access = Access(addresses, CHUNK, readers, _queue(frame), frame.clocks.now, True, swizzle)
     elements = frame.block.shared.read(access).view(_DTYPES[op.dtype].numpy).astype(np.float32)
     if transposed:
         elements = elements.reshape(-1, _DEPTH, 8).transpose(0, 2, 1)
@@ -85,7 +93,7 @@ def _a(frame: Warpgroup, op: ops.Wgmma) -> Array:
         rows = assemble(frame.each(op.a), a_places(_DEPTH, 2), _ROWS // WARPGROUP)
         return rows.reshape(_ROWS, _DEPTH).astype(np.float32)
     chunks = _chunks(frame.uniform(op.a, "a descriptor"), _ROWS, op.transpose_a)
-    readers = frame.threads[::LANES].repeat(len(chunks) // WARPGROUP)
+    readers = frame.threads[::LANES].repeat(len(chunks.addresses) // WARPGROUP)
     return _operand(frame, op, chunks, readers, op.transpose_a)
 
 

@@ -73,7 +73,11 @@ class _Scheduler:
         needed = set(inputs(op))
         if isinstance(op, ops.Dot) and is_wgmma(op) and self.uses.get(op.accumulator) == [op]:
             needed.discard(op.accumulator)
-        used = [i + 1 for i, flight in enumerate(self.flights) if flight.dot.result in needed]
+        used = [
+            place + 1
+            for place, flight in enumerate(self.flights)
+            if flight.dot.result in needed or self.overwriter(flight.dot) is op
+        ]
         self.land(len(self.flights) if _interrupts(op) else max(used, default=0))
         substitute(Block((), [op]), self.landed)
 
@@ -104,14 +108,15 @@ class _Scheduler:
             self.give_back(tiles, len(self.flights))
             self.block.ops += [release for flight in done for release in flight.releases]
 
-    def successors(self, dot: ops.Dot) -> list[Value]:
-        """What the next value of a dot's register operand is made from, if that is still to come.
-
-        Passed through the wait, it cannot overwrite those registers while the dot reads them.
-        """
+    def overwriter(self, dot: ops.Dot) -> Op | None:
+        """The op that makes the next iteration's value of a dot's register operand."""
         if not self.loop or dot.a not in self.loop.carried:
-            return []
-        maker = self.block.yields[self.loop.carried.index(dot.a)].op
+            return None
+        return self.block.yields[self.loop.carried.index(dot.a)].op
+
+    def successors(self, dot: ops.Dot) -> list[Value]:
+        """What that op starts from. Passed through the wait, these hold it back in LLVM too."""
+        maker = self.overwriter(dot)
         if not isinstance(maker, ops.Apply) or maker in self.block.ops:
             return []
         return [x for x in maker.arguments if x.axes and x.op in self.block.ops]

@@ -119,7 +119,7 @@ def _matrix_layout(
         return None
     groups = team.warps // instruction.warps
     # A warpgroup's columns start on a panel, since that is where a descriptor can start.
-    unit = PANEL_BYTES // dot.a.dtype.bytes if instruction.widest else 2 * instruction.n
+    unit = PANEL_BYTES // dot.a.dtype.bytes if instruction.widest else instruction.n
 
     def split(down: int) -> tuple[int, int]:
         return down, gcd(groups // down, width // unit) if width % unit == 0 else 1

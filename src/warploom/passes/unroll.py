@@ -1,4 +1,4 @@
-"""Writes out the loops whose trips are known and few enough.
+"""Writes out the innermost loops whose trips are known and few enough.
 
 for %j in 0..2 { … %j … }       →       … %c0 …
                                         … %c1 …
@@ -21,7 +21,9 @@ _MOST_TRIPS = 16
 
 def unroll(program: Program, context: Context) -> None:
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
-        if not isinstance(op, ops.For):
+        if not isinstance(op, ops.For) or any(
+            isinstance(x, ops.For | ops.While) for x in op.body.walk()
+        ):
             return None
         start, stop, step = map(constant_of, (op.start, op.stop, op.step))
         if start is None or stop is None or not step:

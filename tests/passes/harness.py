@@ -1,0 +1,88 @@
+"""Runs a kernel through the passes, and checks it on the way."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+
+import warploom as wl
+from warploom import emulator, passes
+from warploom.ir import Program, to_text
+from warploom.ir.parser import parse
+from warploom.ir.rewrite import clone_program
+from warploom.ir.verifier import verify
+from warploom.jit.arguments import Call
+from warploom.jit.compiler import Source
+from warploom.targets import get_target
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+DEFAULT = wl.Schedule()
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(list(shape)).standard_normal(shape).astype(dtype)
+
+
+def integers(below, *shape, dtype=np.int32):
+    return np.random.default_rng([below, *shape]).integers(0, below, shape).astype(dtype)
+
+
+def wide(array):
+    return array.astype(np.float64)
+
+
+def stages(kernel, *arguments, schedule=DEFAULT, target="sm_90a") -> dict[str, Program]:
+    """The verified program after each pass. The arguments may be `wl.spec`s."""
+    source = Source(kernel.function)
+    call = Call(source.parameters, arguments, specs=True)
+    program = clone_program(source.variant(call).traced.program)
+    found = {"trace": clone_program(program)}
+
+    def keep(name, program):
+        verify(program, get_target(target))
+        found[name] = clone_program(program)
+
+    passes.run(program, passes.Context(get_target(target), schedule, call.sizes), after=keep)
+    return found
+
+
+@dataclass
+class Case:
+    """A kernel, its arguments, and what some of them must hold afterwards, by position."""
+
+    kernel: wl.Kernel
+    arguments: tuple
+    expected: dict
+    schedules: tuple = (DEFAULT,)
+    tolerance: float = 1e-5
+    has: dict = field(default_factory=dict)
+    """Text that the IR after a pass contains, for sm_90a and the first schedule."""
+
+    def check(self, run, where=""):
+        arguments = copy.deepcopy(self.arguments)
+        run(arguments)
+        for place, right in self.expected.items():
+            got, scale = wide(arguments[place]), np.abs(right).max(initial=0)
+            np.testing.assert_allclose(got, right, 0, self.tolerance * scale, err_msg=where)
+
+    def check_every_stage(self, schedule, target):
+        constants = [p.kind == "const" for p in Source(self.kernel.function).parameters]
+        texts = {}
+        for name, program in stages(
+            self.kernel, *self.arguments, schedule=schedule, target=target
+        ).items():
+            texts[name] = text = to_text(program)
+            if list(texts.values()).count(text) > 1:
+                continue
+            assert to_text(parse(text)) == text
+
+            def run(arguments, program=program):
+                emulator.run(
+                    program, [x for x, c in zip(arguments, constants, strict=True) if not c]
+                )
+
+            self.check(run, f"after {name}")
+        return texts
