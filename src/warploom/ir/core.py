@@ -106,6 +106,7 @@ class Op:
     level: ClassVar[Level | None]
     """The one level at which it may appear, if there is one."""
     field_names: ClassVar[tuple[str, ...]]
+    block_names: ClassVar[tuple[str, ...]]
 
     results: tuple[Value, ...] = ()
     location: Location = UNKNOWN
@@ -120,6 +121,7 @@ class Op:
         cls.name, cls.returns, cls.effects, cls.level = name, returns, effects, level
         declared: Any = dataclass(eq=False)(cls)
         cls.field_names = tuple(declaration.name for declaration in fields(declared))
+        cls.block_names = tuple(x.name for x in fields(declared) if x.type in ("Block", Block))
         if name:
             OPS[name] = cls
 
@@ -146,7 +148,7 @@ class Op:
 
     @property
     def blocks(self) -> list[Block]:
-        return [item for name in self.field_names if type(item := getattr(self, name)) is Block]
+        return [getattr(self, name) for name in self.block_names]
 
     def map_operands(self, change: Callable[[Value], Value]) -> None:
         """Replace each operand, in place. Regions are left alone."""
@@ -193,7 +195,9 @@ class Block:
 
     def walk(self) -> Iterator[Op]:
         for op in self.ops:
-            yield from op.walk()
+            yield op
+            for name in op.block_names:
+                yield from getattr(op, name).walk()
 
     def find(self, kind: type[OpT]) -> list[OpT]:
         """All ops of a class, at any depth."""

@@ -53,9 +53,8 @@ class _Printer:
             names = ", ".join(map(self.define, op.results))
             call = f"{names} = {call} : {', '.join(str(value.type) for value in op.results)}"
         self.lines.append(f"{indent}{call}{self.place(op.location)}")
-        for name in op.field_names:
-            if isinstance(block := getattr(op, name), Block):
-                self.block(name, block, indent)
+        for name, block in zip(op.block_names, op.blocks, strict=True):
+            self.block(name, block, indent)
 
     def call(self, op: Op) -> str:
         """Required fields go by position, and the others by name where they are not the default."""

@@ -20,9 +20,8 @@ def clone(op: OpT, mapping: Mapping) -> OpT:
     """A deep copy that uses `mapping` for its operands, and adds its own values to it."""
     twin = copy.copy(op)
     twin.map_operands(lambda value: mapping.get(value, value))
-    for name in op.field_names:
-        if isinstance(block := getattr(op, name), Block):
-            setattr(twin, name, clone_block(block, mapping))
+    for name, block in zip(op.block_names, op.blocks, strict=True):
+        setattr(twin, name, clone_block(block, mapping))
     twin.results = tuple(replace(result, op=twin) for result in op.results)
     mapping.update(zip(op.results, twin.results, strict=True))
     return twin

@@ -54,7 +54,7 @@ def lower_to_threads(program: Program, context: Context) -> None:
         if op.spread:
             op.cluster, op.spread = op.spread[1], None
         if b.has_roles:
-            op.warps, op.resident = op.warps + roles.loader_warps(op.warps), 1
+            op.warps, op.resident = op.warps + roles.loader_warps(op.warps), op.resident or 1
 
     rewrite(program.body, rule)
     program.level = "threads"
@@ -150,13 +150,12 @@ class _Lowering:
         """The same op on the thread's share of its tiles."""
         b, twin = self.builder, copy(op)
         twin.map_operands(b.get)
-        for name in op.field_names:
-            if isinstance(block := getattr(op, name), Block):
-                arguments = tuple(Value(held(value.tile), value.hint) for value in block.arguments)
-                b.lowered |= zip(block.arguments, arguments, strict=True)
-                with b.inside(Block(arguments)) as body:
-                    body.yields = self.block(block)
-                setattr(twin, name, body)
+        for name, block in zip(op.block_names, op.blocks, strict=True):
+            arguments = tuple(Value(held(value.tile), value.hint) for value in block.arguments)
+            b.lowered |= zip(block.arguments, arguments, strict=True)
+            with b.inside(Block(arguments)) as body:
+                body.yields = self.block(block)
+            setattr(twin, name, body)
         b.location = op.location
         return b.emit(twin, *(held(value.tile) for value in op.results))
 

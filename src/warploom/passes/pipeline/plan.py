@@ -78,7 +78,8 @@ def plan_rings(launch: ops.Launch, facts: Facts, target: Target) -> Plan:
     rings = [feed for feed in feeds if feed.repeats]
     step = sum(feed.bytes for feed in rings)
     others = sum(op.result.shared.bytes for op in launch.body.find(ops.Allocate)) - step
-    room = target.shared_per_block - _MBARRIER_ROOM - others
+    share = target.shared_per_multiprocessor // (launch.resident or 1) - target.shared_reserved
+    room = min(share, target.shared_per_block) - _MBARRIER_ROOM - others
     slots = launch.stages
     if rings and not slots:
         wanted = room - sum(staging_bytes(store, launch.warps) for store in stores)
