@@ -1,0 +1,171 @@
+"""CUDA C++ to PTX, and PTX to a cubin.
+
+NVRTC answers in a tenth of nvcc's time, but knows no host code. So it goes first, and nvcc takes
+whatever it refuses.
+"""
+
+from __future__ import annotations
+
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir
+from typing import NamedTuple
+
+from warploom.errors import ArgumentError, ToolError
+from warploom.listing.declarations import Definition, definitions
+from warploom.listing.diagnostics import Diagnostic, read_log
+from warploom.listing.options import Options
+from warploom.listing.stripping import Stripped
+from warploom.toolchain import find_tool
+from warploom.toolchain.nvrtc import compile_with_nvrtc
+
+SOURCE = "source.cu"
+"""What line information and diagnostics call the source, whatever its name."""
+PTX = "source.ptx"
+
+_HOST_CODE = frozenset(["<<<", "main"])
+
+
+class Translated(NamedTuple):
+    ptx: str | None
+    """None after an error."""
+    compiler: str
+    diagnostics: list[Diagnostic]
+
+
+class Assembled(NamedTuple):
+    cubin: bytes | None
+    """None after an error."""
+    log: str
+    diagnostics: list[Diagnostic]
+
+
+def translate(source: str, options: Options, precompile: bool = False) -> Translated:
+    """Compile to PTX, bringing out templates and device functions that no kernel uses.
+
+    `precompile` keeps headers compiled in the temporary directory, for a process that lives long.
+    """
+    for directory in options.includes:
+        if not Path(directory).is_dir():
+            raise ArgumentError(f"the include path {directory} is not a directory")
+    stripped = Stripped(source, "cuda")
+    defined = list(definitions(stripped.tokens))
+    kernels = [each for each in defined if each.is_kernel]
+    job = _Job(source, options, not _HOST_CODE.isdisjoint(stripped.key), precompile)
+    result = job.run(relocatable=bool(defined) and not kernels)
+    if result.ptx is None or re.search(r"^[.\w ]*\.(entry|func)\b", result.ptx, re.M):
+        return result
+    if templates := [each for each in kernels or defined if each.template]:
+        return _with_guesses(job, result, templates)
+    note = Diagnostic("warning", "the source compiles to no device code")
+    return result._replace(diagnostics=[*result.diagnostics, note])
+
+
+def assemble(ptx: str, options: Options) -> Assembled:
+    """Run ptxas. A module without kernels keeps its functions, as if for linking."""
+    flags = [f"-arch={options.target}", f"-O{options.optimisation}", "-v", "-o", "kernel.cubin"]
+    flags += ["-g" if re.search(r"^\.target.*debug", ptx, re.M) else "-lineinfo"]
+    flags += [f"-maxrregcount={options.max_registers}"] if options.max_registers else []
+    with TemporaryDirectory(prefix="warploom-") as name:
+        directory, ptxas = Path(name), find_tool("ptxas")
+        (directory / PTX).write_text(ptx, encoding="ascii", errors="replace")
+        linkable = [] if ".entry" in ptx else ["-c"]
+        finished = ptxas.run(*flags, *linkable, PTX, directory=directory, check=False)
+        if "Unresolved extern" in finished.stderr:
+            finished = ptxas.run(*flags, "-c", PTX, directory=directory, check=False)
+        cubin = None if finished.returncode else (directory / "kernel.cubin").read_bytes()
+    log = finished.stdout + finished.stderr
+    return Assembled(cubin, log, _explained(log, PTX, cubin is None, "ptxas"))
+
+
+def _with_guesses(job: _Job, empty: Translated, templates: list[Definition]) -> Translated:
+    guesses = tuple(template.guess() for template in templates)
+    guessing = job._replace(options=replace(job.options, instances=guesses))
+    result = guessing.run(relocatable=not templates[0].is_kernel)
+    hint = "name the instances that you want in the options, or use them in the source"
+    message = f"nothing instantiates {templates[0].name}"
+    if result.ptx is None:
+        note, result = Diagnostic("warning", f"{message}, so it has no code"), empty
+    else:
+        note = Diagnostic("info", f"{message}, so this shows {guesses[0]}")
+    note = note._replace(file=SOURCE, line=templates[0].first_line, detail=hint)
+    return result._replace(diagnostics=[*result.diagnostics, note])
+
+
+def _explained(log: str, file: str, failed: bool, tool: str) -> list[Diagnostic]:
+    """A failure always has an error, even where the log's form is unknown."""
+    found = read_log(log, file)
+    if failed and not any(each.severity == "error" for each in found):
+        found.append(Diagnostic("error", f"{tool} failed", detail=log.strip()[-2000:]))
+    return found
+
+
+class _Job(NamedTuple):
+    source: str
+    options: Options
+    has_host_code: bool
+    precompile: bool
+
+    def run(self, relocatable: bool) -> Translated:
+        options = self.options
+        flags = [f"-arch={options.target}", "-std=c++20"]
+        flags += ["-lineinfo" if options.optimisation else "-G"]
+        flags += ["--use_fast_math"] * options.fast_math + ["-rdc=true"] * relocatable
+        if options.compiler != "auto":
+            return self.nvrtc(flags) if options.compiler == "nvrtc" else self.nvcc(flags)
+        if self.has_host_code:
+            return self.nvcc(flags)
+        try:
+            quick = self.nvrtc(flags)
+        except ToolError:
+            return self.nvcc(flags)
+        return quick if quick.ptx is not None or not shutil.which("g++") else self.nvcc(flags)
+
+    def nvrtc(self, flags: list[str]) -> Translated:
+        options = self.options
+        flags = [*flags, *(f"-D{define}" for define in options.defines)]
+        flags += [f"-I{directory}" for directory in options.includes]
+        # A precompiled header would not notice an edit to one of the user's own.
+        if self.precompile and "#include" in self.source and self.only_vendor_headers():
+            flags += ["--pch", f"--pch-dir={gettempdir()}", "--pch-messages=false"]
+        ptx, log = compile_with_nvrtc(self.source, SOURCE, flags, options.instances)
+        ptx = ptx and re.sub(rf'(?m)^([ \t]*\.file\s+\d+\s+")[^"]*/{SOURCE}"', rf'\1{SOURCE}"', ptx)
+        return Translated(ptx, "NVRTC", _explained(log, SOURCE, ptx is None, "NVRTC"))
+
+    def only_vendor_headers(self) -> bool:
+        names = re.findall(r'#\s*include\s*[<"]([^>"\n]{1,200})', self.source)
+        places = self.options.includes
+        return not any(Path(place, name).exists() for place in places for name in names)
+
+    def nvcc(self, flags: list[str]) -> Translated:
+        """nvcc passes its arguments through a shell, so none of the user's text is among them.
+
+        Defines go in a header, and include paths are reached through links of our own naming.
+        """
+        if not shutil.which("g++"):
+            raise ToolError("nvcc needs g++, which is not on PATH", hint="install g++")
+        options = self.options
+        defines = (define.partition("=") for define in options.defines)
+        header = "".join(
+            f"#define {name} {value if sign else 1}\n" for name, sign, value in defines
+        )
+        uses = "".join(
+            f"\n__device__ auto warploom_instance_{number} = &{instance};"
+            for number, instance in enumerate(options.instances)
+        )
+        links = {f"include-{number}": path for number, path in enumerate(options.includes)}
+        with TemporaryDirectory(prefix="warploom-") as name:
+            directory = Path(name).resolve()
+            (directory / "defines.h").write_text(header, "utf-8", "replace")
+            (directory / SOURCE).write_text(f"{self.source}\n{uses}\n", "utf-8", "replace")
+            for link, path in links.items():
+                (directory / link).symlink_to(Path(path).absolute())
+            flags = [*flags, "--extended-lambda", "--expt-relaxed-constexpr", "-ptx", "-o", PTX]
+            flags += ["-include", "defines.h", *(f"-I{link}" for link in links), SOURCE]
+            finished = find_tool("nvcc").run(*flags, directory=directory, check=False)
+            ptx = None if finished.returncode else (directory / PTX).read_text("utf-8", "replace")
+        log = re.sub(r"\binclude-\d+(?=/)", lambda link: links.get(link[0], ""), finished.stderr)
+        ptx = ptx and re.sub(rf'"{re.escape(str(directory))}/(include-\d+/)?', '"', ptx)
+        return Translated(ptx, "nvcc", _explained(log, SOURCE, ptx is None, "nvcc"))
