@@ -27,6 +27,8 @@ COMMANDS = {
     "explore": "Write every stage, and explain the compiler's choices.",
     "occupancy": "Show how many blocks fit a multiprocessor, and why.",
     "report": "Make charts and a report from a benchmark's results.",
+    "pad": "Type a kernel in a page, and watch its assembly change.",
+    "view": "Print a file's assembly, its changes and its resources.",
     "doctor": "Show the tools and devices found, and what to install.",
 }
 

@@ -1,0 +1,308 @@
+/** The pad: edits go to the server, and its answers go to the panes. */
+
+import type { ViewUpdate } from "@codemirror/view";
+import { onHover } from "./code";
+import { duration, find, notify } from "./dom";
+import { Editor } from "./editor";
+import { startHandles, startSwitches, startTheme, type Switch } from "./layout";
+import { Links } from "./links";
+import { OptionsForm } from "./options";
+import { Pane } from "./pane";
+import { Problems } from "./problems";
+import { Connection, type Replies } from "./protocol";
+import { showResources } from "./resources";
+import { RunPanel } from "./run";
+import { Sources } from "./sources";
+import { keepSettings, settings } from "./storage";
+
+const PAUSE_MILLISECONDS = 250;
+
+class Pad {
+  private editor = new Editor(find("#source .text"), (update) => this.onEditor(update));
+  private panes = [0, 1].map((index) => this.makePane(index));
+  private links = new Links(this.editor, this.panes);
+  private problems = new Problems(this.editor);
+  private picker = find<HTMLSelectElement>("#kernel");
+  private against = find<HTMLSelectElement>("#against");
+  private options: OptionsForm;
+  private sources: Sources;
+  private runPanel: RunPanel;
+  private stages = ["ptx", "sass"];
+  private timer = 0;
+  /** Each request to compile has a number: the last one sent, and the first for this source. */
+  private revision = 0;
+  private firstRevision = 0;
+  private lastBuilt?: Replies["built"];
+
+  constructor(
+    hello: Replies["hello"],
+    private connection: Connection,
+  ) {
+    this.options = new OptionsForm(hello, () => this.onOptions());
+    this.runPanel = new RunPanel(hello, connection, () => this.show());
+    this.sources = new Sources(hello, this.editor, connection, {
+      opened: () => this.onOpened(),
+      cubinChanged: () => this.compile(),
+    });
+    this.listen();
+    this.wireControls();
+    this.sources.start();
+  }
+
+  private makePane(index: number): Pane {
+    const root = find(`#listing-${index}`);
+    root.append(find<HTMLTemplateElement>("#pane").content.cloneNode(true));
+    const pane: Pane = new Pane(root, {
+      chose: (stage) => {
+        settings.stages[index] = stage;
+        keepSettings();
+        pane.setState("busy");
+        this.show();
+      },
+      traced: (row, register) => {
+        if (settings.flow) this.connection.send("relatives", { stage: pane.stage, row, register });
+      },
+      pointed: (row, follow) => this.links.pointAtRow(pane, row, follow),
+      moved: () => this.links?.redraw(),
+      lighting: (row) => this.links.lighting(pane, row),
+      lineNow: (line) => this.links.lineNow(pane, line),
+    });
+    return pane;
+  }
+
+  private listen(): void {
+    const { connection } = this;
+    const showing = (stage: string) => this.panes.filter((pane) => pane.stage === stage);
+    connection.on("built", (reply) => reply.revision >= this.firstRevision && this.onBuilt(reply));
+    connection.on("moved", ({ build, revision, moves }) => {
+      this.editor.anchors.adopt(build, revision, moves);
+      this.links.relink();
+      this.problems.show();
+      if (revision === this.revision) this.showOutcome(" · no change to compile");
+    });
+    connection.on("listing", (listing) => {
+      for (const pane of listing.build >= this.firstRevision ? showing(listing.stage) : []) {
+        pane.show(listing);
+        if (!this.lastBuilt?.succeeded) pane.setState("failed");
+      }
+      this.links.relink();
+    });
+    connection.on("no listing", ({ stage, message }) => {
+      for (const pane of showing(stage)) pane.setState("failed");
+      const error = {
+        severity: "error",
+        message,
+        file: "",
+        line: 0,
+        column: 0,
+        detail: "",
+      } as const;
+      if (message) this.problems.set("list", 0, [error]);
+    });
+    connection.on(
+      "resources",
+      (reply) => reply.build >= this.firstRevision && this.onResources(reply),
+    );
+    connection.on("relatives", (reply) =>
+      showing(reply.stage).forEach((pane) => pane.relate(reply)),
+    );
+    connection.on("refused", ({ message }) => notify(message));
+  }
+
+  private wireControls(): void {
+    startSwitches((name) => this.onSwitch(name));
+    onHover(this.editor.view, (line) => this.links.pointAtLine(line));
+    this.editor.view.scrollDOM.addEventListener("scroll", this.links.redraw);
+    new ResizeObserver(this.links.redraw).observe(find("#panes"));
+    find("#compile").onclick = () => this.compile(true);
+    find("#pin").onclick = () => {
+      this.connection.send("pin");
+      find<HTMLOptionElement>("[value=pinned]").disabled = false;
+      this.against.value = "pinned";
+      this.show();
+    };
+    this.against.onchange = () => {
+      if (this.against.value !== "pinned") settings.against = this.against.value;
+      keepSettings();
+      this.show();
+    };
+    this.picker.onchange = () => {
+      this.sources.draft.kernel = this.picker.value;
+      this.sources.remember();
+      if (this.sources.draft.language === "python") this.compile();
+      else this.show();
+    };
+    window.addEventListener("keydown", (event) => this.onKey(event), true);
+  }
+
+  private onKey(event: KeyboardEvent): void {
+    const modifiers = [event.ctrlKey || event.metaKey, event.altKey, event.shiftKey];
+    const held = ["Ctrl+", "Alt+", "Shift+"].filter((_, index) => modifiers[index]).join("");
+    const key = event.altKey ? event.code.replace(/^(Key|Digit)/, "") : event.key;
+    const actions: Record<string, () => void> = {
+      "ctrl+s": () => this.sources.save(),
+      "ctrl+enter": () => this.compile(true),
+      "ctrl+shift+enter": () => this.runPanel.run(),
+      "alt+1": () => this.editor.view.focus(),
+      "alt+2": () => this.panes[0].view.focus(),
+      "alt+3": () => this.panes[1].view.focus(),
+      "alt+p": () => find("#pin").click(),
+      f8: () => document.querySelector<HTMLElement>("#problems li button")?.click(),
+    };
+    const action = actions[(held + key).toLowerCase()];
+    if (!action) return;
+    event.preventDefault();
+    event.stopPropagation();
+    action();
+  }
+
+  private onSwitch(name: Switch): void {
+    if (name === "automatic" && settings.automatic) this.compile();
+    if (name === "clean" || name === "both") this.show();
+    if (name === "flow") this.panes.forEach((pane) => pane.untrace());
+    this.links.relink();
+  }
+
+  private onEditor(update: ViewUpdate): void {
+    if (update.geometryChanged) this.links.redraw();
+    if (update.docChanged) {
+      this.sources.remember();
+      this.links.relink();
+      this.compileAfterPause();
+    } else if (update.transactions.some((each) => each.isUserEvent("select"))) {
+      const { number } = update.state.doc.lineAt(update.state.selection.main.head);
+      const clicked = update.transactions.some((each) => each.isUserEvent("select.pointer"));
+      queueMicrotask(() => this.links.pointAtLine(number, clicked));
+    }
+  }
+
+  private onOptions(): void {
+    this.sources.draft.options = this.options.values;
+    this.sources.remember();
+    this.compileAfterPause();
+  }
+
+  private onOpened(): void {
+    const { language, options } = this.sources.draft;
+    document.body.dataset.language = language;
+    this.options.fill(language, options);
+    this.connection.send("forget");
+    this.firstRevision = this.revision + 1;
+    this.lastBuilt = undefined;
+    this.picker.replaceChildren();
+    this.picker.hidden = true;
+    this.against.value = settings.against;
+    find<HTMLOptionElement>("[value=pinned]").disabled = true;
+    for (const pane of this.panes) pane.show(undefined);
+    this.problems.clear();
+    showResources([]);
+    this.runPanel.describe(undefined, false);
+    this.links.relink();
+    this.show();
+    this.compile();
+  }
+
+  private compileAfterPause(): void {
+    clearTimeout(this.timer);
+    if (settings.automatic) this.timer = setTimeout(() => this.compile(), PAUSE_MILLISECONDS);
+    else this.setStatus("edited", "Edited · Ctrl+Enter compiles");
+  }
+
+  private compile(force = false): void {
+    clearTimeout(this.timer);
+    const { draft, cubin, isFile } = this.sources;
+    const revision = ++this.revision;
+    const inUse = [this.lastBuilt?.revision, ...this.panes.map((pane) => pane.listing?.build)];
+    this.editor.anchors.keepOnly((each) => each > revision - 8 || inUse.includes(each));
+    this.editor.anchors.record(revision, this.editor.view.state.doc);
+    this.setStatus("busy", "Compiling…");
+    this.connection.send("compile", {
+      ...this.options.request(),
+      revision,
+      force,
+      cubin,
+      is_file: isFile,
+      language: draft.language,
+      source: draft.language === "cubin" ? "" : this.editor.text,
+      kernel: draft.language === "python" ? draft.kernel : "",
+    });
+  }
+
+  /** Tell the server what the panes want. A stage that this source lacks gives way to the last two. */
+  private show(): void {
+    const { stages } = this;
+    this.panes.forEach((pane, index) => {
+      const wanted = settings.stages[index];
+      const usual = stages.at(index - 2) ?? stages[0];
+      pane.offer(stages, stages.includes(wanted) ? wanted : usual);
+      const hidden = index > 0 && (!settings.both || stages.length < 2);
+      pane.root.hidden = (pane.root.previousElementSibling as HTMLElement).hidden = hidden;
+    });
+    this.connection.send("show", {
+      ...this.runPanel.block,
+      stages: this.panes.filter((pane) => !pane.root.hidden).map((pane) => pane.stage),
+      symbol: this.sources.draft.language === "python" ? "" : this.picker.value,
+      clean: settings.clean,
+      against: this.against.value,
+    });
+  }
+
+  private onBuilt(reply: Replies["built"]): void {
+    this.lastBuilt = reply;
+    this.problems.clear();
+    this.problems.set("compile", reply.revision, reply.diagnostics);
+    this.options.hintSizes(reply.sizes);
+    if (reply.revision === this.revision) this.showOutcome();
+    for (const part of [...this.panes.map((pane) => pane.root), find("#resources")]) {
+      part.dataset.state = reply.succeeded ? "busy" : "failed";
+    }
+    if (reply.succeeded || reply.kernels.length) this.fillPicker(reply);
+    if (reply.succeeded) {
+      this.stages = reply.stages;
+      this.show();
+    }
+  }
+
+  /** A kernel stays picked when an edit to its parameters changes its symbol. */
+  private fillPicker({ kernels, kernel }: Replies["built"]): void {
+    const bareName = (name = "") => name.replace(/\(.*/, "");
+    const before = bareName(this.picker.selectedOptions[0]?.text);
+    const picked =
+      kernels.find(([symbol]) => symbol === (kernel || this.sources.draft.kernel)) ??
+      kernels.find(([, name]) => bareName(name) === before) ??
+      kernels[0];
+    this.picker.replaceChildren(...kernels.map(([symbol, name]) => new Option(name, symbol)));
+    if (kernels.length > 1 && !kernel) this.picker.append(new Option("All kernels", "*"));
+    const all = this.sources.draft.kernel === "*" && kernels.length > 1;
+    this.picker.value = all ? "*" : (picked?.[0] ?? "");
+    this.picker.hidden = kernels.length < 2;
+  }
+
+  private onResources({ build, succeeded, kernels, diagnostics }: Replies["resources"]): void {
+    if (!this.lastBuilt?.succeeded) return;
+    this.problems.set("assemble", build, diagnostics);
+    find("#resources").dataset.state = succeeded ? "fresh" : "failed";
+    if (!succeeded) return this.setStatus("failed", "ptxas failed");
+    showResources(kernels);
+    this.runPanel.describe(kernels[0], this.sources.draft.language === "python");
+  }
+
+  private showOutcome(remark = ""): void {
+    const { succeeded, compiler, seconds } = this.lastBuilt!;
+    if (succeeded) this.setStatus("fresh", `${compiler} · ${duration(seconds)}${remark}`);
+    else this.setStatus("failed", compiler ? `${compiler} found errors` : "Not compiled");
+  }
+
+  private setStatus(state: string, text: string): void {
+    const status = find("#status");
+    [status.dataset.state, status.textContent] = [state, text];
+  }
+}
+
+startTheme();
+startHandles();
+const connection = new Connection();
+connection.on("hello", (hello) => new Pad(hello, connection));
+connection.on("closed", () => {
+  notify("The pad has stopped. Your text is kept: start it again and open its new address.", {});
+});

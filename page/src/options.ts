@@ -1,0 +1,82 @@
+/** The options form. Each document keeps its own values, as text. */
+
+import { choices, find } from "./dom";
+import type { Language, Replies } from "./protocol";
+
+export type Values = Record<string, string>;
+
+const DEFAULTS: Values = {
+  target: "sm_90a",
+  optimisation: "3",
+  compiler: "auto",
+  dtype: "float32",
+};
+
+type Field = HTMLInputElement | HTMLSelectElement | HTMLTextAreaElement;
+
+export class OptionsForm {
+  private fields = [...document.querySelectorAll<Field>("#options [name], #target")];
+
+  constructor(
+    private hello: Replies["hello"],
+    changed: () => void,
+  ) {
+    find("[name=dtype]").append(...choices(hello.dtypes));
+    for (const field of this.fields) field.oninput = changed;
+  }
+
+  get values(): Values {
+    const valueOf = (field: Field) => (isBox(field) ? (field.checked ? "on" : "") : field.value);
+    return Object.fromEntries(this.fields.map((field) => [field.name, valueOf(field)]));
+  }
+
+  fill(language: Language, values: Values): void {
+    const targets = Object.entries(this.hello.targets)
+      .filter(([, vendor]) => vendor === "nvidia" || language === "python")
+      .map(([name]) => name);
+    find("#target").replaceChildren(...choices(targets));
+    for (const field of this.fields) {
+      const value = values[field.name] ?? DEFAULTS[field.name] ?? "";
+      if (isBox(field)) field.checked = Boolean(value);
+      else field.value = value;
+      if (field instanceof HTMLSelectElement && !field.value) field.value = DEFAULTS[field.name];
+    }
+    for (const part of document.querySelectorAll<HTMLElement>("[data-for]")) {
+      part.hidden = !part.dataset.for!.split(" ").includes(language);
+    }
+  }
+
+  /** The values as the server wants them. It also counts, on the button, those that are set. */
+  request(): object {
+    const { values } = this;
+    const isSet = (field: Field) =>
+      field.closest("#options label:not([hidden])") &&
+      values[field.name] !== (DEFAULTS[field.name] ?? "");
+    find("#options-count").textContent = String(this.fields.filter(isSet).length || "");
+    const lines = (name: string) =>
+      values[name]
+        .split("\n")
+        .map((line) => line.trim())
+        .filter(Boolean);
+    return {
+      ...values,
+      optimisation: Number(values.optimisation),
+      through_mlir: Boolean(values.through_mlir),
+      fast_math: Boolean(values.fast_math),
+      max_registers: Math.trunc(Number(values.max_registers)),
+      defines: lines("defines"),
+      includes: lines("includes"),
+      instances: lines("instances"),
+    };
+  }
+
+  /** The sizes that a Python kernel was compiled for show where none are typed. */
+  hintSizes(sizes: Record<string, number>): void {
+    const text = Object.entries(sizes).map(([name, size]) => `${name}=${size}`);
+    if (text.length) find<HTMLInputElement>("[name=shape]").placeholder = text.join(", ");
+  }
+}
+
+function isBox(field: Field): field is HTMLInputElement {
+  return field.type === "checkbox";
+}

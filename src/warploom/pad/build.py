@@ -1,0 +1,101 @@
+"""One request with all that has been made of it, and its listings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from warploom import listing
+from warploom.errors import ArgumentError, Location
+from warploom.listing import Diagnostic, Listing, Resources, Stripped
+from warploom.listing.declarations import Definition, definition_of, definitions
+from warploom.listing.idle import idle_lines
+from warploom.pad import jobs
+from warploom.pad.request import Assembly, Request, Translation
+
+
+@dataclass(eq=False)
+class Build:
+    request: Request
+    translation: Translation
+    assembly: Assembly | None = None
+    revision: int = 0
+    """Which of the page's requests this answers."""
+    _listings: dict[tuple[str, bool], Listing] = field(default_factory=dict)
+
+    @classmethod
+    def make(cls, request: Request, stage: str) -> Build:
+        """Do in this process all that the resources and a stage, or the last one, need."""
+        build = cls(request, jobs.translate(request))
+        stages, texts = build.translation.stages, build.translation.texts
+        if not stages:
+            return build
+        if (stage := stage or stages[-1]) not in stages:
+            raise ArgumentError(f"there is no stage {stage!r}", hint=f"use {', '.join(stages)}")
+        build.assembly = jobs.assemble(request, build.translation)
+        if stage == "sass" and build.assembly.cubin:
+            texts[stage] = jobs.disassemble(build.assembly.cubin)
+        elif stage != "sass" and not build.has(stage):
+            texts[stage] = jobs.stage_text(request, stage)
+        return build
+
+    @cached_property
+    def stripped(self) -> Stripped:
+        return Stripped(self.request.source, self.request.language)
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        return self.translation.diagnostics + (self.assembly.diagnostics if self.assembly else [])
+
+    @cached_property
+    def _definitions(self) -> list[Definition]:
+        return list(definitions(self.stripped.tokens)) if self.request.language == "cuda" else []
+
+    def definition(self, symbol: str) -> Definition | None:
+        return definition_of(symbol, self._definitions)
+
+    def has(self, stage: str) -> bool:
+        return stage == "stripped" or stage in self.translation.texts
+
+    def symbols(self) -> list[str]:
+        """What there is to pick from: the kernels, or without any the functions."""
+        if self.request.language == "python":
+            return []
+        if self.has("ptx"):
+            found = [(each.symbol, each.is_kernel) for each in self.listing("ptx").functions]
+        else:
+            found = [(each.symbol, each.is_kernel) for each in self.resources()]
+        kernels = [symbol for symbol, is_kernel in found if is_kernel]
+        return kernels or [symbol for symbol, _ in found if symbol]
+
+    def resources(self, symbol: str = "") -> list[Resources]:
+        """Of one symbol; or, if it is not there, of every kernel."""
+        known = self.assembly.resources if self.assembly else []
+        chosen = [each for each in known if each.symbol == symbol]
+        return chosen or [each for each in known if each.is_kernel] or known
+
+    def listing(self, stage: str, clean: bool = True) -> Listing:
+        if (stage, clean) not in self._listings:
+            self._listings[stage, clean] = self._read(stage, clean)
+        return self._listings[stage, clean]
+
+    def idle_lines(self, stage: str, clean: bool) -> list[int]:
+        """Source lines that have nothing in a stage, whichever kernel is shown."""
+        file, lines = self.request.file, self.listing(stage, clean).lines
+        busy = {frame.line for line in lines for frame in line.frames if frame.file == file}
+        return idle_lines(self.request.source, self.stripped, busy) if stage != "stripped" else []
+
+    def _read(self, stage: str, clean: bool) -> Listing:
+        if stage == "stripped":
+            return self.stripped.listing(self.request.file)
+        text = self.translation.texts[stage]
+        result = listing.read(stage, text, clean, self._parameter_names)
+        if self.request.language == "ptx":
+            for line in result.lines:
+                linked = line.opcode and line.ptx_line
+                line.frames = (Location(self.request.file, line.ptx_line),) if linked else ()
+        return result
+
+    def _parameter_names(self, symbol: str) -> tuple[str, ...]:
+        found = self.definition(symbol)
+        return found.names if found else ()

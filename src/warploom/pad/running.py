@@ -1,0 +1,211 @@
+"""Timing a kernel on the GPU, with the very cubin that the listing shows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warploom import runtime
+from warploom.errors import ArgumentError, DeviceError, LimitError
+from warploom.ir import host
+from warploom.ir.dtypes import DTYPES
+from warploom.jit.arguments import Call
+from warploom.jit.compiler import Source
+from warploom.listing import Resources
+from warploom.pad import python_kernels
+from warploom.pad.request import Assembly, Request
+from warploom.runtime import copies, frameworks
+from warploom.runtime.plan import Plan
+from warploom.runtime.shaped import Size, shaped_launcher
+from warploom.targets import TARGETS
+from warploom.trace import Trace
+from warploom.trace.summary import summarise
+
+FILLS = ("random", "zeros", "ones", "index")
+MAX_BUFFER_BYTES = 2**30
+REPEATS = 20
+
+_SHOWN = 6
+_MOST_DRAWN = 20_000
+_C_TYPES = {
+    "double": "float64",
+    "float[234]?": "float32",
+    "(__)?(nv_)?bfloat162?": "bfloat16",
+    "(__)?half2?": "float16",
+    "bool|uint8_t|unsigned char": "uint8",
+    "char|int8_t": "int8",
+    "short|u?int16_t": "int16",
+    "long|size_t|u?int64_t": "int64",
+    "unsigned|uint32_t": "uint32",
+    "int[234]?|int32_t": "int32",
+}
+
+
+class Argument(NamedTuple):
+    name: str
+    dtype: str
+    value: str
+    """A scalar's value, or how many elements a buffer has."""
+    fill: str = ""
+    """One of `FILLS` for a buffer, and nothing for a scalar."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    grid: Size
+    block: Size
+    shared_bytes: int = 0
+    arguments: tuple[Argument, ...] = ()
+
+
+@dataclass
+class Outcome:
+    device: str
+    timing: runtime.Timing
+    """Seconds."""
+    outputs: dict[str, list[str]]
+    """The first values of each buffer, after one launch."""
+    trace: dict[str, Any] | None = None
+    """For a Python kernel, where and when its blocks ran."""
+
+
+def describe_gpu() -> dict[str, str]:
+    """The first GPU's name and target, or the reason that there is none."""
+    try:
+        device = runtime.get_device()
+        return {"name": device.name, "target": device.target.name}
+    except DeviceError as error:
+        return {"reason": runtime.why_no_device() or error.message}
+
+
+def suggest(name: str, declared: str, size: int) -> Argument:
+    """A first guess at an argument, from its C++ type where that is known, and its size."""
+    matches = (dtype for words, dtype in _C_TYPES.items() if re.search(rf"\b({words})\b", declared))
+    dtype = next(matches, "")
+    if "*" in declared or (size == 8 and not dtype):
+        return Argument(name, dtype or "float32", str(2**20), "random")
+    dtype = dtype or {1: "int8", 2: "int16"}.get(size, "int32")
+    return Argument(name, dtype, "1.0" if "float" in dtype else "1" if size < 4 else "1024")
+
+
+def run_cubin(assembly: Assembly, kernel: Resources, launch: Launch) -> Outcome:
+    if len(launch.arguments) != len(kernel.parameter_sizes):
+        counts = f"{len(kernel.parameter_sizes)} arguments, not {len(launch.arguments)}"
+        raise ArgumentError(f"the kernel takes {counts}")
+    device = _device_for(assembly)
+    random = np.random.default_rng(0)
+    cells, buffers = [], {}
+    for place, (argument, size) in enumerate(
+        zip(launch.arguments, kernel.parameter_sizes, strict=True)
+    ):
+        array = _make(argument, random)
+        if argument.fill:
+            buffers[place], array = array, np.zeros(1, np.uint64)
+        if array.nbytes != size:
+            given = "a pointer" if argument.fill else argument.dtype
+            raise ArgumentError(f"{argument.name} takes {size} bytes, so it cannot be {given}")
+        cells.append(array)
+    named = {str(place): array for place, array in buffers.items()}
+    with copies.on_device(device, frameworks.views(named)[0], ()) as addresses:
+        for place, address in zip(buffers, addresses, strict=True):
+            cells[place][0] = address
+        function = device.load(assembly.cubin, kernel.symbol, launch.shared_bytes)
+        places = [cell.ctypes.data for cell in cells]
+        start = shaped_launcher(
+            device, function, launch.grid, launch.block, launch.shared_bytes, places
+        )
+        shown = [
+            (launch.arguments[place].name, array.dtype, array.size)
+            for place, array in buffers.items()
+        ]
+        return _measure(device, start, dict(zip(addresses, shown, strict=True)))
+
+
+def run_python(assembly: Assembly, request: Request) -> Outcome:
+    """The arguments are those that the kernel's `inputs` function makes."""
+    device, subject = _device_for(assembly), python_kernels.compiled(request)
+    source = Source(subject.kernel.function)
+    defaults = [each.default for each in source.parameters[len(subject.arguments) :]]
+    call = Call(source.parameters, (*subject.arguments, *defaults))
+    if call.device is not None:
+        raise ArgumentError("the pad runs a kernel on NumPy arrays, which it copies to the GPU")
+    code = source.variant(call).code(call, subject.kernel.schedule, subject.built.target)
+    names = {op: kernel.name for op, kernel in code.kernels(device.target).items()}
+    work = host.run(code.program, call.host_values, code.launches)
+    plan = Plan(device, work, assembly.cubin, names, len(call.views))
+    with copies.on_device(device, list(call.views.values()), ()) as addresses:
+        shown = {
+            address: (name, view.dtype.numpy, int(np.prod(view.shape)))
+            for address, (name, view) in zip(addresses, call.views.items(), strict=True)
+            if name in subject.built.outputs and address
+        }
+        outcome = _measure(device, lambda: plan.launch(addresses, call.floats, 0), shown)
+    with suppress(LimitError):
+        outcome.trace = _timeline(subject.built.trace(*deepcopy(subject.arguments)))
+    return outcome
+
+
+def _timeline(trace: Trace) -> dict[str, Any]:
+    """The summaries count every block, but only `_MOST_DRAWN` of each launch are drawn."""
+    blocks = []
+    for kernel in trace.kernels:
+        table = np.column_stack([kernel.sms, kernel.starts * 1e9, kernel.ends * 1e9])
+        blocks += table[:: kernel.blocks // _MOST_DRAWN + 1].astype(np.int64).tolist()
+    launches = [summary._asdict() for summary in summarise(trace)]
+    return {"launches": launches, "multiprocessors": trace.multiprocessors, "blocks": blocks}
+
+
+def _device_for(assembly: Assembly) -> runtime.Device:
+    device, target = runtime.get_device(), TARGETS.get(assembly.target)
+    if target and not device.runs(target):
+        hint = f"choose the target {device.target.name}"
+        raise DeviceError(f"code for {target.name} does not run on {device}", hint=hint)
+    return device
+
+
+def _measure(
+    device: runtime.Device, start: Callable[[], None], shown: dict[int, tuple[str, Any, int]]
+) -> Outcome:
+    start()
+    device.synchronize(0)
+    outputs = {}
+    for address, (name, dtype, size) in shown.items():
+        head = np.empty(min(size, _SHOWN), dtype)
+        device.download(head.ctypes.data, address, head.nbytes)
+        outputs[name] = _texts(head.tolist())
+    timings = runtime.time_interleaved({"kernel": start}, 0, repeats=REPEATS, device=device)
+    return Outcome(device.name, timings["kernel"], outputs)
+
+
+def _texts(numbers: Sequence[float]) -> list[str]:
+    return [
+        str(number) if isinstance(number, int) else f"{float(number):.5g}" for number in numbers
+    ]
+
+
+def _make(argument: Argument, random: np.random.Generator) -> NDArray[Any]:
+    name, dtype_name, value, fill = argument
+    if dtype_name not in DTYPES or (fill and fill not in FILLS):
+        raise ArgumentError(f"{name} cannot be {fill[:20]} {dtype_name[:20]}")
+    dtype, is_float = DTYPES[dtype_name].numpy, "float" in dtype_name
+    try:
+        if not fill:
+            return np.array([float(value) if is_float else int(value, 0)], dtype)
+        count = int(value, 0)
+    except (ValueError, OverflowError):
+        wanted = "a count of elements" if fill else f"a value of {dtype_name}"
+        raise ArgumentError(f"{name} needs {wanted}, not {value[:40]!r}") from None
+    if not 0 < count <= (most := MAX_BUFFER_BYTES // np.dtype(dtype).itemsize):
+        raise ArgumentError(f"{name} may have from 1 to {most:,} elements, not {count:,}")
+    if fill == "index":
+        return np.arange(count, dtype=np.int32).astype(dtype)
+    if fill == "random":
+        return (random.random(count, np.float32) * (1 if is_float else 100)).astype(dtype)
+    return np.full(count, fill == "ones", dtype)

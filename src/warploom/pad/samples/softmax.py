@@ -1,0 +1,18 @@
+# Pick a stage above a listing to see this kernel after any pass.
+import numpy as np
+
+import warploom as wl
+
+
+@wl.kernel
+def softmax(x: wl.Tensor, y: wl.Tensor) -> None:
+    n = wl.whole(x.shape[1])
+    for m in wl.parallel(x.shape[0]):
+        row = x[m, n].astype(wl.float32)
+        e = wl.exp(row - wl.max(row, n))
+        y[m, n] = e / wl.sum(e, n)
+
+
+@softmax.inputs
+def inputs(dtype: type, m: int = 4096, n: int = 1024) -> tuple[object, ...]:
+    return np.ones((m, n), dtype), np.zeros((m, n), dtype)

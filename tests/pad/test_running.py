@@ -1,0 +1,82 @@
+"""Run: against the stand-in driver, and through the workers on a GPU."""
+
+import ctypes
+from importlib.resources import files
+
+import pytest
+
+from warploom.errors import ArgumentError, DeviceError
+from warploom.listing import Options
+from warploom.pad import running
+from warploom.pad.build import Build
+from warploom.pad.request import Request
+from warploom.pad.running import Argument, Launch
+
+SAXPY = files("warploom.pad").joinpath("samples/saxpy.cu").read_text()
+GEMM = files("warploom.pad").joinpath("samples/gemm.py").read_text()
+ARGUMENTS = (
+    Argument("a", "float32", "2.5"),
+    Argument("x", "float32", "64", "index"),
+    Argument("y", "float32", "64", "ones"),
+    Argument("n", "int32", "0x40"),
+)
+
+
+def run_saxpy(arguments: tuple[Argument, ...], target: str = "sm_90a") -> running.Outcome:
+    build = Build.make(Request("cuda", SAXPY, options=Options(target)), "ptx")
+    launch = Launch((2, 1, 1), (32, 1, 1), 16, arguments)
+    return running.run_cubin(build.assembly, build.resources()[0], launch)
+
+
+def test_the_form_becomes_a_launch(driver) -> None:
+    driver.expect = [ctypes.c_float, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_int]
+    driver.kernel = lambda *parameters: driver.pass_time(2)
+    outcome = run_saxpy(ARGUMENTS)
+    launch = driver.launches[0]
+    assert (launch.grid, launch.threads, launch.shared_bytes) == (2, 32, 16)
+    assert launch.parameters[::3] == [2.5, 64]
+    assert outcome.outputs == {"x": list("012345"), "y": ["1"] * 6}
+    assert outcome.timing.median == pytest.approx(0.002)
+
+
+@pytest.mark.parametrize(
+    ("last", "words"),
+    [
+        (Argument("n", "int64", "1"), "takes 4 bytes"),
+        (Argument("n", "int32", "many"), "needs a value of int32"),
+        (Argument("n", "int32", str(2**40), "zeros"), "may have from 1 to"),
+    ],
+)
+def test_unfit_arguments_are_refused(driver, last: Argument, words: str) -> None:
+    with pytest.raises(ArgumentError, match=words):
+        run_saxpy((*ARGUMENTS[:3], last))
+    assert not driver.launches
+
+
+def test_code_for_another_chip_is_refused(driver) -> None:
+    with pytest.raises(DeviceError, match="does not run on"):
+        run_saxpy(ARGUMENTS, "sm_80")
+
+
+@pytest.mark.gpu
+def test_a_cuda_kernel_runs_after_one_that_faulted(client) -> None:
+    target = client.next("gpu")["target"]
+    launch = {"grid": "1, 2", "block": "8, 4", "arguments": [each._asdict() for each in ARGUMENTS]}
+    client.compile(SAXPY.replace("y[i] =", "y[i + (1ll << 40)] ="), target=target)
+    client.send("run", **launch)
+    assert "ILLEGAL" in client.next("ran", "not run")["message"].upper()
+    client.compile(SAXPY.replace("i < n", "blockIdx.y == 1 && threadIdx.y == 3"), target=target)
+    client.send("run", **launch)
+    reply = client.next("ran", "not run")
+    assert reply["outputs"]["y"] == ["1", "3.5", "6", "8.5", "11", "13.5"]
+    assert reply["timing"][0] > 0
+
+
+@pytest.mark.gpu
+def test_a_python_kernel_is_run_and_traced(client) -> None:
+    target = client.next("gpu")["target"]
+    client.compile(GEMM, "python", target=target, dtype="bfloat16")
+    client.send("run")
+    reply = client.next("ran", "not run")
+    assert reply["outputs"] == {"c": ["2048"] * 6}
+    assert len(reply["trace"]["blocks"]) == reply["trace"]["launches"][0]["blocks"] > 0
