@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import signal
 import threading
 import webbrowser
@@ -11,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from warploom.cli.options import JsonOption
 from warploom.pad.server import serving
 from warploom.pad.worker import Limits
 
@@ -36,20 +38,24 @@ def command(
     open_browser: OpenOption = True,
     time_limit: TimeOption = Limits.seconds,
     memory_limit: MemoryOption = Limits.memory_bytes // 2**30,
+    as_json: JsonOption = False,
 ) -> None:
     """Type a kernel on the left, and watch its PTX and SASS change on the right.
 
     It needs no GPU and no network. Ctrl+S in the page saves FILE, and Ctrl+C here stops the pad.
     """
-    asyncio.run(_serve(file, port, Limits(time_limit, memory_limit * 2**30), open_browser))
+    asyncio.run(_serve(file, port, Limits(time_limit, memory_limit * 2**30), open_browser, as_json))
 
 
-async def _serve(file: Path | None, port: int | None, limits: Limits, open_browser: bool) -> None:
+async def _serve(
+    file: Path | None, port: int | None, limits: Limits, open_browser: bool, as_json: bool
+) -> None:
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     async with serving(file, port, limits) as url:
-        print(f"The pad is at {url}\nPress Ctrl+C to stop it.", flush=True)
+        greeting = f"The pad is at {url}\nPress Ctrl+C to stop it."
+        print(json.dumps({"url": url}) if as_json else greeting, flush=True)
         if open_browser:
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
         await stopped.wait()
