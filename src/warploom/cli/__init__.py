@@ -29,6 +29,8 @@ COMMANDS = {
     "report": "Make charts and a report from a benchmark's results.",
     "pad": "Type a kernel in a page, and watch its assembly change.",
     "view": "Print a file's assembly, its changes and its resources.",
+    "asm": "Assemble SASS into a cubin.",
+    "disasm": "Print a cubin as source that assembles to the same code.",
     "doctor": "Show the tools and devices found, and what to install.",
 }
 

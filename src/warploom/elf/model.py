@@ -76,6 +76,8 @@ class Section:
     address: int = 0
     reserved: int = 0
     """The size of a `NOBITS` section, which has no data."""
+    offset: int = field(default=0, compare=False)
+    """Where `read` found it. `write` pays this no heed."""
 
     @property
     def size(self) -> int:

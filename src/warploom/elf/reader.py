@@ -94,6 +94,7 @@ def _sections(data: bytes, rows: list[tuple[int, ...]], names: int) -> list[Sect
         section = Section(
             strings.at(name), kind, b"", flags, link, info, alignment, entry_size, address
         )
+        section.offset = start
         if alignment > MAX_ALIGNMENT:
             raise ElfError(f"{section.name} is aligned beyond the limit of {MAX_ALIGNMENT:,} bytes")
         if kind == Kind.NOBITS:

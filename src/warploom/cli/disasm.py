@@ -1,0 +1,47 @@
+"""`warploom disasm`: a cubin as source that assembles to the same code."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from warploom import elf, sass
+from warploom.cli import output
+from warploom.cli.options import JsonOption
+from warploom.files import write_whole
+
+CubinArgument = Annotated[str, typer.Argument(metavar="CUBIN", help="For sm_75 or later.")]
+OutOption = Annotated[
+    str | None,
+    typer.Option("--out", "-o", metavar="FILE", help="Write it here, not to the screen."),
+]
+EmbedOption = Annotated[
+    bool, typer.Option("--embed/--no-embed", help="End with the cubin's data and metadata.")
+]
+ControlsOption = Annotated[
+    bool, typer.Option("--controls/--no-controls", help="Keep the control codes.")
+]
+
+
+def command(
+    cubin: CubinArgument,
+    out: OutOption = None,
+    embed: EmbedOption = True,
+    controls: ControlsOption = True,
+    as_json: JsonOption = False,
+) -> None:
+    """Print a cubin as source that `asm` turns back into it. It needs none of NVIDIA's tools."""
+    data = elf.read_bytes(cubin)
+    try:
+        source = sass.disassemble(data, embed=embed, controls=controls)
+    except (sass.AssemblyError, elf.ElfError) as error:
+        raise type(error)(f"{cubin}: {error.message}", hint=error.hint) from None
+    if out:
+        write_whole(out, source)
+    if as_json:
+        target, kernels = sass.read_cubin(data)
+        names = [kernel.name for kernel in kernels]
+        output.print_json({"target": target, "kernels": names, "source": source})
+    elif not out:
+        output.say(source.removesuffix("\n"))

@@ -1,0 +1,49 @@
+"""What the assembler knows of each architecture, beyond the device table's limits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from warploom.errors import ArgumentError
+from warploom.targets import Target, get_target
+
+FERMI = ("sm_20", "sm_21")
+INSTRUCTION_BYTES = 16
+"""From sm_75 on."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    number: int
+    table: str
+    """The name of its encoding table. sm_90 has most of sm_90a's."""
+    parameters: int
+    """Where the parameters start in constant bank 0."""
+    shared_start: int = 0
+    """Where a kernel's own shared memory starts."""
+    uniform_zero: int = 63
+    """The number of URZ."""
+
+    @property
+    def target(self) -> Target:
+        return get_target(self.name)
+
+
+ARCHITECTURES = {
+    architecture.name: architecture
+    for architecture in (
+        *(Architecture(f"sm_{n}", n, f"sm_{n}", 0x160) for n in (75, 80, 86, 89)),
+        *(Architecture(name, 90, "sm_90a", 0x210, 1024) for name in ("sm_90", "sm_90a")),
+        *(Architecture(f"sm_{n}", n, f"sm_{n}", 0x380, 1024, 255) for n in (100, 120)),
+    )
+}
+TARGETS = (*FERMI, *ARCHITECTURES)
+
+
+def check_target(name: str) -> str:
+    if name not in TARGETS:
+        raise ArgumentError(
+            f"the assembler has no target {name!r}", hint=f"use one of {', '.join(TARGETS)}"
+        )
+    return name

@@ -1,0 +1,270 @@
+"""New code in an existing cubin, with the metadata brought up to date or the edit refused."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from warploom import elf
+from warploom.errors import UNKNOWN, Location
+from warploom.sass.architectures import INSTRUCTION_BYTES
+from warploom.sass.cubin import addresses, attributes, build
+from warploom.sass.cubin.attributes import Attribute, Code, sized, small
+from warploom.sass.cubin.code import LABEL, MARK, to_words
+from warploom.sass.cubin.reader import FUNCTION, PLACELESS, SITE_LISTS, Cubin, Original
+from warploom.sass.encoding.codec import Codec, codec_for
+from warploom.sass.encoding.control import MASK, REUSE_MASK
+from warploom.sass.errors import AssemblyError, Notice
+from warploom.sass.kernel import Kernel
+
+_PORTABLE = (".nv.capmerc.", ".nv.merc.")
+"""Blackwell's second copy of the code, which only ptxas can write."""
+_LINE_TABLES = (".debug_", ".nv_debug_")
+
+
+@dataclass
+class _Change:
+    """One kernel, before and after."""
+
+    codec: Codec
+    original: Original
+    kernel: Kernel
+    location: Location
+
+    def refuse(self, problem: str, hint: str = "") -> AssemblyError:
+        return AssemblyError(f"cannot change {self.kernel.name}: {problem}", self.location, hint)
+
+    @cached_property
+    def moved(self) -> bool:
+        """Whether anything is in another place. Instructions replaced where they stand are not."""
+        before, after = self.original.kernel.code, self.kernel.code
+        return len(before) != len(after) or any(
+            name[len(LABEL) :] != f"{offset:x}"
+            for name, offset in self.kernel.labels.items()
+            if name.startswith((LABEL, MARK))
+        )
+
+    @cached_property
+    def reordered(self) -> bool:
+        """Whether an instruction has left its place, though perhaps no label has."""
+        before, after = (
+            [word & ~MASK & ~REUSE_MASK for word in to_words(each.code)]
+            for each in (self.original.kernel, self.kernel)
+        )
+        pairs = [pair for pair in zip(before, after, strict=False) if pair[0] != pair[1]]
+        return self.moved or bool({old for old, _ in pairs} & {new for _, new in pairs})
+
+    def place(self, offset: int) -> int:
+        """Where a place that code can reach has gone."""
+        if offset in (0, len(self.original.kernel.code)):
+            return offset and len(self.kernel.code)
+        if (name := f"{LABEL}{offset:x}") not in self.kernel.labels:
+            raise self.refuse(f"its metadata needs the label {name}", "put the label back")
+        return self.kernel.labels[name]
+
+    def site(self, offset: int) -> int | None:
+        """Where a marked instruction has gone, unless it was deleted."""
+        name = f"{MARK}{offset:x}"
+        new = self.kernel.labels.get(name)
+        if new is not None and self._kind(self.kernel, new) != self._kind(
+            self.original.kernel, offset
+        ):
+            problem = f"the mark {name} is no longer on the instruction that it stood for"
+            raise self.refuse(problem, "keep it on that instruction's line, or delete both")
+        return new
+
+    def _kind(self, kernel: Kernel, offset: int) -> str | int:
+        word = int.from_bytes(kernel.code[offset : offset + INSTRUCTION_BYTES], "little")
+        decoded = self.codec.decode(word)
+        return decoded[0].mnemonic if decoded else word & ~MASK
+
+
+def edit(
+    data: bytes, kernels: Sequence[tuple[Kernel, Location]], constants: bytes | None
+) -> tuple[bytes, list[Notice]]:
+    """Kernels that are not given stay as they are. `constants` replace bank 3."""
+    cubin, changes = Cubin(data), []
+    for kernel, location in kernels:
+        if kernel.name not in cubin.originals:
+            hint = "only its own kernels can be changed; without it, a new cubin is made"
+            raise AssemblyError(f"the original cubin has no kernel {kernel.name}", location, hint)
+        original = cubin.originals[kernel.name]
+        change = _Change(codec_for(cubin.architecture.name), original, kernel, location)
+        if kernel.parameters not in ([], original.kernel.parameters):
+            raise change.refuse("its parameters differ from the original's")
+        if _resources(kernel) != _resources(original.kernel) or kernel.code != original.kernel.code:
+            changes.append(change)
+    if not changes and constants is None:
+        return data, []
+    if constants is not None:
+        bank = cubin.sections.get(".nv.constant3")
+        if not bank or bank.size != len(constants):
+            size = bank.size if bank else 0
+            raise AssemblyError(f"!Constant2 must keep the original bank's size, {size} bytes")
+        bank.data = constants
+    for change in changes:
+        _apply(cubin, change)
+    notices = _drop_line_tables(cubin.file) if any(each.reordered for each in changes) else []
+    notices += _drop_portable_code(cubin.file)
+    return elf.write(cubin.file), notices
+
+
+def _resources(kernel: Kernel) -> tuple[int, ...]:
+    return *build.function_attributes(kernel).values(), kernel.barriers, kernel.shared_bytes
+
+
+def _apply(cubin: Cubin, change: _Change) -> None:
+    original, kernel = change.original, change.kernel
+    if change.moved:
+        _check_movable(change)
+    _move_relocations(cubin, change)
+    _move_jump_tables(cubin, change)
+    _move_symbols(cubin, change)
+    text = cubin.file.sections[original.section]
+    text.data = kernel.code
+    if text.info >> 24:
+        text.info = kernel.registers << 24 | original.symbol
+    if own := cubin.sections.get(f".nv.info.{kernel.name}"):
+        own.data = attributes.pack(_own_attributes(change))
+    if totals := cubin.sections.get(".nv.info"):
+        values = build.function_attributes(kernel)
+        cubin.totals = [
+            sized(each.code, original.symbol, values[each.code])
+            if each.code in values and each.words[:1] == [original.symbol]
+            else each
+            for each in cubin.totals
+        ]
+        totals.data = attributes.pack(cubin.totals)
+    if kernel.shared_bytes != original.kernel.shared_bytes:
+        _resize_shared(cubin, change)
+
+
+def _check_movable(change: _Change) -> None:
+    hint = "instructions can still be replaced one for one"
+    obstacle = addresses.decode(change.codec, change.original).obstacle
+    for attribute in change.original.attributes:
+        is_known = attribute.code in PLACELESS or attribute.code in SITE_LISTS
+        if attribute.format == attributes.SIZED and not is_known:
+            obstacle = f"its attribute {attribute.code:#x} is unknown, and may hold offsets"
+    if obstacle:
+        raise change.refuse(f"its code cannot move, as {obstacle}", hint)
+
+
+def _own_attributes(change: _Change) -> Iterator[Attribute]:
+    kernel, records = change.kernel, change.original.attributes
+    groups = [each.words for each in records if each.code == Code.COOPERATIVE_SITES]
+    for attribute in records:
+        code = attribute.code
+        if code in (Code.EXITS, Code.BARRIERS):
+            continue
+        if code == Code.MAX_REGISTERS:
+            attribute = small(code, max(attribute.value, kernel.registers))
+        elif code == Code.INDIRECT_BRANCHES:
+            attribute = sized(code, *_indirect_branches(change))
+        elif code == Code.COOPERATIVE_MASKS and groups:
+            pairs = zip(attribute.words, groups[0], strict=False)
+            attribute = sized(
+                code, *(mask for mask, site in pairs if change.site(site) is not None)
+            )
+        elif code in SITE_LISTS:
+            attribute = sized(code, *_moved_sites(change, attribute))
+        if attribute.data:
+            yield attribute
+    if kernel.barriers:
+        yield small(Code.BARRIERS, kernel.barriers, attributes.BYTE)
+    if offsets := build.exits(kernel.code):
+        yield sized(Code.EXITS, *offsets)
+
+
+def _moved_sites(change: _Change, attribute: Attribute) -> Iterator[int]:
+    (size, place), words = SITE_LISTS[attribute.code], attribute.words
+    for start in range(0, len(words) - size + 1, size):
+        record = words[start : start + size]
+        if (new := change.site(record[place])) is not None:
+            yield from (*record[:place], new, *record[place + 1 :])
+
+
+def _indirect_branches(change: _Change) -> Iterator[int]:
+    for site, targets in change.original.indirect_branches:
+        if (new := change.site(site)) is not None:
+            yield from (new, 0, len(targets), *map(change.place, targets))
+
+
+def _move_jump_tables(cubin: Cubin, change: _Change) -> None:
+    """Each indirect branch has its targets, in order, in one of the compiler's constant banks."""
+    tables = {tuple(targets) for _, targets in change.original.indirect_branches}
+    tables = {table for table in tables if table != tuple(map(change.place, table))}
+    bank = cubin.sections.get(f".nv.constant2.{change.kernel.name}")
+    old = bank.data if bank else b""
+    for table in tables:
+        wanted = struct.pack(f"<{len(table)}I", *table)
+        starts = [start for start in range(0, len(old), 4) if old.startswith(wanted, start)]
+        if not bank or not starts:
+            raise change.refuse("the table of one of its indirect branches was not found")
+        moved = struct.pack(f"<{len(table)}I", *map(change.place, table))
+        for start in starts:
+            bank.data = bank.data[:start] + moved + bank.data[start + len(moved) :]
+
+
+def _move_symbols(cubin: Cubin, change: _Change) -> None:
+    for index, symbol in enumerate(cubin.symbols):
+        if symbol.section == change.original.section and symbol.info & 0xF == FUNCTION:
+            start, end = change.place(symbol.value), change.place(symbol.value + symbol.size)
+            cubin.symbols[index] = symbol._replace(value=start, size=max(end - start, 0))
+    table = cubin.sections[".symtab"]
+    strings = elf.Strings(cubin.file.sections[table.link].data)
+    table.data = elf.pack_symbols(cubin.symbols, strings, cubin.file.bits)
+    cubin.file.sections[table.link].data = strings.data
+
+
+def _move_relocations(cubin: Cubin, change: _Change) -> None:
+    """Relocations in the code follow their marks. One that points into it cannot be followed."""
+    own = change.original.section
+    inside = {index for index, symbol in enumerate(cubin.symbols) if symbol.section == own}
+    for section, entries in cubin.relocations:
+        points_inside = any(each.symbol in inside and each.addend for each in entries)
+        if change.moved and points_inside and not _is_debug(section):
+            raise change.refuse(f"{section.name} points into the middle of its code")
+        if section.info == own:
+            moved = [
+                each._replace(offset=new + each.offset % INSTRUCTION_BYTES)
+                for each in entries
+                if (new := change.site(each.offset - each.offset % INSTRUCTION_BYTES)) is not None
+            ]
+            section.data = elf.pack_relocations(
+                moved, cubin.file.bits, section.kind != elf.Kind.REL
+            )
+
+
+def _resize_shared(cubin: Cubin, change: _Change) -> None:
+    new = build.shared_section(cubin.architecture, change.kernel, change.original.section)
+    if new.name not in cubin.sections:
+        hint = "ask for dynamic shared memory at the launch, or leave the original cubin out"
+        raise change.refuse("the original has no shared memory to resize", hint)
+    cubin.sections[new.name].reserved = new.reserved
+
+
+def _drop_line_tables(file: elf.Elf) -> list[Notice]:
+    stale = [each for each in file.sections if _is_debug(each)]
+    had_lines = any(section.data and "line" in section.name for section in stale)
+    for section in stale:
+        section.data = b""
+    return [Notice("instructions moved, so the line tables were left out", UNKNOWN)] * had_lines
+
+
+def _is_debug(section: elf.Section) -> bool:
+    return section.name.removeprefix(".rela").removeprefix(".rel").startswith(_LINE_TABLES)
+
+
+def _drop_portable_code(file: elf.Elf) -> list[Notice]:
+    count = sum(not section.name.startswith(_PORTABLE) for section in file.sections)
+    if count == len(file.sections):
+        return []
+    if not all(section.name.startswith(_PORTABLE) for section in file.sections[count:]):
+        raise AssemblyError("cannot change this cubin: its .nv.merc sections are not its last")
+    del file.sections[count:]
+    for segment in file.segments:
+        segment.covers = tuple(n for n in segment.covers if not isinstance(n, int) or n < count)
+    return [Notice("the .nv.merc sections held the old code, so they were left out", UNKNOWN)]

@@ -1,0 +1,152 @@
+"""An existing cubin: its target, its kernels, and where its metadata points into their code."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from warploom import elf
+from warploom.sass.architectures import ARCHITECTURES, INSTRUCTION_BYTES, Architecture
+from warploom.sass.cubin import attributes, build
+from warploom.sass.cubin.attributes import Attribute, Code
+from warploom.sass.errors import AssemblyError
+from warploom.sass.kernel import Kernel, Parameter
+
+TEXT = ".text."
+FUNCTION = 2
+"""The type in a symbol's `info`."""
+
+SITE_LISTS = {
+    **dict.fromkeys((0x1D, 0x25, 0x27, Code.COOPERATIVE_SITES, 0x2D, 0x31, 0x46, 0x47), (1, 0)),
+    **dict.fromkeys((0x2E, 0x44), (2, 0)),
+    0x39: (4, 0),
+    Code.ANNOTATIONS: (2, 1),
+}
+"""Attributes that list instructions: the words in a record, and which of them is the offset."""
+PLACELESS = {
+    *(0x04, 0x05, 0x0F, 0x10, 0x1E, 0x21, 0x23, 0x2A, 0x2B, 0x30, 0x35, 0x38, 0x3D, 0x3E, 0x3F),
+    *(0x41, 0x4A, 0x4F, 0x50, 0x54, 0x5F, 0x66),
+    *(code for code in Code if code not in SITE_LISTS),
+}
+"""Attributes that are known to hold no offset, or that have rules of their own."""
+
+
+@dataclass
+class Original:
+    """A code section as the cubin has it."""
+
+    kernel: Kernel
+    section: int
+    symbol: int
+    attributes: list[Attribute]
+    functions: set[int] = field(default_factory=set)
+    """Where its functions start and end."""
+    relocated: set[int] = field(default_factory=set)
+    """The offsets of the instructions that the loader completes."""
+
+    @cached_property
+    def sites(self) -> set[int]:
+        """The offsets of the instructions that attributes and relocations list."""
+        sites = self.relocated | {site for site, _ in self.indirect_branches}
+        for attribute in self.attributes:
+            if attribute.code in SITE_LISTS:
+                size, place = SITE_LISTS[attribute.code]
+                sites.update(attribute.words[place::size])
+        return sites
+
+    @cached_property
+    def indirect_branches(self) -> list[tuple[int, list[int]]]:
+        """The offset of each, with those of its targets."""
+        branches = []
+        for attribute in self.attributes:
+            words, place = attribute.words if attribute.code == Code.INDIRECT_BRANCHES else [], 0
+            while place + 3 <= len(words):
+                end = place + 3 + words[place + 2]
+                branches.append((words[place], words[place + 3 : end]))
+                place = end
+        return branches
+
+
+class Cubin:
+    def __init__(self, data: bytes) -> None:
+        self.file = file = elf.read(data)
+        self.architecture = _architecture(file)
+        self.symbols = elf.read_symbols(file, file.section(".symtab"))
+        self.sections = {section.name: section for section in file.sections}
+        self.totals = self.attributes_of(".nv.info")
+        by_symbol: dict[int, dict[int, int]] = defaultdict(dict)
+        for attribute in self.totals:
+            if len(words := attribute.words) == 2:
+                by_symbol[words[0]][attribute.code] = words[1]
+        originals = {
+            index: self._original(index, by_symbol[section.info & 0xFFFFFF])
+            for index, section in enumerate(file.sections)
+            if section.name.startswith(TEXT)
+        }
+        for symbol in self.symbols:
+            if symbol.section in originals and symbol.info & 0xF == FUNCTION:
+                originals[symbol.section].functions |= {symbol.value, symbol.value + symbol.size}
+        self.relocations = [
+            (section, elf.read_relocations(file, section))
+            for section in file.sections
+            if section.kind in (elf.Kind.REL, elf.Kind.RELA)
+        ]
+        for section, entries in self.relocations:
+            if section.info in originals:
+                offsets = {each.offset - each.offset % INSTRUCTION_BYTES for each in entries}
+                originals[section.info].relocated |= offsets
+        self.originals = {each.kernel.name: each for each in originals.values()}
+
+    def attributes_of(self, name: str) -> list[Attribute]:
+        return attributes.unpack(self.sections[name].data, name) if name in self.sections else []
+
+    def _original(self, index: int, totals: dict[int, int]) -> Original:
+        section = self.file.sections[index]
+        name = section.name.removeprefix(TEXT)
+        if len(section.data) % INSTRUCTION_BYTES:
+            raise AssemblyError(f"{section.name} is no whole number of instructions")
+        own = self.attributes_of(f".nv.info.{name}")
+        kernel = Kernel(name, section.data, _parameters(own))
+        kernel.registers = totals.get(Code.REGISTERS, section.info >> 24)
+        kernel.local_bytes = totals.get(Code.FRAME_SIZE, 0)
+        kernel.min_stack = totals.get(Code.MIN_STACK, 0)
+        counts = [attribute.value for attribute in own if attribute.code == Code.BARRIERS]
+        kernel.barriers = max(counts, default=section.flags >> 20 & 0x7F)
+        if shared := self.sections.get(f".nv.shared.{name}"):
+            kernel.shared_bytes = max(shared.size - self.architecture.shared_start, 0)
+        return Original(kernel, index, section.info & 0xFFFFFF, own)
+
+
+def target_of(file: elf.Elf) -> str:
+    """Such as `sm_90a`, whether or not the assembler knows it."""
+    if file.machine != build.MACHINE:
+        raise AssemblyError(f"this ELF file is no cubin: its machine is {file.machine}")
+    if file.abi_version < 8:
+        number, specific = file.flags & 0xFF, bool(file.flags & 0x800)
+    else:
+        compat = file.find(".nv.compat")
+        records = attributes.unpack(compat.data, compat.name) if compat else []
+        number = file.flags >> 8 & 0xFF
+        specific = any(each.code == build.SPECIFIC and each.value for each in records)
+        specific |= bool(file.flags & 8)
+    return f"sm_{number}{'a' * specific}"
+
+
+def _architecture(file: elf.Elf) -> Architecture:
+    name = target_of(file)
+    found = ARCHITECTURES.get(name) or ARCHITECTURES.get(name.rstrip("a"))
+    if not found:
+        hint = f"it can be for {', '.join(ARCHITECTURES)}"
+        raise AssemblyError(f"the cubin is for {name}, which cannot be read", hint=hint)
+    return found
+
+
+def _parameters(own: list[Attribute]) -> list[Parameter]:
+    found = []
+    for attribute in own:
+        if attribute.code in (Code.PARAMETER, Code.LARGE_PARAMETER) and len(attribute.data) == 12:
+            _, place, size = attribute.words
+            size = size >> 18 if attribute.code == Code.PARAMETER else size & 0xFFFF
+            found.append(Parameter(place >> 16, size))
+    return sorted(found)

@@ -1,0 +1,33 @@
+"""An assembled kernel: its code, and what it needs of the chip."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Parameter(NamedTuple):
+    offset: int
+    """From the first parameter."""
+    size: int
+
+
+@dataclass
+class Kernel:
+    name: str
+    code: bytes = b""
+    parameters: list[Parameter] = field(default_factory=list)
+    registers: int = 0
+    barriers: int = 0
+    shared_bytes: int = 0
+    local_bytes: int = 0
+    min_stack: int = 0
+    min_frame: int = 0
+    labels: dict[str, int] = field(default_factory=dict)
+    """The offset of each label in the code."""
+    lines: list[int] = field(default_factory=list)
+    """The source line of each instruction."""
+
+    @property
+    def parameter_bytes(self) -> int:
+        return max((offset + size for offset, size in self.parameters), default=0)

@@ -1,0 +1,1 @@
+"""When results are ready: filling control codes in, and checking them."""

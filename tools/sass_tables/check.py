@@ -1,0 +1,102 @@
+"""Checks the tables on kernels that the learner never saw: `python -m tools.sass_tables.check`.
+
+The judge's text for each instruction is encoded and compared with ptxas's word. Then each cubin
+goes through `disassemble` and `assemble`, which also shows false alarms of the hazard checker.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+
+from tools.sass_tables import corpus
+from tools.sass_tables.oracle import Answer, Oracle, kernels_in
+from warploom import sass
+from warploom.sass.architectures import ARCHITECTURES, INSTRUCTION_BYTES
+from warploom.sass.encoding import control, shapes
+from warploom.sass.encoding.codec import Codec, codec_for
+from warploom.sass.errors import Refusal
+
+LEAST_EXACT = {"sm_90a": 0.999}
+LEAST_EXACT_ELSEWHERE = 0.995
+
+
+def judge(codec: Codec, answer: Answer) -> str:
+    """`exact`, `refused`, `wrong`, or `respelt` if it is exact but our decoder differs."""
+    theirs, decoded = answer.text, codec.decode(answer.word, answer.address)
+    ours = re.sub(r"(?<=NAN)\(\w+\)", "", decoded[1]) if decoded else ""
+    agree = ours.replace(" ", "") == theirs.replace(" ", "")
+    try:
+        # nvdisasm leaves out which NaN it is, and our text adds that.
+        _, word, references = codec.encode(
+            decoded[1] if decoded and agree and "NAN" in ours else theirs
+        )
+        for place, target in references:
+            word ^= place.fit(int(target) - answer.address - INSTRUCTION_BYTES, "")
+    except Refusal:
+        return "refused"
+    return "wrong" if word != answer.word else "exact" if agree else "respelt"
+
+
+def check_encodings(target: str, cubins: list[Path], examples: int) -> Counter[str]:
+    counts = Counter(word & ~control.MASK for words in kernels_in(cubins) for word in words)
+    totals, faults, samples = Counter[str](), Counter[tuple[str, str]](), {}
+    for answer in Oracle(ARCHITECTURES[target]).ask(list(counts)):
+        verdict = judge(codec_for(target), answer)
+        totals[verdict] += counts[answer.word]
+        if verdict != "exact":
+            fault = verdict, shapes.split(answer.text)[0].key if answer.text else ""
+            faults[fault] += counts[answer.word]
+            samples[fault] = answer
+    for fault, count in sorted(faults.items(), key=lambda x: (x[0][0] != "wrong", -x[1]))[
+        :examples
+    ]:
+        print(f"  {fault[0]} {count} times, as in {samples[fault].text}  {samples[fault].word:#x}")
+    return totals
+
+
+def check_round_trips(cubins: list[Path], examples: int) -> Counter[str]:
+    totals = Counter[str]()
+    for path in cubins:
+        cubin = path.read_bytes()
+        source = sass.disassemble(cubin)
+        built = sass.assemble(source, file=path.name)
+        for before, after in zip(sass.read_cubin(cubin)[1], built.kernels, strict=True):
+            totals["sections"] += 1
+            totals["changed"] += before.code != after.code
+        totals["changed files"] += built.cubin != cubin
+        totals["immovable"] += source.count("but not moved")
+        for warning in built.warnings:
+            totals["alarms"] += 1
+            if totals["alarms"] <= examples:
+                print(f"  {warning}\n{warning.location.excerpt(source).splitlines()[0]}")
+    return totals
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="*", default=corpus.TABLES)
+    parser.add_argument("--corpus", type=Path, default=corpus.DIRECTORY)
+    parser.add_argument("--modules", type=int, default=4, help="of CUDA C++, for each target")
+    parser.add_argument("--examples", type=int, default=10, help="faults to show")
+    options = parser.parse_args()
+    passed = True
+    for target in options.targets:
+        groups = corpus.held_out(options.corpus, target, options.modules)
+        cubins = [path for paths in groups.values() for path in paths]
+        sizes = {name: sum(map(len, kernels_in(paths))) for name, paths in groups.items()}
+        verdicts = check_encodings(target, cubins, options.examples)
+        trips = check_round_trips(cubins, options.examples)
+        share = (verdicts["exact"] + verdicts["respelt"]) / verdicts.total()
+        print(f"{target}: {share:.4%} exact of {verdicts.total():,} {sizes}")
+        print(f"  {dict(verdicts)} {dict(trips)}", flush=True)
+        passed &= share >= LEAST_EXACT.get(target, LEAST_EXACT_ELSEWHERE)
+        passed &= not (verdicts["wrong"] or trips["changed"] or trips["alarms"])
+    sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,221 @@
+"""Collects forms: those that ptxas used, their neighbours, and what a sweep of opcodes finds.
+
+Each form is one task. It borrows the layout of a form like it or else gets a study of its own,
+is confirmed on fresh values, and then looks around for more forms.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterable
+from itertools import permutations
+from random import Random
+from typing import NamedTuple
+
+from tools.sass_tables.layouts import Numbers, Reading, Study, read
+from tools.sass_tables.oracle import GUARD_MASK, Answer, Oracle, Task
+from warploom.sass.encoding import control, floats, shapes
+from warploom.sass.encoding.table import Entry, Layout
+
+EXAMPLES = 40
+"""How many of ptxas's words for a form must be reproduced."""
+FORMS_A_MNEMONIC = (5000, 1500, 300, 200, 200)
+"""A mnemonic takes forms that lie so many steps from a known one until it has this many."""
+SWEPT_FORMS = 30
+
+_PREDICATES_TRUE = 7 << 81 | 7 << 84 | 7 << 87
+_BACKGROUNDS = [
+    a | b | c for a in (0, _PREDICATES_TRUE) for b in (0, 1 << 91) for c in (0, 1 << 72)
+]
+
+
+class Donor(NamedTuple):
+    layout: Layout
+    steering: list[int]
+    hidden: int
+    """The bits that do not show in the text."""
+
+
+class Explorer:
+    def __init__(self, oracle: Oracle) -> None:
+        self.oracle, self.rng = oracle, Random(0)
+        self.numbers = Numbers(oracle.architecture.uniform_zero)
+        self.entries: dict[str, Entry] = {}
+        self.claimed: set[str] = set()
+        self.counts: Counter[str] = Counter()
+        self.used: dict[str, list[Reading]] = defaultdict(list)
+        self.donors: dict[object, list[Donor]] = defaultdict(list)
+        self.studying: set[object] = set()
+        self.tasks: list[Task] = []
+        self.habits: dict[str, list[tuple[set[str], int, int]]] = defaultdict(list)
+        """By mnemonic, each form that ptxas used: its features, base and hidden bits."""
+        self.used_mnemonics: set[str] = set()
+        self.unsettled: set[str] = set()
+        """The forms that ptxas used and that are still being learnt."""
+
+    def learn(self, words: Iterable[int]) -> dict[str, Entry]:
+        unique = dict.fromkeys(word & ~control.MASK & ~GUARD_MASK for word in words)
+        for reading in filter(None, map(read, self.oracle.ask(list(unique)))):
+            self.used[reading.shape.key].append(reading)
+        self.unsettled = set(self.used)
+        self.used_mnemonics = set(map(shapes.mnemonic_of, self.used))
+        for readings in self.used.values():
+            self.rng.shuffle(readings)
+            del readings[EXAMPLES:]
+            self._claim(min(readings, key=lambda each: "NAN" in str(each.values)), 0)
+        self.tasks += [self._cross(), self._sweep()]
+        self.oracle.serve(self.tasks)
+        return self.entries
+
+    def _claim(self, reading: Reading, distance: int) -> None:
+        key = reading.shape.key
+        if key not in self.claimed and self._has_room(key, distance):
+            self.claimed.add(key)
+            self.counts[shapes.mnemonic_of(key)] += 1
+            self.tasks.append(self._adopt(reading, distance))
+
+    def _has_room(self, key: str, distance: int) -> bool:
+        count = self.counts[shapes.mnemonic_of(key)]
+        if shapes.mnemonic_of(key) not in self.used_mnemonics:
+            return count < SWEPT_FORMS
+        return distance < len(FORMS_A_MNEMONIC) and count < FORMS_A_MNEMONIC[distance]
+
+    def _adopt(self, seed: Reading, distance: int) -> Task:
+        key = seed.shape.key
+        family = _family(key, seed.word), seed.shape.guard
+        while family in self.studying and not self.donors[family]:
+            yield []
+        for donor in self.donors[family][-2:]:
+            entry = self._fit(seed, donor, strictly=True)
+            if entry and (yield from self._confirm(key, entry, strictly=True)):
+                break
+        else:
+            self.studying.add(family)
+            study = Study(self.numbers, seed)
+            if entry := (yield from study.run(self.rng)):
+                donor = Donor(entry.layout, study.steering, sum(1 << bit for bit in study.hidden))
+                entry = self._fit(seed, donor, strictly=False)
+            if entry and (yield from self._confirm(key, entry, strictly=False)):
+                self.donors[family].append(donor)
+            else:
+                entry = None
+            self.studying.discard(family)
+        if entry:
+            self.entries[key] = entry
+        if entry and key in self.used:
+            self.habits[shapes.mnemonic_of(key)].append((_features(key), entry.base, donor.hidden))
+        self.unsettled.discard(key)
+        while self.unsettled:
+            yield []
+        if entry:
+            yield from self._look_around(key, distance, donor.steering)
+
+    def _fit(self, seed: Reading, donor: Donor, strictly: bool) -> Entry | None:
+        """The bits that the text does not show are set as ptxas sets them."""
+        key = seed.shape.key
+        examples = self.used.get(key, [seed])
+        bases = Counter(self.numbers.base(reading, donor.layout) for reading in examples)
+        if strictly and len(bases) > 1:
+            return None
+        base = next((base for base, _ in bases.most_common() if base is not None), None)
+        if base is None:
+            return None
+        if key not in self.used:
+            base = base & ~donor.hidden | self._customary(key, base, donor.hidden)
+        return Entry(base, donor.layout)
+
+    def _customary(self, key: str, base: int, hidden: int) -> int:
+        """Each hidden bit as in the nearest form that ptxas used and that hides it too."""
+        features, bits = _features(key), 0
+        for _, theirs, also_hidden in sorted(
+            self.habits[shapes.mnemonic_of(key)],
+            key=lambda habit: (len(habit[0] ^ features), (habit[1] ^ base) & 0xFFF),
+        ):
+            bits |= theirs & hidden & also_hidden
+            hidden &= ~also_hidden
+        return bits
+
+    def _confirm(
+        self, key: str, entry: Entry, strictly: bool
+    ) -> Generator[list[int], list[Answer], bool]:
+        """Whether nvdisasm reads made-up words as the entry says, with each bit set both ways."""
+        layout = entry.layout
+        first = self.numbers.sample(entry, self.rng)
+        flags = sum(1 << bit for _, bit in layout.flags)
+        some = flags & self.rng.getrandbits(128)
+        words = [first ^ some, first ^ _values_mask(layout) ^ flags ^ some]
+        words += [self.numbers.sample(entry, self.rng) for _ in range(0 if strictly else 3)]
+        readings = [read(answer) for answer in (yield words)]
+        legal = [reading for reading in readings if reading]
+        same = [reading for reading in legal if reading.shape.key == key]
+        if not same or (strictly and len(same) < len(words)):
+            return False
+        return all(self.numbers.base(reading, layout) == entry.base for reading in same)
+
+    def _look_around(self, key: str, distance: int, steering: list[int]) -> Task:
+        """Flip each steering bit, try each kind of operand, and each value that may be left out."""
+        if not self._has_room(key, distance + 1):
+            return
+        entry = self.entries[key]
+        word = self.numbers.sample(entry, self.rng)
+        words = [word ^ 1 << bit for bit in steering]
+        words += [word ^ kinds << 9 ^ uniform << 91 for kinds in range(1, 8) for uniform in (0, 1)]
+        for place in entry.layout.fields:
+            if place.kind not in floats.FORMATS:
+                plain = word & ~place.mask | entry.base & place.mask
+                words += [plain ^ place.mask] if place.kind.isupper() else [plain]
+        for reading in filter(None, map(read, (yield words))):
+            if shapes.mnemonic_of(reading.shape.key) == shapes.mnemonic_of(key):
+                self._claim(reading, distance + 1)
+
+    def _cross(self) -> Task:
+        """Try each change of one modifier that ptxas made on every other form that it used."""
+        while self.unsettled:
+            yield []
+        siblings = defaultdict(list)
+        for key in self.used.keys() & self.entries.keys():
+            siblings[_family(key, self.entries[key].base)].append(key)
+        changes = defaultdict(set)
+        for keys in siblings.values():
+            for one, other in permutations(keys, 2):
+                lost, gained = _features(one) - _features(other), _features(other) - _features(one)
+                if len(lost) <= 1 and len(gained) <= 2:
+                    change = self.entries[one].base ^ self.entries[other].base
+                    changes[shapes.mnemonic_of(one)].add((tuple(lost), change))
+        words = [
+            self.numbers.sample(self.entries[key], self.rng) ^ change
+            for key in sorted(self.used.keys() & self.entries.keys())
+            for lost, change in sorted(changes[shapes.mnemonic_of(key)])
+            if _features(key).issuperset(lost)
+        ]
+        for reading in filter(None, map(read, (yield words))):
+            self._claim(reading, 0)
+
+    def _sweep(self) -> Task:
+        """Every opcode on a few backgrounds, for the mnemonics that ptxas never used."""
+        while self.unsettled:
+            yield []
+        words = [opcode | background for background in _BACKGROUNDS for opcode in range(4096)]
+        for reading in filter(None, map(read, (yield words))):
+            if shapes.mnemonic_of(reading.shape.key) not in self.used_mnemonics:
+                self._claim(reading, 1)
+
+
+def _family(key: str, word: int) -> object:
+    """Forms of one family are likely to have one layout."""
+    return word & 0xFFF, tuple(tuple(shapes.files_of(each)) for each in shapes.operands_of(key))
+
+
+def _features(key: str) -> set[str]:
+    """The modifiers of the mnemonic, and those of each operand."""
+    features = set(key.partition(" ")[0].split("."))
+    for position, operand in enumerate(shapes.operands_of(key)):
+        features |= {f"{position}:{word}" for word in operand.split(".") if "#" not in word}
+    return features
+
+
+def _values_mask(layout: Layout) -> int:
+    mask = 0
+    for place in layout.fields:
+        mask |= place.mask
+    return mask

@@ -1,0 +1,69 @@
+"""Which control codes a form may have, and what ptxas's say of each mnemonic."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from tools.sass_tables.oracle import Oracle
+from warploom.errors import UNKNOWN
+from warploom.sass.encoding.codec import ALWAYS, OPCODE_MASK, Codec
+from warploom.sass.encoding.control import MAX_STALL, NO_BARRIER, Control, control_of
+from warploom.sass.encoding.table import Entry, Habits
+from warploom.sass.instruction import Instruction
+from warploom.sass.source.statements import Statement
+from warploom.sass.timing.hazards import KNOWN_DELAYS, dependencies
+
+HORIZON = 16
+ENOUGH = 200
+"""With fewer uses of a mnemonic's results, the shortest gap says little, and is not kept."""
+
+_PROBES = {
+    "plain": Control(5),
+    "wait": Control(5, wait=2),
+    "write": Control(5, write=1),
+    "read": Control(5, read=1),
+}
+_NOWHERE = Statement("", UNKNOWN)
+
+
+def with_bans(oracle: Oracle, entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Asks which items of a control code are illegal, once for forms that start alike."""
+
+    def kind(key: str) -> object:
+        return entries[key].base & OPCODE_MASK, *key.partition(" ")[0].split(".")[:2]
+
+    examples = {kind(key): entry.base | ALWAYS for key, entry in entries.items()}
+    words = [word | probe.bits for word in examples.values() for probe in _PROBES.values()]
+    answers, bans = iter(oracle.ask(words, own_controls=True)), {}
+    for each in examples:
+        illegal = [item for item in _PROBES if not next(answers).text]
+        bans[each] = "" if "plain" in illegal else " ".join(illegal)
+    return {key: entry._replace(bans=bans[kind(key)]) for key, entry in entries.items()}
+
+
+def learn_habits(codec: Codec, kernels: Iterable[list[int]]) -> dict[str, Habits]:
+    controls = defaultdict(set)
+    gaps: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for words in kernels:
+        code = []
+        for word in words:
+            decoded, control = codec.decode(word), control_of(word)
+            code.append(Instruction(_NOWHERE, decoded[0] if decoded else None, word, control))
+            controls[code[-1].mnemonic].add(control)
+        for dependency in dependencies(code, dict.fromkeys(KNOWN_DELAYS, HORIZON)):
+            gaps[dependency.producer.mnemonic][dependency.use].append(dependency.cycles)
+    return {
+        mnemonic: Habits(
+            signals=any(control.write != NO_BARRIER for control in seen),
+            holds=any(control.read != NO_BARRIER for control in seen),
+            least_stall=min(control.stall or MAX_STALL for control in seen),
+            least_delay={
+                use: min(cycles)
+                for use, cycles in sorted(gaps[mnemonic].items())
+                if len(cycles) >= ENOUGH
+            },
+        )
+        for mnemonic, seen in controls.items()
+        if mnemonic
+    }

@@ -1,0 +1,134 @@
+"""PTX kernels drawn at random, to make ptxas use as many instruction forms as it has."""
+
+from __future__ import annotations
+
+import re
+from itertools import product
+from pathlib import Path
+from random import Random
+
+PATTERNS = [
+    line
+    for line in Path(__file__).with_name("ptx_patterns.txt").read_text().splitlines()
+    if not line.startswith("#")
+]
+ARITHMETIC = PATTERNS[: next(n for n, line in enumerate(PATTERNS) if line.startswith("ld<"))]
+TYPES = {"h": "b16", "r": "b32", "l": "b64", "f": "f32", "d": "f64"}
+POOL = 6
+
+_TENSOR_LOAD = "shared::cluster.global.mbarrier::complete_tx::bytes"
+_IMMEDIATES = {
+    "r": ["0", "1", "-1", "8", "77", "-300", "65536", "0x3c004000"],
+    "l": ["0", "1", "-5", "4096", "0x123456789"],
+    "f": ["0f00000000", "0f3F800000", "0fC0490FDB", "0f3F000000", "0f40800000", "0f7F800000"],
+    "d": ["0d0000000000000000", "0d3FF8000000000000", "0d400921FB54442D18"],
+}
+
+
+def module(seed: int, kernels: int, target: str) -> str:
+    """One pattern a line, so that a line which ptxas refuses can be dropped."""
+    rng = Random(seed)
+    lines = [".version 9.0", f".target {target}", ".address_size 64"]
+    lines += [".const .align 16 .b8 table[256];", ".shared .align 128 .b8 tile[4096];"]
+    for number in range(kernels):
+        lines += _kernel(rng, f"drawn{number}", uniform=number % 3 == 0)
+    if target == "sm_90a":
+        lines += _warpgroup_kernels(rng)
+    if target.startswith("sm_8"):  # ptxas 13.0 crashes on some of these.
+        lines = [line for line in lines if "mbarrier.test_wait" not in line]
+    return "\n".join(lines)
+
+
+def _kernel(rng: Random, name: str, uniform: bool) -> list[str]:
+    """In a uniform kernel, all threads have the same values, and ptxas uses uniform registers."""
+    registers = [(kind, number) for kind in TYPES for number in range(POOL)]
+    parameters = "".join(f", .param .{TYPES[kind]} {kind}{n}" for kind, n in registers)
+    lines = [f".entry {name}(.param .b64 out{parameters}) {{", ".local .align 16 .b8 stack[64];"]
+    lines += [f".reg .{kind_type} %{kind}<{POOL}>;" for kind, kind_type in TYPES.items()]
+    lines += [
+        f".reg .pred %p<{POOL}>; .reg .b64 %own, %all, %stack; .reg .b32 %t, %tile, %mine;",
+        "ld.param.b64 %all, [out]; mov.u32 %t, %tid.x; mad.wide.u32 %own, %t, 512, %all;",
+        "mov.u32 %tile, tile; mad.lo.u32 %mine, %t, 16, %tile; mov.u64 %stack, stack;",
+        "mad.wide.u32 %stack, %t, 16, %stack;",
+    ]
+    for place, (kind, number) in enumerate(registers):
+        if uniform or rng.random() < 0.35:
+            lines.append(f"ld.param.{TYPES[kind]} %{kind}{number}, [{kind}{number}];")
+        else:
+            lines.append(f"ld.global.{TYPES[kind]} %{kind}{number}, [%own+{place * 16}];")
+    lines += [f"setp.lt.s32 %p{number}, %r{number}, 9;" for number in range(POOL)]
+    lines.append("again:")
+    for step in range(30):
+        line = _draw(rng, rng.choice(ARITHMETIC if uniform and step % 6 else PATTERNS))
+        lines.append(line)
+        for kind, number in re.findall(r" %([hrlfd])(\d),", line)[:1]:
+            if rng.random() < 0.5:
+                lines.append(f"st.global.{TYPES[kind]} [%own+{step * 16}], %{kind}{number};")
+        if step % 10 == 3:
+            lines.append(f"@%p{rng.randrange(POOL)} bra skip{step + 4};")
+        if step % 10 == 7:
+            lines.append(f"skip{step}:")
+    if rng.random() < 0.5:
+        lines.append("@%p0 bra again;")
+    for place, (kind, number) in enumerate(registers):
+        guard = f"@%p{number} " if kind == "r" else ""
+        lines.append(f"{guard}st.global.{TYPES[kind]} [%own+{512 + place * 16}], %{kind}{number};")
+    return [*lines, "ret; }"]
+
+
+def _draw(rng: Random, pattern: str) -> str:
+    while "<" in pattern:
+        pattern = re.sub(r"<([^<>]*)>", lambda found: rng.choice(found[1].split("|")), pattern)
+    pattern = pattern.replace("$T", f"{_TENSOR_LOAD} $s,").replace("$R!", "$R|")
+    pattern = pattern.replace("$M", f"{_TENSOR_LOAD}.multicast::cluster $s,")
+    return re.sub(r"\$(\w)(?:\*(\d))?", lambda found: _operand(rng, *found.groups()), pattern)
+
+
+def _operand(rng: Random, kind: str, count: str | None) -> str:
+    bases = {"g": ["%own", "%own", "%all", "%l1"], "k": ["%stack"]}
+    if kind in "gskb":
+        base = rng.choice(bases.get(kind, ["%mine", "%tile", "%r1"]))
+        return f"[{base}+{rng.choice([0, 16, 32])}]"
+    if count:
+        numbers = rng.sample(range(POOL), int(count))
+        return "{" + ", ".join(f"%{kind.lower()}{number}" for number in numbers) + "}"
+    if kind in _IMMEDIATES and rng.random() < 0.2:
+        return rng.choice(_IMMEDIATES[kind])
+    return f"%{kind.lower()}{rng.randrange(POOL)}"
+
+
+def _warpgroup_kernels(rng: Random) -> list[str]:
+    """A loop around `wgmma` for each input type and width, with A in registers and without."""
+    inputs = ["k16.f32.f16.f16", "k16.f32.bf16.bf16", "k8.f32.tf32.tf32", "k32.s32.s8.s8"]
+    inputs += ["k32.f32.e4m3.e4m3", "k32.f32.e5m2.e5m2"]
+    lines = []
+    for number, (kind, width) in enumerate(product(inputs, [8, 16, 32, 64, 96, 128, 192, 256])):
+        sums = [f"%a{index}" for index in range(width // 2)]
+        lines += [
+            f".entry group{number}(.param .b64 out, .param .b32 n) .maxntid 256 .minnctapersm 1 {{",
+            ".reg .b32 %a<128>, %x<4>, %n; .reg .b64 %o, %d; .reg .pred %p;",
+            "setmaxnreg.inc.sync.aligned.u32 232;" if number % 8 == 1 else "",
+            "ld.param.b64 %o, [out]; ld.param.b32 %n, [n]; mov.b64 %d, %o;",
+            "ld.global.v4.b32 {%x0, %x1, %x2, %x3}, [%o];",
+            *(f"mov.b32 {register}, 0;" for register in sums),
+            "again: setp.gt.s32 %p, %n, 7; wgmma.fence.sync.aligned;",
+        ]
+        for step in range(8):
+            in_registers = rng.random() < 0.4
+            tail = "" if "s8" in kind else ", 1, 1"
+            if kind.startswith("k16"):
+                tail += "".join(f", {rng.randrange(2)}" for _ in range(1 if in_registers else 2))
+            first = "{%x0, %x1, %x2, %x3}" if in_registers else "%o"
+            lines.append(
+                f"wgmma.mma_async.sync.aligned.m64n{width}{kind} {{{', '.join(sums)}}}, {first}, "
+                f"%d, {rng.choice(['%p', '1', '1', '0'] if step else ['%p', '0'])}{tail};"
+            )
+            lines.append("wgmma.commit_group.sync.aligned;" if rng.random() < 0.4 else "")
+        lines += [
+            "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;",
+            "add.s64 %d, %d, 2; sub.s32 %n, %n, 1; @%p bra again;",
+            *(f"st.global.b32 [%o+{4 * index}], {name};" for index, name in enumerate(sums)),
+            "setmaxnreg.dec.sync.aligned.u32 40;" if number % 8 == 1 else "",
+            "ret; }",
+        ]
+    return lines

@@ -1,0 +1,73 @@
+"""Triton kernels for the held-out check. Compiling them needs Triton, but no GPU."""
+
+from collections.abc import Iterator
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+
+@triton.jit
+def product(a, b, c, m, n, k, BLOCK: tl.constexpr):
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for start in range(0, k, 32):
+        inner = start + tl.arange(0, 32)
+        left = tl.load(a + rows[:, None] * k + inner, rows[:, None] < m, 0.0)
+        right = tl.load(b + inner[:, None] * n + columns, inner[:, None] < k, 0.0)
+        total = tl.dot(left, right, total)
+    total = total * tl.sigmoid(total)
+    tl.store(c + rows[:, None] * n + columns, total, (rows[:, None] < m) & (columns < n))
+
+
+@triton.jit
+def attend(a, b, c, m, n, k, BLOCK: tl.constexpr):
+    rows, features = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, 32)
+    queries = tl.load(a + rows[:, None] * 32 + features)
+    top, weight = tl.full((BLOCK,), -1e30, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    total = tl.zeros((BLOCK, 32), tl.float32)
+    for start in range(0, n, 32):
+        keys = tl.load(b + (start + features)[:, None] * 32 + features)
+        scores = tl.dot(queries, tl.trans(keys))
+        scores = tl.where(rows[:, None] >= start + features, scores, float("-inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        shares, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+        weight, top = weight * shrink + tl.sum(shares, 1), higher
+        total = tl.dot(shares.to(keys.dtype), keys, total * shrink[:, None])
+    tl.store(c + rows[:, None] * 32 + features, total / weight[:, None])
+
+
+@triton.jit
+def normalise(a, b, c, m, n, k, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK * 32)
+    places = tl.program_id(0) * n + columns
+    row = tl.load(a + places, columns < n, 0.0).to(tl.float32)
+    centred = row - tl.sum(row) / n
+    scaled = centred * tl.rsqrt(tl.sum(centred * centred) / n + 1e-5) * tl.load(b + columns)
+    kept = tl.rand(k, places) > 0.1
+    tl.store(c + places, tl.where(kept, scaled * (1 + tl.erf(scaled)), 0.0), columns < n)
+
+
+@triton.jit
+def rank(a, b, c, m, n, k, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK * 4)
+    row = tl.load(a + tl.program_id(0) * n + columns).to(tl.float32)
+    running = tl.cumsum(tl.sort(row))
+    tl.store(b + (columns * m + tl.argmax(row, 0)) % k, running)
+    tl.atomic_add(c + columns // m, tl.log(tl.abs(running)))
+
+
+def cubins(capability: int) -> Iterator[tuple[str, bytes]]:
+    for kernel in (product, attend, normalise, rank):
+        for dtype, block in (("fp16", 128), ("bf16", 64), ("fp32", 32)):
+            if dtype == "bf16" and capability < 80:
+                continue
+            signature = dict.fromkeys("abc", f"*{dtype}") | dict.fromkeys("mnk", "i32")
+            aligned = {(n,): [["tt.divisibility", 16]] for n in range(6 if block > 32 else 0)}
+            source = ASTSource(
+                kernel, signature | {"BLOCK": "constexpr"}, {"BLOCK": block}, aligned
+            )
+            built = triton.compile(source, GPUTarget("cuda", capability, 32))
+            yield f"{kernel.__name__}-{dtype}", built.asm["cubin"]
