@@ -132,6 +132,11 @@ CUresult cuStreamSynchronize(CUstream handle) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuDevicePrimaryCtxSetFlags(CUdevice device, unsigned flags) {
+  REQUIRE(flags == CU_CTX_SCHED_BLOCKING_SYNC, INVALID_VALUE);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuCtxSynchronize(void) { return done("synchronize the device"); }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {

@@ -29,7 +29,7 @@ class Group(ctypes.Structure):
 def split(streams: Streams) -> list[Group]:
     """All of the GPU's SMs, in the smallest groups that the driver will make."""
     whole, remainder = Group(), Group()
-    streams.call("cuDeviceGetDevResource", _handle(streams), addressof(whole), _RESOURCE_TYPE_SM)
+    streams.call("cuDeviceGetDevResource", streams.handle, addressof(whole), _RESOURCE_TYPE_SM)
     groups, count = (Group * whole.size)(), c_uint(whole.size)
     streams.call(
         "cuDevSmResourceSplitByCount",
@@ -47,9 +47,7 @@ class GreenContext:
         self._streams = streams
         array = (Group * len(groups))(*groups)
         description = streams.get("cuDevResourceGenerateDesc", addressof(array), len(groups))
-        self._green = streams.get(
-            "cuGreenCtxCreate", description, _handle(streams), _DEFAULT_STREAM
-        )
+        self._green = streams.get("cuGreenCtxCreate", description, streams.handle, _DEFAULT_STREAM)
 
     def create_stream(self, priority: int = 0) -> int:
         """The driver makes only streams that ignore the NULL stream."""
@@ -69,7 +67,3 @@ class GreenContext:
     def destroy(self) -> None:
         """Its streams must be gone first."""
         self._streams.call("cuGreenCtxDestroy", self._green)
-
-
-def _handle(streams: Streams) -> int:
-    return int(streams.device.driver.get("cuDeviceGet", streams.device.index))

@@ -12,6 +12,7 @@ from warploom.runtime.cuda import CudaDevice
 from warploom.runtime.libcuda import EVENT_DISABLE_TIMING, LaunchConfig
 
 NON_BLOCKING = 1
+_SCHEDULE_BLOCKING_SYNC = 4
 MPS_ENABLED = 133
 """A `CUdevice_attribute`."""
 
@@ -54,6 +55,15 @@ class Streams:
         result = c_uint64()
         self.call(name, addressof(result), *arguments)
         return result.value
+
+    @property
+    def handle(self) -> int:
+        """The GPU's `CUdevice`."""
+        return int(self.device.driver.get("cuDeviceGet", self.device.index))
+
+    def sleep_while_waiting(self) -> None:
+        """Have this process's threads give up their CPUs while they wait, instead of spinning."""
+        self.call("cuDevicePrimaryCtxSetFlags_v2", self.handle, _SCHEDULE_BLOCKING_SYNC)
 
     @property
     def priorities(self) -> range:

@@ -68,7 +68,9 @@ def draw(
     for given, known in choices:
         if given not in known:
             raise ArgumentError(f"cannot plot {given!r}", hint=f"use one of {', '.join(known)}")
-    span = scene.span[0] if start is None else start, scene.span[1] if end is None else end
+    first, last = scene.span
+    margin = (last - first) / 100
+    span = first - margin if start is None else start, last + margin if end is None else end
     if not -1e12 < span[0] < span[1] < 1e12:
         raise ArgumentError(f"the plot would show no time: from {span[0]:g} s to {span[1]:g} s")
     with rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]

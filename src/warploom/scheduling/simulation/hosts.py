@@ -13,7 +13,7 @@ from warploom.scheduling.config import Benchmark, Scenario
 from warploom.scheduling.custom import Loader
 from warploom.scheduling.simulation.chip import Grid
 from warploom.scheduling.simulation.events import Signal, Thread, Timeline, all_of
-from warploom.scheduling.simulation.placement import footprint
+from warploom.scheduling.simulation.footprints import footprint
 from warploom.scheduling.simulation.queues import Context, Gpu, Stream
 from warploom.scheduling.simulation.workloads import known_routine
 from warploom.targets import Target
@@ -161,6 +161,8 @@ class _Host:
         context = self.context
         for action in some:
             self.simulation.count(action.blocks if isinstance(action, Launch) else 0)
+            if not isinstance(action, actions.Sleep):
+                yield context.unlocked
             match action:
                 case Launch():
                     self._launch(action, stream)
@@ -177,7 +179,10 @@ class _Host:
                     context.transfer(stream if in_stream else context.null_stream, "fill", seconds)
                 case actions.Sleep(seconds):
                     yield seconds
-                case actions.Free() | actions.Wait(device=True):
+                case actions.Free():
+                    context.unlocked = context.all_work()
+                    yield context.unlocked
+                case actions.Wait(device=True):
                     yield context.all_work()
                 case actions.Wait():
                     yield stream.last
@@ -189,7 +194,7 @@ class _Host:
         grid = Grid(block, launch.blocks, launch.duration, timed, stream.priority)
         self.context.launch(stream, grid)
         shape, times = (launch.threads, launch.shared_bytes), (now, now + CALL_SECONDS, 0.0)
-        resident = block.most * int(block.allowed.sum())
+        resident = block.most * len(block.allowed)
         self.launched.append(
             KernelRun(launch.name, *shape, times, grid.starts, grid.ends, grid.sms, -1, resident)
         )

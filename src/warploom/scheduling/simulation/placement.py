@@ -1,67 +1,120 @@
-"""Which SM takes a block."""
+"""The SMs: which of them takes a block, when it starts there, and when the scheduler hears of it.
+
+The delays are nanoseconds, but they settle races that last for a block's whole life. They were
+fitted to recordings from an H200.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
-from warploom.scheduling.actions import Launch
+from warploom.scheduling.masks import SMS_PER_TPC
+from warploom.scheduling.simulation.footprints import Footprint
 from warploom.targets import Target
-from warploom.targets.occupancy import occupancy
 
-KIB = 1024
+_WARP_LAUNCH = 3.26e-9
+"""An SM starts one block at a time, and this is what each of its warps takes."""
+_TPC_REPORT, _GPC_REPORT = 23.4e-9, 5.57e-9
+"""A TPC, and then its GPC, pass on the end of one block in this time."""
 
-
-class Footprint(NamedTuple):
-    """What each block of a kernel takes, and where it may go."""
-
-    demand: NDArray[np.int64]
-    """Of each of an SM's resources: block slots, warps, registers and shared memory."""
-    most: int
-    """The blocks that fit an empty SM."""
-    allowed: NDArray[np.bool_]
+_TPCS_PER_GPC = 9
+_KNOWN_LAYOUTS = {132: ((4, 8, 8, 8, 8, 8, 9, 9), 4)}
+"""By the number of SMs: the TPCs of each GPC, and those that are served apart, and first."""
 
 
-def footprint(launch: Launch, target: Target) -> Footprint:
-    launch.check(target)
-    fit = occupancy(target, launch.threads, launch.registers, launch.shared_bytes)
-    registers = fit.allocated_registers * fit.warps_per_block
-    demand = np.array([1, fit.warps_per_block, registers, fit.allocated_shared_bytes])
-    sms = range(target.multiprocessors)
-    allowed = np.isin(sms, list(launch.mask.select(sms) if launch.mask else sms))
-    return Footprint(demand, fit.blocks, allowed)
+@dataclass(eq=False, slots=True)
+class _Gate:
+    """Lets one thing through at a time."""
+
+    last: float = 0.0
+
+    def admit(self, time: float, gap: float) -> float:
+        self.last = max(time, self.last + gap)
+        return self.last
 
 
-class Multiprocessors:
-    def __init__(self, target: Target) -> None:
-        self.count = target.multiprocessors
-        whole = [
-            target.blocks_per_multiprocessor,
-            target.threads_per_multiprocessor // target.lanes,
-            target.registers_per_multiprocessor,
-            target.shared_per_multiprocessor,
-        ]
-        self._free = np.tile(whole, (self.count, 1))
-        self._order = _preference(target)
+@dataclass(eq=False, slots=True)
+class Multiprocessor:
+    """One SM, and what its resident blocks hold."""
 
-    def place(self, block: Footprint, count: int, usable: NDArray[np.bool_]) -> NDArray[np.int64]:
-        used = block.demand > 0
-        room = (self._free[:, used] // block.demand[used]).min(axis=1)
-        room = np.where(usable, np.minimum(room, block.most), 0)[self._order]
-        levels = np.arange(room.max(), 0, -1)[:, None]
-        sms: NDArray[np.int64] = self._order[np.nonzero(room >= levels)[1][:count]]
-        self._free -= np.bincount(sms, minlength=self.count)[:, None] * block.demand
-        return sms
+    target: Target
+    number: int
+    rank: int
+    """Among SMs with equal room, the lowest is chosen."""
+    tpc: _Gate
+    gpc: _Gate
+    blocks: int = 0
+    warps: int = 0
+    registers: int = 0
+    shared_bytes: int = 0
+    carve_out: int = 0
+    launching_until: float = 0.0
 
-    def release(self, block: Footprint, sms: NDArray[np.int64]) -> None:
-        self._free += np.bincount(sms, minlength=self.count)[:, None] * block.demand
+    def room(self, block: Footprint) -> int:
+        """How many more such blocks it could take."""
+        if not self.blocks:
+            return block.most
+        if self.carve_out < block.least_carve_out:
+            return 0
+        target = self.target
+        spare = (
+            (target.blocks_per_multiprocessor - self.blocks, 1),
+            (target.threads_per_multiprocessor // target.lanes - self.warps, block.warps),
+            (target.registers_per_multiprocessor - self.registers, block.registers),
+            (self.carve_out - self.shared_bytes, block.shared_bytes),
+        )
+        return min(block.most, *[free // each for free, each in spare if each])
+
+    def take(self, block: Footprint, now: float) -> float:
+        """Gives the time at which the block starts."""
+        if not self.blocks:
+            self.carve_out = block.carve_out
+        self._hold(block, 1)
+        start = max(now, self.launching_until)
+        self.launching_until = start + _WARP_LAUNCH * block.warps
+        return start
+
+    def report(self, end: float) -> float:
+        """When the scheduler hears that a block has ended. Ends must come in order."""
+        return self.gpc.admit(self.tpc.admit(end, _TPC_REPORT), _GPC_REPORT)
+
+    def release(self, block: Footprint) -> None:
+        self._hold(block, -1)
+
+    def _hold(self, block: Footprint, count: int) -> None:
+        self.blocks += count
+        self.warps += count * block.warps
+        self.registers += count * block.registers
+        self.shared_bytes += count * block.shared_bytes
 
 
-def _preference(target: Target) -> NDArray[np.int64]:
-    """The order that breaks ties: one SM of every TPC, then the other."""
+def multiprocessors(target: Target) -> list[Multiprocessor]:
+    """A chip's SMs. TPCs are numbered round the GPCs, and ties go to each TPC's first SM."""
     count = target.multiprocessors
-    paired = count - 8 if count == 132 else count
-    order: NDArray[np.int64] = np.r_[paired:count, 0:paired:2, 1:paired:2]
-    return order
+    tpcs = -(-count // SMS_PER_TPC)
+    gpcs = -(-tpcs // _TPCS_PER_GPC)
+    even = tuple(len(range(gpc, tpcs, gpcs)) for gpc in range(gpcs))
+    sizes, apart = _KNOWN_LAYOUTS.get(count, (even, 0))
+    owners = [gpc for row in range(max(sizes)) for gpc, size in enumerate(sizes) if row < size]
+    owners += [len(sizes)] * apart
+    tpc_gates, gpc_gates = [_Gate() for _ in owners], [_Gate() for _ in range(len(sizes) + 1)]
+    paired = count - SMS_PER_TPC * apart
+    order = [*range(paired, count), *range(0, paired, 2), *range(1, paired, 2)]
+    return [
+        Multiprocessor(target, sm, rank, tpc_gates[tpc], gpc_gates[owners[tpc]])
+        for rank, sm in enumerate(order)
+        for tpc in [sm // SMS_PER_TPC]
+    ]
+
+
+def choose(sms: Iterable[Multiprocessor], block: Footprint, count: int) -> list[Multiprocessor]:
+    """An SM for each of up to `count` blocks: each time, the one with room for the most."""
+    rooms = [(room, sm) for sm in sms if (room := sm.room(block))]
+    rooms.sort(key=lambda pair: pair[1].rank)
+    chosen: list[Multiprocessor] = []
+    for level in range(max((room for room, _ in rooms), default=0), 0, -1):
+        chosen += [sm for room, sm in rooms if room >= level]
+        if len(chosen) >= count:
+            break
+    return chosen[:count]

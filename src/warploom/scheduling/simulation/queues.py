@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 
 from warploom.scheduling.simulation.chip import Chip, Grid
 from warploom.scheduling.simulation.events import Signal, Timeline, all_of
@@ -12,6 +13,8 @@ from warploom.targets import Target
 
 START_LATENCY = 5e-6
 """Seconds from when nothing holds an operation back to when it begins."""
+CHANNELS = 8
+"""The hardware queues that a process's streams share: CUDA_DEVICE_MAX_CONNECTIONS's default."""
 TIME_SLICE = 2.3e-3
 """Seconds for which one process has the chip while another wants it."""
 
@@ -21,12 +24,21 @@ def _done() -> Signal:
 
 
 @dataclass(eq=False)
+class _Channel:
+    """Issues operations in order, so one that waits holds up those of other streams behind it."""
+
+    issued: Signal = field(default_factory=_done)
+    """Its newest operation has begun."""
+
+
+@dataclass(eq=False)
 class Stream:
     priority: int = 0
     blocking: bool = True
     """It takes turns with the NULL stream."""
     last: Signal = field(default_factory=_done)
     """The end of its newest operation."""
+    channel: _Channel | None = None
 
 
 class Gpu:
@@ -51,7 +63,7 @@ class Gpu:
         if len(self._turns) == 1:
             self._begin_turn()
         elif len(self._turns) == 2:
-            self._limit_turn(TIME_SLICE - (self.timeline.now - self._turn_began) % TIME_SLICE)
+            self._limit_turn(self._turn_began + TIME_SLICE - self.timeline.now)
 
     def _begin_turn(self) -> None:
         self._turn_began = self.timeline.now
@@ -81,7 +93,11 @@ class Context:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._chip = gpu, Chip(gpu.timeline, gpu.target)
         self.null_stream = Stream()
+        self.unlocked = _done()
+        """While one thread frees memory, the others' calls wait for this."""
         self._streams = [self.null_stream]
+        self._channels = [_Channel() for _ in range(CHANNELS)]
+        """The one that was used longest ago is first."""
 
     def create_stream(self, priority: int, blocking: bool) -> Stream:
         self._streams.append(Stream(priority, blocking))
@@ -107,5 +123,17 @@ class Context:
             before = [other for other in self._streams if other.blocking]
         elif stream.blocking:
             before.append(self.null_stream)
-        ready, stream.last = all_of([other.last for other in before]), done
-        ready.then(lambda: self._gpu.timeline.after(START_LATENCY, begin))
+        channel = self._channel_for(stream)
+        ready = all_of([channel.issued, *(other.last for other in before)])
+        channel.issued, stream.last = Signal(), done
+        ready.then(partial(self._gpu.timeline.after, 0, channel.issued.fire))
+        ready.then(partial(self._gpu.timeline.after, START_LATENCY, begin))
+
+    def _channel_for(self, stream: Stream) -> _Channel:
+        """A stream keeps its channel while it has work, and else takes a clear one if it can."""
+        if stream.channel is None or stream.last.happened:
+            clear = (channel for channel in self._channels if channel.issued.happened)
+            stream.channel = next(clear, self._channels[0])
+        self._channels.remove(stream.channel)
+        self._channels.append(stream.channel)
+        return stream.channel
