@@ -67,6 +67,7 @@ class Pretence:
 def gpu(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr("warploom.bench.experiment.SHORTEST_REPLAY", 1e-9)
+    monkeypatch.setattr("warploom.bench.experiment.REST_SECONDS", 0)
     return Pretence()
 
 

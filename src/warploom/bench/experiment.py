@@ -8,6 +8,7 @@ contenders that were right are then timed in turns, so that the card's heat favo
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +31,8 @@ L2_MULTIPLE = 3
 MOST_SETS = 128
 SHORTEST_REPLAY = 500e-6
 """Seconds. A graph repeats its walk until the cost of launching it hardly counts."""
+REST_SECONDS = 0.3
+"""Before arithmetic is timed, so that no earlier work holds the card at its power limit."""
 HOST_CALLS = 100
 """The calls in one sample of host time: too few to fill the driver's queue."""
 
@@ -99,6 +102,8 @@ class Experiment:
 
     def measure(self, warmups: int = 5, repeats: int = 20) -> list[Row]:
         """A row for each contender, in the order in which they were added."""
+        if self.case.operations and self.case.clock == "device":
+            time.sleep(REST_SECONDS)
         timings = self._time(self._entries, warmups, repeats)
         best_peer = min((timings[name].median for name in self._peers & set(timings)), default=None)
         case, rows = self.case, []
