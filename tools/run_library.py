@@ -1,6 +1,7 @@
 """Run every library kernel on ragged and aligned shapes, for a sanitizer to watch.
 
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 python tools/run_library.py
+    export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+    compute-sanitizer --error-exitcode 1 python tools/run_library.py
 
 Without PyTorch's cache, each tensor is an allocation of its own, so a stray access shows.
 """

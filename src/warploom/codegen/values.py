@@ -74,6 +74,9 @@ def _apply(emitter: Emitter, op: ops.Apply) -> None:
     elif op.function == "cast" and dtype in casts.HALVES:
         pairs = tiles[0].ravel()[emitter.pairs.groups(result)].tolist()
         emitter.define_words([result], [casts.narrow(code, pair, source, dtype) for pair in pairs])
+    elif op.function in ("add", "sub", "mul") and dtype in emitter.target.paired_floats:
+        groups = [tile.ravel()[emitter.pairs.groups(result)].tolist() for tile in tiles]
+        emitter.define_words([result], map(partial(_paired, code, op.function, dtype), *groups))
     elif op.function == "cast":
         emitter.define(result, each(lambda x: casts.cast(code, x, source, dtype), *tiles))
     elif op.function == "bitcast":
@@ -101,6 +104,15 @@ def _select(
         return code.select(read(code, conditions[0]), pack(code, a), pack(code, b))
     choices = zip(conditions, a, b, strict=True)
     return pack(code, [code.select(*(read(code, x) for x in choice)) for choice in choices])
+
+
+def _paired(
+    code: Function, function: str, dtype: DType, a: Sequence[Register], b: Sequence[Register]
+) -> Operand:
+    """Arithmetic on the 16-bit floats of one word. It never fuses, so each step rounds."""
+    type_ = casts.HALVES[dtype] if len(a) == 1 else f"<2 x {casts.HALVES[dtype]}>"
+    x, y = (code.convert("bitcast", pack(code, each), type_) for each in (a, b))
+    return code.convert("bitcast", code.binary(f"f{function}", x, y), f"i{16 * len(a)}")
 
 
 def _bitcast(code: Function, type_: str, register: Register) -> Register:

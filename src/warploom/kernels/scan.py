@@ -1,8 +1,9 @@
 """The inclusive running sum along the last axis.
 
-Long rows take one pass with decoupled look-back (Merrill and Garland, 2016). A block sums one
-chunk and publishes that total. It then adds up its predecessors' totals, back to the nearest one
-that already knows its whole prefix, and publishes its own prefix in turn.
+Long rows take one pass with decoupled look-back (Merrill and Garland, 2016). A block adds up the
+totals of the chunks before its own, back to the nearest one that already knows its whole prefix,
+and publishes its own prefix in turn. Waiting for those totals is what makes such scans slow, so
+each block first sums a chunk some way ahead. That chunk is still in L2 when its turn comes.
 """
 
 from __future__ import annotations
@@ -18,26 +19,33 @@ from warploom.kernels.arguments import Array
 from warploom.kernels.samples import Host, normal, widened
 
 CHUNK = 8192
-WINDOW = 32
-"""The predecessors that a block polls at once."""
+LEAD = 128
+"""How many chunks ahead the totals are."""
+WINDOW = 256
+"""The words that a block polls at once."""
 EMPTY, TOTAL, PREFIX = 0, 1, 2
 """What a chunk's word holds. The flag shares the word with the value, so no fence is needed."""
 
 
 def publish(words: wl.Tensor, ticket: wl.Tile, flag: wl.Tile | int, value: wl.Tile) -> None:
-    wl.atomic_store(words, ticket, value.bitcast(wl.uint32).astype(wl.int64) | (flag << 32))
+    wl.atomic_max(words, ticket, value.bitcast(wl.uint32).astype(wl.int64) | (flag << 32))
 
 
-def look_back(words: wl.Tensor, ticket: wl.Tile, chunk: wl.Tile, window: wl.Axis) -> wl.Tile:
-    """The sum of the chunks before this one in its row, whose first chunk is never a TOTAL."""
-    before, end, searching = wl.zeros((), wl.float32), ticket, chunk > 0
+def look_back(words: wl.Tensor, ticket: wl.Tile, window: wl.Axis) -> wl.Tile:
+    """The sum of the chunks before this one in its row, whose first chunk is never a TOTAL.
+
+    It also waits for this chunk's own word, since in place the chunk must be summed before it is
+    overwritten.
+    """
+    before, end, searching = wl.zeros((), wl.float32), ticket + 1, wl.full((), True, wl.bool)
     place = wl.index(window).astype(wl.int32)
     while searching:
         word = wl.atomic_load(words, end - WINDOW + window)
         flag, value = (word >> 32).astype(wl.int32), word.astype(wl.uint32).bitcast(wl.float32)
         # One maximum finds both the place and the flag of the last word that is no TOTAL.
         last = wl.max(wl.where(flag != TOTAL, 4 * place + flag, -4), window)
-        before += wl.sum(wl.where(place >= last // 4, value, 0.0), window)
+        counted = (place >= last // 4) & (end - WINDOW + window < ticket)
+        before += wl.sum(wl.where(counted, value, 0.0), window)
         # An EMPTY word has added 0, and the next window ends with it.
         end, searching = end - WINDOW + last // 4 + 1, last % 4 != PREFIX
     return before
@@ -56,17 +64,20 @@ def scan_kernel(x: wl.Tensor, y: wl.Tensor, size: wl.Const) -> None:
     count = math.prod(extents)
     words = wl.temporary((count + 1,), wl.int64, fill=EMPTY)
     i, window = wl.whole(size), wl.whole(WINDOW)
-    for _ in wl.grid(count):
-        # The last word hands out the chunks in order, so each predecessor has already started.
+    lead = min(LEAD, count)
+    for _ in wl.grid(count + lead):
+        # The last word hands out the work in order, so each predecessor has already started.
         ticket = wl.atomic_add(words, count, 1)
-        *row, chunk = unravel(ticket, extents)
-        values = x[*row, chunk * size + i].astype(wl.float32)
-        total = wl.sum(values, i)
-        publish(words, ticket, wl.where(chunk == 0, PREFIX, TOTAL), total)
-        running = wl.cumsum(values, i)
-        before = look_back(words, ticket, chunk, window)
-        publish(words, ticket, PREFIX, before + total)
-        y[*row, chunk * size + i] = before + running
+        if ticket < count:
+            *row, chunk = unravel(ticket, extents)
+            total = wl.sum(x[*row, chunk * size + i].astype(wl.float32), i)
+            publish(words, ticket, wl.where(chunk == 0, PREFIX, TOTAL), total)
+        if ticket >= lead:
+            *row, chunk = unravel(ticket - lead, extents)
+            values = x[*row, chunk * size + i].astype(wl.float32)
+            before = look_back(words, ticket - lead, window)
+            publish(words, ticket - lead, PREFIX, before + wl.sum(values, i))
+            y[*row, chunk * size + i] = before + wl.cumsum(values, i)
 
 
 @wl.kernel

@@ -4,15 +4,17 @@
                                         %e = exp2(mul(%wide, 1.442695)) : f32
                                         %y = cast(%e) : bf16
 
-Afterwards a 16-bit float is only converted, selected or moved. The host's scalars are left alone.
+Afterwards a 16-bit float is only converted, selected or moved, or added and multiplied where the
+chip can do that. The host's scalars are left alone.
 `docs/numerics.md` gives the error of each function.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
-from warploom.ir import Builder, Op, Program, Value, ops
+from warploom.ir import Builder, DType, Op, Program, Value, ops
 from warploom.ir.dtypes import float32
 from warploom.ir.rewrite import rewrite
 from warploom.passes.context import Context
@@ -34,15 +36,18 @@ EXPANSIONS: dict[str, Callable[..., Term]] = {
 
 
 def expand_math(program: Program, context: Context | None = None) -> None:
+    native = context.target.paired_floats if context else ()
     for launch in program.body.find(ops.Launch):
-        rewrite(launch.body, _expand)
+        rewrite(launch.body, partial(_expand, native))
 
 
-def _expand(builder: Builder, op: Op) -> Value | None:
+def _expand(native: tuple[DType, ...], builder: Builder, op: Op) -> Value | None:
     if not isinstance(op, ops.Apply) or op.function in ("cast", "bitcast", "select"):
         return None
     dtype, result = op.arguments[0].dtype, op.result.tile
     if not dtype.is_float or (dtype.bytes > 2 and op.function not in EXPANSIONS):
+        return None
+    if dtype in native and op.function in ("add", "sub", "mul"):
         return None
     terms = [Term(builder, value) for value in op.arguments]
     if dtype.bytes == 2:

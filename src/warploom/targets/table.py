@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from warploom.errors import ArgumentError
+from warploom.ir.dtypes import DType, bfloat16, float16
 from warploom.targets import matrix
 from warploom.targets.matrix import MatrixInstruction
 
@@ -47,6 +48,8 @@ class Target:
     blocks_per_grid: int = 2**31 - 1
     blocks_per_cluster: int = 1
     async_copy: bool = False
+    paired_floats: tuple[DType, ...] = ()
+    """The 16-bit floats that it adds and multiplies two at a time, as they are."""
     shared_atomics: bool = False
     register_prefetch: bool = False
     """Operands are best loaded into registers an iteration before they are multiplied."""
@@ -64,12 +67,14 @@ class Target:
 def _nvidia(name: str, count: int, shared_kib: int, threads: int, blocks: int) -> Target:
     shared = shared_kib * KIB
     chip = Target(name, "nvidia", count, shared - KIB, shared, threads, blocks, matrix.AMPERE)
-    return replace(chip, async_copy=True, shared_atomics=True, ldmatrix=True)
+    return replace(
+        chip, paired_floats=(float16,), async_copy=True, shared_atomics=True, ldmatrix=True
+    )
 
 
 def _clustered(chip: Target, barriers: int = 64) -> Target:
     chip = replace(chip, blocks_per_cluster=8, barriers_per_multiprocessor=barriers)
-    return replace(chip, stmatrix=True, early_launch=True)
+    return replace(chip, paired_floats=(float16, bfloat16), stmatrix=True, early_launch=True)
 
 
 def _amd(name: str, count: int, threads: int, units: tuple[MatrixInstruction, ...]) -> Target:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
-from warploom.ir import Value, ops
+from warploom.ir import Value, constant_of, ops
 from warploom.passes.analysis.dots import free_axes, instructions_for, is_chained, loads_behind
 from warploom.passes.analysis.survey import Survey
 from warploom.passes.context import Context
@@ -42,6 +42,7 @@ _CYCLES_PER_TILE = 1000
 _CYCLES_PER_LAUNCH = 5000
 _MANY_STEPS = 64
 _SHORT_ROWS = 2048
+_CYCLES_PER_CHAIN = 350
 _ELEMENTS_PER_CYCLE = 8
 """Of the work between chained dots. Each further warpgroup hides more of it."""
 _BAND_ROWS = 2048
@@ -126,7 +127,10 @@ class Products:
     def sizes(self, rows: int, columns: int) -> dict[str, int]:
         found = self.found
         sizes = dict.fromkeys(found.parallel + found.serial, 1)
-        sizes |= {dot.axis: max(self.unit.depth_bytes // dot.a.dtype.bytes, 8) for dot in self.dots}
+        # A step that computes its operand ends with a wait, so it had better be a long one.
+        waits = self.unit is _WARPGROUPS and not isinstance(self.dots[0].a.op, ops.Load)
+        depth = self.unit.depth_bytes * (2 if waits else 1)
+        sizes |= {dot.axis: max(depth // dot.a.dtype.bytes, 8) for dot in self.dots}
         sizes |= {found.main(free_axes(dot)[1]): columns for dot in self.dots}
         sizes |= {found.main(free_axes(dot)[0]): rows for dot in self.dots}
         return sizes | found.wholes | self.fixed
@@ -148,7 +152,7 @@ class Products:
         """The bytes of operands that each step of a serial loop loads, and that stay put."""
         moving = resting = 0
         for operand in {operand for dot in self.dots for operand in (dot.a, dot.b)}:
-            size = sum(_bytes(load.result, sizes) for load in loads_behind(operand))
+            size = sum(_loaded_bytes(load, sizes) for load in loads_behind(operand))
             if any(axis in operand.tile.sizes for axis in self.found.serial):
                 moving += size
             else:
@@ -177,8 +181,10 @@ class Products:
             between = (
                 prod(sizes[axis] for axis in self.dots[0].result.tile.sizes) / _ELEMENTS_PER_CYCLE
             )
-            math += between / (-(-sizes[self.rows] // 64)) ** 2
+            math += between / min(-(-sizes[self.rows] // 64), 3) ** 2 + _CYCLES_PER_CHAIN
         steps, tiles = self.steps(sizes), parts * found.tiles(sizes)
+        if not found.even and sizes[self.rows] % sizes[self.columns]:
+            steps += 4  # A loop that stops with the rows then ends within a tile, which is slow.
         tile = -(-steps // parts) * (max(math, memory) + memory / 8) + _CYCLES_PER_TILE
         unique = 3 * self.streamed(found.extents)[0] / (_BYTES_PER_CYCLE * chips)
         total = -(-tiles // chips) * tile
@@ -192,3 +198,16 @@ class Products:
 
 def _bytes(value: Value, sizes: Sizes) -> int:
     return value.dtype.bytes * prod(sizes[axis.name] for axis in value.axes)
+
+
+def _loaded_bytes(load: ops.Load, sizes: Sizes) -> int:
+    """A tile's bytes, less the repeats of an index that divides its axis."""
+    repeats = 1
+    for index in load.indices:
+        if (
+            isinstance(op := index.origin.op, ops.Apply)
+            and op.function == "floordiv"
+            and index.origin.axes
+        ):
+            repeats *= max(int(constant_of(op.arguments[1]) or 1), 1)
+    return _bytes(load.result, sizes) // repeats

@@ -6,7 +6,7 @@ from itertools import cycle
 from math import prod
 
 from warploom.ir import ops
-from warploom.ir.rewrite import inputs, users
+from warploom.ir.rewrite import users
 from warploom.passes.analysis.accesses import VECTOR_BYTES, nearest_axis
 from warploom.passes.analysis.facts import may_overlap
 from warploom.passes.analysis.survey import Survey
@@ -159,13 +159,13 @@ class Streams:
 
         Left alone, ptxas spends registers on loading ahead, and fewer blocks hide the waiting.
         """
-        body = self.found.loop.body.ops
+        body = list(self.found.loop.body.walk())
         waits = [i for i, op in enumerate(body) if isinstance(op, ops.While | ops.Reduce)]
         if blocks == 1 and not any(isinstance(op, ops.While) for op in body):
             return 0
         live = 0
         for place in waits:
-            later = {value for op in body[place + 1 :] for value in inputs(op)}
+            later = {value for op in body[place + 1 :] for value in op.operands}
             kept = [x for op in body[:place] for x in op.results if x in later and x.axes]
             size = sum(x.dtype.bytes * prod(self.sizes.get(a, 1) for a, _ in x.axes) for x in kept)
             live = max(live, size // (4 * threads * blocks))
