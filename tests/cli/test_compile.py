@@ -18,6 +18,26 @@ def test_each_target_gets_its_files(warploom, targets: str) -> None:
         assert f"wrote {stem}.cubin" in outcome.out
 
 
+def test_both_vendors_compile_at_once(warploom) -> None:
+    outcome = warploom("compile", "vecadd", "--target", "sm_80", "gfx942", "--out", ".")
+    assert Path("vecadd.sm_80.cubin").is_file()
+    assert Path("vecadd.gfx942.hsaco").read_bytes().startswith(b"\x7fELF")
+    assert "s_endpgm" in Path("vecadd.gfx942.s").read_text()
+    assert "SGPRs" in outcome.out
+
+
+def test_the_route_through_mlir_also_writes_the_module(warploom) -> None:
+    pytest.importorskip("mlir", reason="needs the mlir extra")
+    assert warploom("compile", "vecadd", "--via", "mlir", "--out", ".").status == 0
+    assert "gpu.module" in Path("vecadd.sm_90a.mlir").read_text()
+
+
+def test_the_emulator_needs_no_assembler(warploom, user_file, monkeypatch) -> None:
+    monkeypatch.setenv("WARPLOOM_PTXAS", "no-such-program")
+    assert warploom("run", user_file(), "--emulate").status == 0
+    assert "WARPLOOM_PTXAS" in warploom("compile", user_file(), "--out", ".").err
+
+
 def test_the_schedule_shows_in_the_resources(warploom, user_file) -> None:
     schedule = '{"version": 1, "warps": 2}'
     outcome = warploom("compile", user_file(), "--out", ".", "--schedule", schedule, "--json")

@@ -38,7 +38,12 @@ def test_what_is_optional_does_not_fail(warploom, monkeypatch) -> None:
 
 def test_a_gpu_is_described(warploom, monkeypatch) -> None:
     card = SimpleNamespace(
-        index=0, name="H", memory_bytes=80 << 30, driver_version="13.0", target=get_target("sm_90a")
+        index=0,
+        name="H",
+        memory_bytes=80 << 30,
+        platform="CUDA",
+        driver_version="13.0",
+        target=get_target("sm_90a"),
     )
     monkeypatch.setattr(runtime, "devices", lambda: (card,))
     found = findings(warploom("doctor", "--json"))

@@ -1,4 +1,7 @@
-"""The emitted LLVM IR computes what `ir.arithmetic` says. It runs on the CPU, as one thread."""
+"""The emitted LLVM IR computes what `ir.arithmetic` says. It runs on the CPU, as one thread.
+
+Each test runs with NVIDIA's rules written as LLVM IR, and with AMD's written as MLIR.
+"""
 
 import ctypes
 import itertools
@@ -9,7 +12,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from warploom.codegen import nvidia
+from warploom.codegen import amd, mlir, nvidia
 from warploom.codegen.function import integer
 from warploom.codegen.module import write_module
 from warploom.ir import arithmetic, ops
@@ -24,14 +27,14 @@ llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
 FEATURES = llvm.get_host_cpu_features()
-CPU = replace(
-    nvidia.BACKEND,
-    triple=llvm.get_process_triple(),
-    convention="",
-    attributes=lambda launch, target: {},
-    block_arguments=lambda code: [integer(0), integer(1)],
-    approximations={},
-)
+ON_THE_CPU = {
+    "triple": llvm.get_process_triple(),
+    "convention": "",
+    "stack_space": 0,
+    "attributes": lambda launch, target: {},
+    "block_arguments": lambda code: [integer(0), integer(1)],
+    "approximations": {},
+}
 PTX_AS_LLVM = {
     r'call (i\d+) asm sideeffect "ld\.relaxed.*"\((.*)\) convergent': r"load \1, \2",
     r'(%\w+) = call (i\d+) asm .*\.cas\..*"\((i\d+ \S+), (i\d+ \S+), (.*)\) convergent': (
@@ -43,6 +46,25 @@ PTX_AS_LLVM = {
 EXACT_FLOAT_FUNCTIONS = "add sub mul neg abs div max min lt le eq ne floor round sqrt rsqrt"
 
 pytestmark = pytest.mark.skipif(not FEATURES.get("f16c", True), reason="the CPU has no float16")
+
+
+def written_directly(program):
+    text = write_module(program, TARGETS["sm_80"], replace(nvidia.BACKEND, **ON_THE_CPU))
+    for pattern, replacement in PTX_AS_LLVM.items():
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def written_through_mlir(program):
+    pytest.importorskip("mlir", reason="needs the mlir extra")
+    target = TARGETS["gfx942"]
+    module = mlir.write_module(program, target, replace(amd.BACKEND, **ON_THE_CPU))
+    return re.sub(r"amdgpu_kernel|target datalayout.*", "", mlir.convert(module, target)["llvm"])
+
+
+@pytest.fixture(autouse=True, params=[written_directly, written_through_mlir])
+def _route(request, monkeypatch):
+    monkeypatch.setattr(run, "write", request.param, raising=False)
 
 
 def each_dtype(keep):
@@ -65,10 +87,7 @@ def run(body, **arrays):
         }}
     """)
     verify(program)
-    text = write_module(program, TARGETS["sm_80"], CPU)
-    for pattern, replacement in PTX_AS_LLVM.items():
-        text = re.sub(pattern, replacement, text)
-    module = llvm.parse_assembly(text)
+    module = llvm.parse_assembly(run.write(program))
     module.verify()
     machine = llvm.Target.from_default_triple().create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=FEATURES.flatten()

@@ -42,6 +42,7 @@ def command(as_json: JsonOption = False) -> None:
         _llvmlite(),
         _tool("ptxas", "assemble PTX", lacking="problem"),
         _tool("nvdisasm", "show machine code", lacking="absent"),
+        _mlir(),
         _package("torch", "run `warploom bench`"),
         *_devices(),
         _cache(),
@@ -73,6 +74,12 @@ def _llvmlite() -> Finding:
     return found._replace(status="problem", advice=advice)
 
 
+def _mlir() -> Finding:
+    found = _package("xtc-mlir-python-bindings", "")._replace(name="mlir")
+    advice = "To compile with `--via mlir`, run `pip install 'warploom[mlir]'`."
+    return found._replace(advice=advice) if found.advice else found
+
+
 def _tool(name: str, purpose: str, lacking: Status) -> Finding:
     try:
         tool = toolchain.find_tool(name)
@@ -85,12 +92,15 @@ def _tool(name: str, purpose: str, lacking: Status) -> Finding:
 def _devices() -> Iterator[Finding]:
     devices = runtime.devices()
     if not devices:
-        advice = "Kernels run on the emulator. A GPU needs NVIDIA's driver for CUDA 13 or later."
+        advice = (
+            "Kernels run on the emulator. A GPU needs NVIDIA's driver for CUDA 13 or later, "
+            "or ROCm 6 or later."
+        )
         yield Finding("gpu", "absent", runtime.why_no_device(), advice)
         return
     forced = emulation.reason()
     advice = f"NumPy arrays go to the emulator, as {forced}." if forced else ""
-    yield Finding("driver", "ok", f"for CUDA {devices[0].driver_version}", advice)
+    yield Finding("driver", "ok", f"for {devices[0].platform} {devices[0].driver_version}", advice)
     for device in devices:
         name, card = f"gpu {device.index}", f"{device.name}, {device.memory_bytes / 2**30:.0f} GiB"
         try:

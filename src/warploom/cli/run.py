@@ -16,6 +16,7 @@ from warploom.cli.options import (
     KernelArgument,
     ScheduleOption,
     ShapeOption,
+    ViaOption,
 )
 from warploom.cli.subject import load_subject
 from warploom.cli.verification import Verdict, verify_run
@@ -44,6 +45,7 @@ def command(
     dtype: DTypeOption = DEFAULT_DTYPE,
     schedule: ScheduleOption = None,
     target: TargetOption = None,
+    via: ViaOption = "llvm",
     emulate: EmulateOption = False,
     gpu: GpuOption = False,
     trace: TraceOption = False,
@@ -64,7 +66,7 @@ def command(
     device = None if emulate else _device_for(chosen, demand)
     chip = chosen or (device.target if device else get_target(DEFAULT_TARGET))
     subject = load_subject(kernel, shape, dtype, schedule)
-    built = subject.kernel.compile(*subject.arguments, target=chip)
+    built = subject.kernel.compile(*subject.arguments, target=chip, via=via)
     if not built.outputs:
         raise KernelError(f"{subject.name} writes to no tensor, so there is nothing to verify")
     verdicts = verify_run(subject, built, built if device else built.emulate)

@@ -8,6 +8,7 @@ from typing import Literal
 from warploom.codegen import amd, mlir, nvidia, worker
 from warploom.codegen.amd.linker import link
 from warploom.codegen.amd.usage import read_usage
+from warploom.codegen.emitter import Backend
 from warploom.codegen.module import entries, write_module
 from warploom.codegen.nvidia import ptxas
 from warploom.codegen.nvidia.lines import with_callers
@@ -76,11 +77,23 @@ def to_mlir(program: Program, target: Target) -> str:
 
 def build(program: Program, target: Target, via: Route = "llvm") -> Binary:
     """Compile a thread-level program. It needs no GPU."""
+    if target.vendor == "nvidia":
+        return _cubin(program, target, _to_llvm_via(program, target, nvidia.BACKEND, via))
+    binary = _hsaco(program, target, _to_llvm_via(program, target, amd.BACKEND, via))
+    if _spilled(binary) and program.body.find(ops.LoadShared):
+        frugal = _hsaco(program, target, _to_llvm_via(program, target, amd.FRUGAL, via))
+        return min(binary, frugal, key=_spilled)
+    return binary
+
+
+def _spilled(binary: Binary) -> int:
+    return sum(kernel.stack_bytes for kernel in binary.kernels)
+
+
+def _to_llvm_via(program: Program, target: Target, backend: Backend, via: Route) -> dict[str, str]:
     if via == "mlir":
-        stages = mlir.convert(to_mlir(program, target), target)
-    else:
-        stages = {"llvm": to_llvm(program, target)}
-    return (_cubin if target.vendor == "nvidia" else _hsaco)(program, target, stages)
+        return mlir.convert(mlir.write_module(program, target, backend), target)
+    return {"llvm": write_module(program, target, backend)}
 
 
 def _cubin(program: Program, target: Target, stages: dict[str, str]) -> Binary:

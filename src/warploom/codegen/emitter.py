@@ -42,6 +42,8 @@ class Backend:
     stack_space: int
     static_shared: bool
     """A kernel declares its shared memory, where otherwise the launch asks for it."""
+    read_only_path: bool
+    """Loads gain from knowing that nothing writes their memory."""
     symbol: Callable[[str], str]
     """Turns a kernel's name into one that the assembler takes."""
     attributes: Callable[[ops.Launch, Target], dict[str, str]]
@@ -107,7 +109,8 @@ class Emitter:
 
     def op(self, op: Op) -> None:
         if type(op) not in self.backend.rules:
-            raise IRError(f"`{op.name}` cannot appear in a thread-level kernel", op.location)
+            message = f"`{op.name}` cannot appear in a thread-level kernel for {self.target.name}"
+            raise IRError(message, op.location)
         self.backend.rules[type(op)](self, op)
 
     def define(self, value: Value, registers: Registers | Iterable[Register]) -> None:

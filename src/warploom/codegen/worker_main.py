@@ -35,12 +35,12 @@ class Llvm:
                 options = llvm.create_pipeline_tuning_options(speed_level=1)
                 builder = llvm.create_pass_builder(machine, options)
                 builder.getModulePassManager().run(module, builder)
-            code = b""
-            if assemble:
-                # The wheel has no assembler, and the code generator changes its module.
-                with module.clone() as twin:
-                    code = machine.emit_object(twin)
-            return str(machine.emit_assembly(module)), code
+            if not assemble:
+                return str(machine.emit_assembly(module)), b""
+            # The wheel has no assembler, so the code generator runs twice. It changes its module,
+            # and orders a copy's code unlike the original's, so each run gets a copy.
+            with module.clone() as first, module.clone() as second:
+                return str(machine.emit_assembly(first)), machine.emit_object(second)
 
 
 class Mlir:

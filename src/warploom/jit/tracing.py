@@ -32,7 +32,7 @@ class Instrumented:
     def __init__(self, code: Code) -> None:
         self.target, self.program = code.target, clone_program(code.program)
         trace_blocks(self.program, code.context)
-        self.binary = codegen.build(self.program, self.target)
+        self.binary = codegen.build(self.program, self.target, code.via)
         self.kernels = dict(
             zip(self.program.body.find(ops.Launch), self.binary.kernels, strict=True)
         )

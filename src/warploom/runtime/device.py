@@ -29,6 +29,8 @@ class BlockShape(NamedTuple):
 class Device(ABC):
     """One GPU. The methods after `current` must be called within `with device.current():`."""
 
+    platform = "CUDA"
+    """Or HIP."""
     index: int
     name: str
     """The card's name, such as "NVIDIA H200"."""

@@ -17,8 +17,9 @@ from warploom.runtime.arrays import View, row_major, unsupported
 from warploom.runtime.device import Device
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+ROCM, ROCM_HOST = 10, 11
 DEFAULT_STREAM = 1
-"""The protocol's name for the stream that the driver also calls 0."""
+"""The protocol's name for the stream that CUDA also calls 0. For ROCm it is 0."""
 _VERSION = (1, 0)
 _READ_ONLY, _COPIED = 1, 2
 _CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
@@ -75,15 +76,16 @@ def _opened(capsule: object, name: str) -> tuple[_Tensor, int]:
 def device_of(array: Any, name: str) -> int | None:
     """The index of a producer's GPU, or None for the host."""
     kind, index = array.__dlpack_device__()
-    if kind not in (CPU, CUDA, CUDA_HOST, CUDA_MANAGED):
+    if kind not in (CPU, CUDA, CUDA_HOST, CUDA_MANAGED, ROCM, ROCM_HOST):
         raise ArgumentError(f"{name} is on DLPack device type {kind}: neither the host nor CUDA")
-    return int(index) if kind in (CUDA, CUDA_MANAGED) else None
+    return int(index) if kind in (CUDA, CUDA_MANAGED, ROCM) else None
 
 
 def borrow(array: Any, name: str, stream: int) -> View:
     """A view of a producer's array, which the producer makes ready for work on `stream`."""
     device = device_of(array, name)
-    options = {} if device is None else {"stream": stream or DEFAULT_STREAM}
+    default = 0 if array.__dlpack_device__()[0] == ROCM else DEFAULT_STREAM
+    options = {} if device is None else {"stream": stream or default}
     try:
         try:
             capsule = array.__dlpack__(max_version=_VERSION, **options)
@@ -124,7 +126,7 @@ class DeviceArray:
         return f"DeviceArray({self.shape}, {self.dtype}, on {self.device})"
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return CUDA, self.device.index
+        return ROCM if self.device.platform == "HIP" else CUDA, self.device.index
 
     def __dlpack__(
         self,

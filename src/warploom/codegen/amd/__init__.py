@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from warploom.codegen.amd import accesses, matrix, threads
 from warploom.codegen.common import all_rules, plain_name
-from warploom.codegen.emitter import Backend
-from warploom.codegen.function import Function, Operand
+from warploom.codegen.emitter import Backend, Emitter
+from warploom.codegen.function import Function, Operand, integer
 from warploom.ir import ops
 from warploom.targets import Target
 
@@ -38,6 +40,8 @@ BACKEND = Backend(
     convention="amdgpu_kernel",
     stack_space=5,
     static_shared=True,
+    # LLVM would only use it to keep in registers what the kernel means to read again.
+    read_only_path=False,
     symbol=_symbol,
     attributes=_attributes,
     thread_number="amdgcn.workitem.id.x",
@@ -46,3 +50,12 @@ BACKEND = Backend(
     approximations={"exp2": "amdgcn.exp2"},
     rules=all_rules(accesses, matrix, threads),
 )
+
+
+def _load_shared_in_place(emitter: Emitter, op: ops.LoadShared) -> None:
+    emitter.code.collective("void", "amdgcn.sched.barrier", integer(0))
+    BACKEND.rules[ops.LoadShared](emitter, op)
+
+
+FRUGAL = replace(BACKEND, rules={**BACKEND.rules, ops.LoadShared: _load_shared_in_place})
+"""For kernels that spill because LLVM's scheduler reads shared memory too far ahead."""

@@ -66,7 +66,7 @@ def _load_global(emitter: Emitter, op: ops.LoadGlobal) -> None:
     addresses = [global_address(emitter, op.tensor, x) for x in transfer.controls(op.offset)]
 
     def load(number: int) -> Words:
-        return transfer.load(addresses[number], op.constant)
+        return transfer.load(addresses[number])
 
     loaded = _masked(emitter.code, transfer.masks(op.mask), load, transfer.fills(op))
     transfer.define(op.result, loaded)

@@ -25,7 +25,7 @@ def write_module(program: Program, target: Target, backend: Backend) -> str:
         code = MlirFunction(aliases, shared, kind)
         parameters = Emitter(launch, target, backend, code).kernel(program.location)
         kernels += [
-            f"gpu.func @{name}({_parameters(launch, parameters)}) kernel",
+            f"gpu.func @{name}({_parameters(launch, parameters, backend)}) kernel",
             f"    attributes {{{_attributes(backend.attributes(launch, target))}}} {{",
             *code.prologue,
             *code.lines,
@@ -37,8 +37,9 @@ def write_module(program: Program, target: Target, backend: Backend) -> str:
     return "\n".join([*aliases.lines(), *header, *body, "  }", "}", ""])
 
 
-def _parameters(launch: ops.Launch, parameters: dict[Value, Operand]) -> str:
-    constant = {load.tensor for load in launch.body.find(ops.LoadGlobal) if load.constant}
+def _parameters(launch: ops.Launch, parameters: dict[Value, Operand], backend: Backend) -> str:
+    loads = launch.body.find(ops.LoadGlobal) if backend.read_only_path else []
+    constant = {load.tensor for load in loads if load.constant}
     declared = []
     for value, parameter in parameters.items():
         notes = _TENSOR_MAP if parameter.type == "ptr" else _CONSTANT if value in constant else ""

@@ -87,7 +87,7 @@ class Aliases:
         text = f"{file_name(location.file)}:{location.line}:{min(location.column, LAST_COLUMN)}"
         if location.caller and location.caller.line:
             text = f"callsite({text} at {self.place(location.caller)})"
-        return self._names.setdefault(f"loc({text})", f"#place{len(self._names)}")
+        return self._names.setdefault(f"loc({text})", f"#loc{len(self._names)}")
 
     def structure(self, fields: list[str]) -> str:
         text = f"!llvm.struct<({', '.join(fields)})>"

@@ -45,6 +45,7 @@ BACKEND = Backend(
     convention="ptx_kernel",
     stack_space=0,
     static_shared=False,
+    read_only_path=True,
     symbol=_symbol,
     attributes=_attributes,
     thread_number="nvvm.read.ptx.sreg.tid.x",

@@ -146,7 +146,8 @@ class Products:
     def registers(self, sizes: Sizes, warps: int) -> int:
         held = [dot.result for dot in self.dots]
         held += [dot.a for dot in self.dots if not isinstance(dot.a.op, ops.Load)]
-        return sum(_bytes(value, sizes) for value in held) // (4 * warps * self.target.lanes)
+        ahead = self.streamed(sizes)[0] if self.target.register_prefetch else 0
+        return (ahead + sum(_bytes(x, sizes) for x in held)) // (4 * warps * self.target.lanes)
 
     def streamed(self, sizes: Sizes) -> tuple[int, int]:
         """The bytes of operands that each step of a serial loop loads, and that stay put."""
