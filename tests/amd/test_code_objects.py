@@ -32,6 +32,10 @@ def test_no_kernel_spills(name, chip):
     assert {launch.stack_bytes for launch in library_kernel(name, chip).launches} == {0}
 
 
+def test_the_code_object_is_of_version_5_which_all_of_rocm_6_loads():
+    assert elf.read(library_kernel("vecadd", "gfx942").binary).abi_version == 3
+
+
 def test_a_spill_is_reported():
     kernel = KERNELS["gemm"].with_schedule(wl.Schedule().tile(m=64, n=128, k=16).warps(1))
     built = kernel.compile(*[wl.spec((256, 256), wl.float16)] * 3, target="gfx1101")

@@ -18,6 +18,8 @@ class Llvm:
         self.llvm.initialize_all_targets()
         self.llvm.initialize_all_asmprinters()
         self.llvm.set_option("warploom", "--nvptx-short-ptr")  # Shared addresses take 32 bits.
+        # The default is version 6, which the first releases of ROCm 6 do not load.
+        self.llvm.set_option("warploom", "--amdhsa-code-object-version=5")
 
     def __call__(
         self, text: str, triple: str, processor: str, features: str, optimise: bool, assemble: bool

@@ -38,13 +38,19 @@ def write_module(program: Program, target: Target, backend: Backend) -> str:
 
 
 def _parameters(launch: ops.Launch, parameters: dict[Value, Operand], backend: Backend) -> str:
-    loads = launch.body.find(ops.LoadGlobal) if backend.read_only_path else []
-    constant = {load.tensor for load in loads if load.constant}
+    constant = _constant_tensors(launch) if backend.read_only_path else set()
     declared = []
     for value, parameter in parameters.items():
         notes = _TENSOR_MAP if parameter.type == "ptr" else _CONSTANT if value in constant else ""
         declared.append(f"{parameter.name}: {type_of(parameter.type)} {notes}".rstrip())
     return ", ".join(declared)
+
+
+def _constant_tensors(launch: ops.Launch) -> set[Value]:
+    """Those to mark as never written. In a loop, that makes ptxas load ahead until it spills."""
+    loops = [op.body for op in launch.body.walk() if isinstance(op, ops.For | ops.While)]
+    in_loops = {load.tensor for body in loops for load in body.find(ops.LoadGlobal)}
+    return {load.tensor for load in launch.body.find(ops.LoadGlobal) if load.constant} - in_loops
 
 
 def _attributes(own: dict[str, str]) -> str:
