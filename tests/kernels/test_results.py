@@ -8,7 +8,7 @@ from warploom import kernels
 from warploom.kernels.accuracy import compare
 from warploom.kernels.catalog import KERNELS
 from warploom.kernels.samples import normal
-from warploom.kernels.scan import CHUNK, PREFIX, TOTAL, WINDOW, look_back
+from warploom.kernels.scan import CHUNK, LEAD, PREFIX, TOTAL, WINDOW, look_back
 from warploom.kernels.softmax import LONGEST_WHOLE_ROW
 
 from .checks import BFLOAT16, assert_right, check, each_dtype, input_shapes, reference
@@ -137,16 +137,17 @@ def test_without_out_a_new_array_is_returned(case, anywhere):
     assert_right(case[0], result, reference(case[0], *inputs))
 
 
-def test_scan_is_exact_over_more_chunks_than_one_window(anywhere):
-    x = np.arange((WINDOW + 2) * CHUNK, dtype=np.float32) % 7 - 2
-    assert np.array_equal(kernels.scan(x), np.cumsum(x, dtype=np.float64))
+def test_scan_is_exact_in_place_over_more_chunks_than_it_looks_ahead_and_back(anywhere):
+    x = np.arange((LEAD + WINDOW + 2) * CHUNK, dtype=np.float32) % 7 - 2
+    right = np.cumsum(x, dtype=np.float64)
+    assert np.array_equal(kernels.scan(x, out=x), right)
 
 
 @wl.kernel
 def sum_of_predecessors(words: wl.Tensor, out: wl.Tensor) -> None:
     window = wl.whole(WINDOW)
     for ticket in wl.grid(words.shape[0]):
-        out[ticket] = look_back(words, ticket, ticket, window)
+        out[ticket] = look_back(words, ticket, window)
 
 
 def test_look_back_adds_totals_as_far_as_the_nearest_prefix(anywhere):
@@ -155,7 +156,8 @@ def test_look_back_adds_totals_as_far_as_the_nearest_prefix(anywhere):
     flags[[0, 5]] = PREFIX
     out = np.full(90, np.nan, np.float32)
     sum_of_predecessors(flags << 32 | values.view(np.uint32), out)
-    assert out.tolist() == [values[5 * (ticket > 5) : ticket].sum() for ticket in range(90)]
+    # A chunk whose own word is a PREFIX already starts a row.
+    assert out.tolist() == [values[5 * (ticket >= 5) : ticket].sum() for ticket in range(90)]
 
 
 def test_softmax_of_a_row_too_long_to_hold(anywhere):

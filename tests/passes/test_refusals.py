@@ -92,3 +92,8 @@ def test_loops_fuse_only_where_each_iteration_keeps_to_itself():
     assert loops_after_fusing(kernel, x, x, 0) == 1
     assert loops_after_fusing(kernel, x[1:], other, 1) == 2
     assert loops_after_fusing(kernel, x[1:], x[:-1], 0) == 2
+
+
+def test_a_multiply_wider_than_a_threads_registers():
+    with pytest.raises(LimitError, match="more than the 128 registers"):
+        assert gemm.with_schedule(S.tile(m=192, n=256)).compile(*SQUARES, target="sm_90a").binary

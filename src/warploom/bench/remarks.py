@@ -7,12 +7,13 @@ from typing import Literal, NamedTuple, get_args
 
 from warploom.errors import Location
 from warploom.ir import Op, Program, Tile, ops
-from warploom.ir.rewrite import users, values_in, written_tensors
+from warploom.ir.rewrite import values_in
 from warploom.passes.analysis import accesses
 from warploom.passes.analysis.banks import shared_accesses
 from warploom.passes.analysis.dots import instructions_for
-from warploom.passes.analysis.facts import Facts, is_repeatable
+from warploom.passes.analysis.facts import Facts
 from warploom.passes.analysis.survey import outer_loops
+from warploom.passes.pipeline.engines import Engines
 from warploom.targets import Target
 
 Topic = Literal["schedule", "load", "layout", "dot", "store", "atomic", "banks"]
@@ -82,29 +83,13 @@ def _conversions(program: Program) -> Iterator[Remark]:
 
 
 def _why_not_tma(program: Program, target: Target) -> dict[tuple[Location, str], str]:
-    """For each load before pipelining, what would keep it from TMA if anything does."""
-    facts, reasons, absent = Facts(program), {}, f"{target.name} has none"
+    """For each load before pipelining, what keeps it from TMA if anything does."""
+    facts, reasons = Facts(program), {}
     for launch in program.body.find(ops.Launch):
-        uses, written = users(launch.body), written_tensors(launch.body)
+        engines = Engines(launch, facts, target)
         for load in launch.body.find(ops.Load):
-            first = next(iter(uses[load.result]), None)
-            if not launch.body.find(ops.Dot):
-                reason = "the compiler uses it only in kernels with a dot"
-            elif not isinstance(first, ops.Write) or len(uses[load.result]) > 1:
-                reason = "the values are needed in registers, and do not go straight to a dot"
-            elif obstacle := accesses.tma_obstacle(load, facts):
-                reason = obstacle
-            elif load.fill:
-                reason = "TMA can fill only with 0"
-            elif not is_repeatable(load, written):
-                reason = "the kernel may write the same memory, so it cannot be read ahead"
-            elif not first.buffer.shared.swizzle:
-                reason = "the tile is no multiple of 8 rows of 32 bytes"
-            elif launch.warps % 4 or launch.warps > 16:
-                reason = f"a loader joins only 4, 8, 12 or 16 warps, and not {launch.warps}"
-            else:
-                reason = "its address or its loop depends on what the computing warps find"
-            reasons[load.location, load.tensor.hint] = reason if target.tma else absent
+            if reason := engines.why_not_tma(load):
+                reasons[load.location, load.tensor.hint] = reason
     return reasons
 
 

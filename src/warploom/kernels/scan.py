@@ -21,7 +21,7 @@ from warploom.kernels.samples import Host, normal, widened
 CHUNK = 8192
 LEAD = 128
 """How many chunks ahead the totals are."""
-WINDOW = 256
+WINDOW = 32
 """The words that a block polls at once."""
 EMPTY, TOTAL, PREFIX = 0, 1, 2
 """What a chunk's word holds. The flag shares the word with the value, so no fence is needed."""

@@ -10,6 +10,7 @@ to its own slots, and an op with scratch space has a barrier of its own between 
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from warploom.ir import Block, Builder, Op, Program, Value, ops
@@ -99,6 +100,10 @@ class _Inserter:
         for place, op in enumerate(old):
             builder.location = op.location
             touches = self.touches(op)
+            if isinstance(op, ops.Turn) and op.action == "take":
+                # A barrier within a turn would wait for the warpgroups that wait for the turn.
+                dots = takewhile(lambda x: isinstance(x, ops.Dot), old[place + 1 :])
+                touches = [touch for dot in dots for touch in self.touches(dot)]
             order = op.order if isinstance(op, ops.Atomic) else "relaxed"
             clashes = [a for a in pending for b in touches if self.clashes(a, b)]
             if order in ("release", "acq_rel"):

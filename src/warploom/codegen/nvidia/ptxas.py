@@ -7,8 +7,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from warploom.errors import LimitError, ToolError
 from warploom.toolchain import find_tool
 
+_TOO_FEW_REGISTERS = re.compile(r"(?:Insufficient registers \(|register count of ')(\d+)")
 _USAGE = re.compile(
     r"Function properties for (?P<name>\S+)\s+"
     r"(?P<stack>\d+) bytes stack frame, (?P<spills>\d+) bytes spill stores.*\n"
@@ -37,7 +39,13 @@ def assemble(ptx: str, architecture: str) -> Assembled:
         directory = Path(name)
         (directory / "kernel.ptx").write_text(ptx, encoding="utf-8")
         options = [f"-arch={architecture}", "-lineinfo", "-v", "-o", "kernel.cubin"]
-        finished = ptxas.run(*options, "kernel.ptx", directory=directory)
+        try:
+            finished = ptxas.run(*options, "kernel.ptx", directory=directory)
+        except ToolError as error:
+            if found := _TOO_FEW_REGISTERS.search(error.message):
+                message = f"the kernel needs more than the {found[1]} registers of each thread"
+                raise LimitError(message, hint="use smaller tiles or fewer warps") from None
+            raise
         cubin = (directory / "kernel.cubin").read_bytes()
     log = finished.stdout + finished.stderr
     usage = {

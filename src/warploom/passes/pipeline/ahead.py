@@ -1,30 +1,59 @@
-"""Small loads that a multiplying loop makes one iteration early, straight into registers."""
+"""Small loads around a multiplying loop that start early, straight into registers.
+
+One in the loop, such as a scale, comes an iteration ahead. One after it, such as a bias, comes
+before the loop.
+"""
 
 from __future__ import annotations
 
-from warploom.ir import Block, Builder, Value, ops
+from math import prod
+
+from warploom.ir import Block, Builder, Tile, Value, ops
 from warploom.ir.dtypes import uint16
 from warploom.ir.rewrite import blocks_in, clone, dependencies, substitute, written_tensors
+from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.facts import is_repeatable
+from warploom.passes.pipeline.engines import recipe_ahead
 
 _MOST_REGISTERS = 8
+_MOST_REGISTERS_IN_ALL = 160
 
 
 def load_ahead(launch: ops.Launch) -> None:
     written = written_tensors(launch.body)
+    has_registers_to_spare = launch.warps <= 8 and all(map(is_wgmma, launch.body.find(ops.Dot)))
     for block in list(blocks_in(launch.body)):
         for loop in [op for op in block.ops if isinstance(op, ops.For) and op.axis]:
             if any(isinstance(op, ops.Dot) for op in loop.body.ops):
                 for load in [op for op in loop.body.ops if isinstance(op, ops.Load)]:
                     _rotate(block, loop, load, written)
+                if has_registers_to_spare:
+                    _advance_epilogue(block, loop, written)
+
+
+def _advance_epilogue(block: Block, loop: ops.For, written: set[Value]) -> None:
+    spare = _MOST_REGISTERS_IN_ALL - sum(_registers(x.result.tile) for x in loop.body.find(ops.Dot))
+    for load in block.ops[block.ops.index(loop) :]:
+        if not isinstance(load, ops.Load) or len(load.tile.axes) != 1:
+            continue
+        place = block.ops.index(loop)
+        recipe = dependencies(load.results, block.ops[place:])
+        if all(is_repeatable(op, written) for op in recipe) and _registers(load.tile) <= spare:
+            spare -= _registers(load.tile)
+            rest = [op for op in block.ops[place:] if op not in recipe]
+            block.ops = block.ops[:place] + recipe + rest
+
+
+def _registers(tile: Tile) -> int:
+    held = prod(tile.layout.held(*axis) for axis in tile.axes) if tile.layout else 1
+    return -(-held * tile.dtype.bytes // 4)
 
 
 def _rotate(outer: Block, loop: ops.For, load: ops.Load, written: set[Value]) -> None:
-    tile, recipe = load.tile, dependencies(load.results, loop.body.ops)
+    tile, recipe = load.tile, recipe_ahead(load, loop, written)
     if not tile.layout or len(tile.axes) != 1 or tile.layout.held(*tile.axes[0]) > _MOST_REGISTERS:
         return
-    used = {value for op in recipe for value in op.operands}
-    if not used.isdisjoint(loop.carried) or not all(is_repeatable(x, written) for x in recipe):
+    if not recipe:
         return
 
     # 16-bit floats would be packed in pairs as they arrive, which means waiting for them.

@@ -1,19 +1,17 @@
-"""Which loads get a ring, by which engine, and how many slots fit."""
+"""Which loads share a ring, and how many slots fit."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from warploom.ir import Block, Builder, Handle, Op, Value, ops
-from warploom.ir.rewrite import dependencies, inputs, users, values_in, written_tensors
-from warploom.passes.analysis.accesses import tma_obstacle, vector_of
-from warploom.passes.analysis.facts import Facts, is_repeatable
+from warploom.ir.rewrite import inputs
+from warploom.passes.analysis.facts import Facts
+from warploom.passes.pipeline.engines import Engine, Engines, Path, placed_blocks
 from warploom.passes.pipeline.stores import staging_bytes, suits_tma
 from warploom.targets import Target
 
-Engine = Literal["tma", "copy"]
 _MOST_SLOTS = {"tma": 12, "copy": 4}
 _MBARRIER_ROOM = 512
 
@@ -24,8 +22,7 @@ class Feed:
 
     engine: Engine
     block: Block
-    path: tuple[tuple[Block, Op], ...]
-    """The ops that hold the block, outermost first, each with the block that it stands in."""
+    path: Path
     writes: list[ops.Write] = field(default_factory=list)
     slots: int = 1
 
@@ -71,7 +68,7 @@ class Plan:
 
 
 def plan_rings(launch: ops.Launch, facts: Facts, target: Target) -> Plan:
-    feeds = list(_Finder(launch, facts, target).feeds(launch.body, ()))
+    feeds = list(_feeds(Engines(launch, facts, target)))
     stores = []
     if any(feed.engine == "tma" for feed in feeds):
         stores = [op for op in launch.body.find(ops.Store) if suits_tma(op, launch, facts)]
@@ -80,18 +77,10 @@ def plan_rings(launch: ops.Launch, facts: Facts, target: Target) -> Plan:
     others = sum(op.result.shared.bytes for op in launch.body.find(ops.Allocate)) - step
     share = target.shared_per_multiprocessor // (launch.resident or 1) - target.shared_reserved
     room = min(share, target.shared_per_block) - _MBARRIER_ROOM - others
+    staging = sum(staging_bytes(store, launch.warps) for store in stores)
     slots = launch.stages
     if rings and not slots:
-        wanted = room - sum(staging_bytes(store, launch.warps) for store in stores)
-        if launch.persistent:
-            again = wanted - sum(feed.bytes for feed in feeds if not feed.repeats)
-            wanted = again if again >= 3 * step else wanted
-        if all(feed.engine == "copy" for feed in feeds):
-            # A second block on the multiprocessor hides this one's barriers.
-            half = target.shared_per_multiprocessor // 2 - target.shared_reserved - others
-            wanted = half if half >= 2 * step else wanted
-            if launch.resident:
-                wanted = 2 * step  # What is left serves as L1, for the loads that repeat.
+        wanted = _wanted_bytes(launch, feeds, room - staging, others, target)
         most = min(_MOST_SLOTS[feed.engine] for feed in rings)
         slots = max(min(wanted // step, most), min(room // step, 2), 1)
     for feed in rings:
@@ -100,68 +89,32 @@ def plan_rings(launch: ops.Launch, facts: Facts, target: Target) -> Plan:
     room -= slots * step
     # With a second slot, a persistent block's next tile need not wait for this one's end.
     for feed in feeds:
-        kept = sum(staging_bytes(store, launch.warps) for store in stores)
-        if launch.persistent and not feed.repeats and feed.bytes <= room - kept:
+        if launch.persistent and not feed.repeats and feed.bytes <= room - staging:
             feed.slots, room = 2, room - feed.bytes
     return Plan(feeds, stores, room)
 
 
-class _Finder:
-    def __init__(self, launch: ops.Launch, facts: Facts, target: Target) -> None:
-        self.launch, self.facts, self.target = launch, facts, target
-        self.uses, self.written = users(launch.body), written_tensors(launch.body)
-        self.beyond_loader = self.unrepeatable(launch.body)
-        threads = (launch.warps + 4) * target.lanes
-        multiplies = bool(launch.body.find(ops.Dot))
-        self.has_loader = target.tma and multiplies and launch.warps % 4 == 0 and threads <= 640
+def _wanted_bytes(
+    launch: ops.Launch, feeds: list[Feed], room: int, others: int, target: Target
+) -> int:
+    """How much of the room the rings that repeat should take."""
+    step = sum(feed.bytes for feed in feeds if feed.repeats)
+    if any(feed.engine == "tma" for feed in feeds):
+        rest = room - sum(feed.bytes for feed in feeds if not feed.repeats)
+        return rest if launch.persistent and rest >= 3 * step else room
+    if launch.resident:
+        return 2 * step  # What is left serves as L1, for the loads that repeat.
+    # A second block on the multiprocessor hides this one's barriers.
+    half = target.shared_per_multiprocessor // 2 - target.shared_reserved - others
+    return half if half >= 2 * step else room
 
-    def unrepeatable(self, block: Block) -> set[Value]:
-        """The values that a second set of threads could not compute for itself."""
-        loops = block.find(ops.For)
-        steady = {*block.arguments, *(loop.counter for loop in loops)}
-        steady |= {value for loop in loops if loop.unordered for value in loop.carried}
-        found = set(values_in(block)) - steady
-        for op in block.walk():
-            scalar = len(op.results) == 1 and not op.result.axes
-            if scalar and is_repeatable(op, self.written) and found.isdisjoint(op.operands):
-                found.remove(op.result)
-        return found
 
-    def feeds(self, block: Block, path: tuple[tuple[Block, Op], ...]) -> Iterator[Feed]:
+def _feeds(engines: Engines) -> Iterator[Feed]:
+    for block, path in placed_blocks(engines.launch.body):
         found: dict[tuple[Engine, Op | None], Feed] = {}
-        for op in block.ops:
-            for inner in op.blocks:
-                yield from self.feeds(inner, (*path, (block, op)))
-            if isinstance(op, ops.Write) and (engine := self.engine_for(op, block, path)):
-                readers = (x for x in block.ops if x is not op and op.buffer in inputs(x))
+        for load in (op for op in block.ops if isinstance(op, ops.Load)):
+            if (write := engines.write_of(load)) and (engine := engines.choose(load)):
+                readers = (op for op in block.ops if op is not write and write.buffer in inputs(op))
                 key = engine, next(readers) if engine == "tma" else None
-                found.setdefault(key, Feed(engine, block, path)).writes.append(op)
+                found.setdefault(key, Feed(engine, block, path)).writes.append(write)
         yield from found.values()
-
-    def engine_for(
-        self, write: ops.Write, block: Block, path: tuple[tuple[Block, Op], ...]
-    ) -> Engine | None:
-        load, kind = write.tile.op, write.buffer.shared
-        if not isinstance(load, ops.Load) or load.fill or self.uses[load.result] != [write]:
-            return None
-        if not is_repeatable(load, self.written):
-            return None
-        if self.has_loader and kind.swizzle and not tma_obstacle(load, self.facts):
-            steering = [index.origin for index in load.indices]
-            for _, op in path:
-                steering += op.operands[:3] if isinstance(op, ops.For) else op.operands
-                steering += op.body.yields if isinstance(op, ops.For) and op.unordered else ()
-            looping = any(isinstance(op, ops.While) for _, op in path)
-            if not looping and self.beyond_loader.isdisjoint(steering):
-                return "tma"
-        loop = path[-1][1] if path else None
-        if not self.target.async_copy or not isinstance(loop, ops.For):
-            return None
-        if loop.unordered and any(x.axis for x in block.find(ops.For)):
-            return None  # The serial loop inside has better use for the memory.
-        needed = dependencies(load.operands, block.ops)
-        used = {value for op in (*needed, load) for value in op.operands}
-        ahead = all(is_repeatable(op, self.written) for op in needed)
-        _, width = vector_of(load, self.facts) or ("", 1)
-        wide = width * kind.dtype.bytes >= 4
-        return "copy" if ahead and wide and used.isdisjoint(loop.carried) else None

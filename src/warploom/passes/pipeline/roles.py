@@ -11,6 +11,7 @@ from warploom.ir.rewrite import blocks_in, clone_block, substitute
 from warploom.passes.analysis.affine import Affine, affine, conjuncts, shortfall
 from warploom.passes.analysis.facts import Facts
 from warploom.passes.cse import drop_unused
+from warploom.passes.pipeline.engines import steering
 from warploom.passes.pipeline.plan import Feed
 
 _LOADING = ops.Acquire | ops.CopyIn | ops.Commit
@@ -64,11 +65,7 @@ def _is_common(launch: ops.Launch, feed: Feed, load: ops.Load) -> bool:
         by_cluster = isinstance(op, ops.Apply) and _is_cluster_number(op, launch)
         if not by_cluster and not own.isdisjoint(op.operands):
             own.update(op.results, *(block.arguments for block in op.blocks))
-    steering = [index.origin for index in load.indices]
-    steering += [
-        x for _, op in feed.path for x in op.operands[: 3 if isinstance(op, ops.For) else 1]
-    ]
-    return own.isdisjoint(steering)
+    return own.isdisjoint(steering(feed.path) + [index.origin for index in load.indices])
 
 
 def _is_cluster_number(op: ops.Apply, launch: ops.Launch) -> bool:

@@ -1,0 +1,113 @@
+"""Which engine can fetch a load ahead of its use, and why TMA cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+from warploom.ir import Block, Op, Value, ops
+from warploom.ir.rewrite import dependencies, users, values_in, written_tensors
+from warploom.passes.analysis.accesses import tma_obstacle, vector_of
+from warploom.passes.analysis.facts import Facts, is_repeatable
+from warploom.targets import Target
+
+Engine = Literal["tma", "copy"]
+Path = tuple[tuple[Block, Op], ...]
+"""The ops that hold a block, outermost first, each with the block that it stands in."""
+
+_LOADED_WARPS = (4, 8, 12, 16)
+_SMALLEST_COPY = 4
+
+
+def placed_blocks(block: Block, path: Path = ()) -> Iterator[tuple[Block, Path]]:
+    """A block and all within it, innermost first."""
+    for op in block.ops:
+        for inner in op.blocks:
+            yield from placed_blocks(inner, (*path, (block, op)))
+    yield block, path
+
+
+def steering(path: Path) -> list[Value]:
+    """The scalars that decide how often the end of a path is reached."""
+    found: list[Value] = []
+    for _, op in path:
+        found += (op.start, op.stop, op.step) if isinstance(op, ops.For) else op.operands
+    return found
+
+
+class Engines:
+    def __init__(self, launch: ops.Launch, facts: Facts, target: Target) -> None:
+        self.launch, self.facts, self.target = launch, facts, target
+        self.uses, self.written = users(launch.body), written_tensors(launch.body)
+        self.places = {op: place for place in placed_blocks(launch.body) for op in place[0].ops}
+        self.beyond_loader = self._unrepeatable(launch.body)
+
+    def _unrepeatable(self, block: Block) -> set[Value]:
+        """The values that a second set of threads could not compute for itself."""
+        loops = block.find(ops.For)
+        steady = {*block.arguments, *(loop.counter for loop in loops)}
+        steady |= {value for loop in loops if loop.unordered for value in loop.carried}
+        found = set(values_in(block)) - steady
+        for op in block.walk():
+            scalar = len(op.results) == 1 and not op.result.axes
+            if scalar and is_repeatable(op, self.written) and found.isdisjoint(op.operands):
+                found.remove(op.result)
+        return found
+
+    def choose(self, load: ops.Load) -> Engine | None:
+        if not self.why_not_tma(load):
+            return "tma"
+        return "copy" if not self._why_not_ahead(load) and self._suits_cp_async(load) else None
+
+    def write_of(self, load: ops.Load) -> ops.Write | None:
+        """The write to shared memory that is a load's only use."""
+        match self.uses[load.result]:
+            case [ops.Write() as write]:
+                return write
+        return None
+
+    def _why_not_ahead(self, load: ops.Load) -> str | None:
+        if not self.write_of(load):
+            return "the values are needed in registers, and do not go straight to a dot"
+        if load.fill:
+            return "TMA can fill only with 0"
+        if not is_repeatable(load, self.written):
+            return "the kernel may write the same memory, so it cannot be read ahead"
+        return None
+
+    def why_not_tma(self, load: ops.Load) -> str | None:
+        warps, write, (_, path) = self.launch.warps, self.write_of(load), self.places[load]
+        if not self.target.tma:
+            return f"{self.target.name} has none"
+        if not self.launch.body.find(ops.Dot):
+            return "the compiler uses it only in kernels with a dot"
+        if reason := self._why_not_ahead(load) or tma_obstacle(load, self.facts):
+            return reason
+        if write and not write.buffer.shared.swizzle:
+            return "the tile is no multiple of 8 rows of 32 bytes"
+        if warps not in _LOADED_WARPS:
+            return f"a loader joins only 4, 8, 12 or 16 warps, and not {warps}"
+        needed = steering(path) + [index.origin for index in load.indices]
+        deals = [op for _, op in path if isinstance(op, ops.For) and op.unordered]
+        needed += [value for loop in deals for value in loop.body.yields]
+        if self.beyond_loader & set(needed) or any(isinstance(op, ops.While) for _, op in path):
+            return "its address or its loop depends on what the computing warps find"
+        return None
+
+    def _suits_cp_async(self, load: ops.Load) -> bool:
+        block, path = self.places[load]
+        loop = path[-1][1] if path else None
+        if not self.target.async_copy or not isinstance(loop, ops.For):
+            return False
+        if loop.unordered and any(inner.axis for inner in block.find(ops.For)):
+            return False  # The serial loop inside has better use for the memory.
+        _, width = vector_of(load, self.facts) or ("", 1)
+        wide = width * load.tile.dtype.bytes >= _SMALLEST_COPY
+        return wide and recipe_ahead(load, loop, self.written) is not None
+
+
+def recipe_ahead(load: ops.Load, loop: ops.For, written: set[Value]) -> list[Op] | None:
+    """The ops of a loop that lead to a load, and the load, if they can run iterations early."""
+    recipe = dependencies(load.results, loop.body.ops)
+    free = all(set(op.operands).isdisjoint(loop.carried) for op in recipe)
+    return recipe if free and all(is_repeatable(op, written) for op in recipe) else None
