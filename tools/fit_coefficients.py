@@ -74,6 +74,8 @@ def table(name, meaning, polynomials):
 def main():
     erf_near = {bits: odd(mp.erf, ERF_SPLIT[bits], n, bits) for bits, n in ((32, 4), (64, 12))}
     erf_far = {bits: erf_tail(n, bits) for bits, n in ((32, 7), (64, 17))}
+    # With nine terms the polynomial keeps falling past the end, so it needs no limit there.
+    erfc = {32: fit(lambda x: mp.log(mp.erfc(x), 2), mp.erfc, 0, ERF_END[32], 9, 32)}
     tanh = {bits: odd(mp.tanh, TANH_SPLIT, n, bits) for bits, n in ((32, 6), (64, 12))}
     parts = [
         '"""Polynomials by the bits of a float, lowest power first.\n\n'
@@ -81,6 +83,7 @@ def main():
         f"ERF_SPLIT = {ERF_SPLIT}\nERF_END = {ERF_END}\nTANH_SPLIT = {TANH_SPLIT}",
         table("ERF_NEAR", "erf(x) is x * p(x * x) up to ERF_SPLIT.", erf_near),
         table("ERF_FAR", "erf(x) is 1 - 2 ** p(x) from there to ERF_END, and then 1.", erf_far),
+        table("ERFC", "erfc(x) is 2 ** p(x) from 0 on, to a small absolute error.", erfc),
         table("TANH_NEAR", "tanh(x) is x * p(x * x) up to TANH_SPLIT.", tanh),
     ]
     OUTPUT.write_text("\n\n".join(parts) + "\n")

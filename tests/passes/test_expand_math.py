@@ -278,3 +278,26 @@ def test_tiles_keep_their_layout_and_the_host_its_functions():
     assert steps(program)[0].function == "exp"
     assert "pow" not in [op.function for op in steps(program)]
     assert steps(program)[-1].result.type == wanted
+
+
+@pytest.mark.parametrize(("fused", "bias"), CHIPS)
+def test_one_plus_erf_has_a_small_absolute_error(fused, bias):
+    program = parse("""warploom-ir 1
+        kernel example threads masked
+        body(%out: tensor(f32, [?], [1], align=16), %n: i64, %a: f32) {
+          launch(%n)
+          body(%block: i32, %blocks: i32) {
+            %one = constant(1.0) : f32
+            %e = erf(%a) : f32
+            %y = add(%one, %e) : f32
+            store_global(%out, %n, %y)
+          }
+        }
+    """)
+    expand_math(program)
+    assert len(steps(program)) <= 13
+    far = np.geomspace(6, 3e38, 500)
+    x = np.float32([*np.linspace(-6, 6, 50_001), *far, *-far, math.inf, -math.inf, math.nan])
+    right = np.array([math.erfc(-value) for value in x.tolist()])
+    np.testing.assert_allclose(evaluate(program, [x], fused, bias), right, 0, 2.0**-21)
+    assert not evaluate(program, [np.float32(-far[9:])], fused, bias).any()

@@ -164,6 +164,7 @@ _HOST = [replace(case, clock="host") for case in (Case.of("vecadd", "float32", n
 _OTHERS = [
     *(Case.of(kernel, "float32", n=2**22) for kernel in _FLAT),
     *(Case.of(kernel, "float32", m=4096, n=1024) for kernel in _ROWS),
+    *(Case.of(kernel, dtype, m=4096, n=16384) for kernel in _ROWS for dtype in _BOTH),
     *(Case.of(kernel, "bfloat16", m=2048, n=131072) for kernel in _ROWS),
     *(Case.of("scan", "float32", n=n) for n in (1_000_000, 2**26)),
     *(_cube(size, dtype) for dtype in _BOTH for size in _CUBES),
@@ -173,7 +174,8 @@ _OTHERS = [
     Case.of("gemm", "bfloat16", m=128, n=4096, k=14336),
     *(_attention(4, 16, 4096, size, causal) for size in (64, 128) for causal in (0, 1)),
     _attention(2, 8, 1024, 64),
-    _attention(1, 16, 16384, 128),
+    *(_attention(16, 16, 1024, size, causal) for size in (64, 128) for causal in (0, 1)),
+    *(_attention(1, 16, 16384, size, causal) for size in (64, 128) for causal in (0, 1)),
 ]
 
 

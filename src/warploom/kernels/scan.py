@@ -20,7 +20,7 @@ from warploom.kernels.samples import Host, normal, widened
 
 CHUNK = 8192
 LEAD = 128
-"""How many chunks ahead the totals are."""
+"""How many chunks ahead the totals are. With fewer chunks, all run at once and none need be."""
 WINDOW = 32
 """The words that a block polls at once."""
 EMPTY, TOTAL, PREFIX = 0, 1, 2
@@ -64,7 +64,7 @@ def scan_kernel(x: wl.Tensor, y: wl.Tensor, size: wl.Const) -> None:
     count = math.prod(extents)
     words = wl.temporary((count + 1,), wl.int64, fill=EMPTY)
     i, window = wl.whole(size), wl.whole(WINDOW)
-    lead = min(LEAD, count)
+    lead = LEAD if count > LEAD else 0
     for _ in wl.grid(count + lead):
         # The last word hands out the work in order, so each predecessor has already started.
         ticket = wl.atomic_add(words, count, 1)

@@ -14,10 +14,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from warploom.ir import Builder, DType, Op, Program, Value, ops
+from warploom.ir import Builder, DType, Op, Program, Value, constant_of, ops
 from warploom.ir.dtypes import float32
 from warploom.ir.rewrite import rewrite
 from warploom.passes.context import Context
+from warploom.passes.cse import drop_unused
 from warploom.passes.math import division, exponential, logarithm, trigonometry
 from warploom.passes.math.terms import Term
 
@@ -38,7 +39,19 @@ EXPANSIONS: dict[str, Callable[..., Term]] = {
 def expand_math(program: Program, context: Context | None = None) -> None:
     native = context.target.paired_floats if context else ()
     for launch in program.body.find(ops.Launch):
+        rewrite(launch.body, _combine)
+        drop_unused(launch.body)
         rewrite(launch.body, partial(_expand, native))
+
+
+def _combine(builder: Builder, op: Op) -> Value | None:
+    """`1 + erf(x)`, as in GELU and the normal distribution, is cheaper than `erf(x)` alone."""
+    if isinstance(op, ops.Apply) and op.function == "add" and op.result.dtype == float32:
+        for one, other in (op.arguments, op.arguments[::-1]):
+            match other.op:
+                case ops.Apply("erf", (x,)) if constant_of(one) == 1 and x.type == op.result.type:
+                    return exponential.one_plus_erf(Term(builder, x)).value
+    return None
 
 
 def _expand(native: tuple[DType, ...], builder: Builder, op: Op) -> Value | None:

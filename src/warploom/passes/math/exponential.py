@@ -63,3 +63,9 @@ def erf(x: Term) -> Term:
     limited = size.apply("min", coefficients.ERF_END[bits])
     far = 1 - exp2(polynomial(limited, coefficients.ERF_FAR[bits]))
     return (size < coefficients.ERF_SPLIT[bits]).select(near, far).signed_like(x)
+
+
+def one_plus_erf(x: Term) -> Term:
+    """Beside 1, only erf's absolute error counts, and one polynomial is enough for that."""
+    tail = exp2(polynomial(abs(x), coefficients.ERFC[x.dtype.bits]))
+    return (x < 0).select(tail, 2 - tail)
