@@ -124,17 +124,17 @@ CUresult cuGreenCtxStreamCreate(CUstream *stream, CUgreenCtx green, unsigned fla
 
 CUresult cuStreamDestroy(CUstream stream) { free(stream); return CUDA_SUCCESS; }
 
-CUresult cuStreamSynchronize(CUstream handle) {
+CUresult cuStreamQuery(CUstream handle) {
   NEEDS_CONTEXT;
   CUstream stream = or_null(handle);
   uint64_t end = later(stream->busy_until, stream->blocking ? null_stream.busy_until : 0);
-  for (uint64_t now; (now = timer()) < end;) usleep((end - now) / 1000);
-  return CUDA_SUCCESS;
+  return timer() < end ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
-CUresult cuDevicePrimaryCtxSetFlags(CUdevice device, unsigned flags) {
-  REQUIRE(flags == CU_CTX_SCHED_BLOCKING_SYNC, INVALID_VALUE);
-  return CUDA_SUCCESS;
+CUresult cuStreamSynchronize(CUstream stream) {
+  CUresult status;
+  while ((status = cuStreamQuery(stream)) == CUDA_ERROR_NOT_READY) usleep(100);
+  return status;
 }
 
 CUresult cuCtxSynchronize(void) { return done("synchronize the device"); }

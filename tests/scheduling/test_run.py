@@ -69,6 +69,15 @@ def test_every_stock_plugin_logs_its_kernels(sms, run):
     assert len(trace.read_traces([run.logs])) == len(logs)
 
 
+def test_with_more_benchmarks_than_cpus_each_still_waits_for_its_kernel(sms, run, monkeypatch):
+    one = {min(os.sched_getaffinity(0))}
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: one)
+    for log in run({}, {"plugin": "timer_spin_default_stream"}):
+        (iteration,) = log.iterations
+        assert iteration.copy_out[1] + 2 * log.clock_error >= log.kernels[0].ends.max()
+        assert iteration.copy_out[1] - iteration.copy_in[0] > 0.0099
+
+
 def test_no_stock_kernel_is_limited_by_its_registers():
     assert max(usage.registers for usage in kernels.assemble("sm_90").usage.values()) <= 32
 

@@ -12,7 +12,8 @@ from warploom.runtime.cuda import CudaDevice
 from warploom.runtime.libcuda import EVENT_DISABLE_TIMING, LaunchConfig
 
 NON_BLOCKING = 1
-_SCHEDULE_BLOCKING_SYNC = 4
+NOT_READY = 600
+"""The `CUresult` of a query about work that has not finished."""
 MPS_ENABLED = 133
 """A `CUdevice_attribute`."""
 
@@ -60,10 +61,6 @@ class Streams:
     def handle(self) -> int:
         """The GPU's `CUdevice`."""
         return int(self.device.driver.get("cuDeviceGet", self.device.index))
-
-    def sleep_while_waiting(self) -> None:
-        """Have this process's threads give up their CPUs while they wait, instead of spinning."""
-        self.call("cuDevicePrimaryCtxSetFlags_v2", self.handle, _SCHEDULE_BLOCKING_SYNC)
 
     @property
     def priorities(self) -> range:
@@ -118,6 +115,10 @@ def wait(stream: int | None) -> DriverCall:
     if stream is None:
         return DriverCall("cuCtxSynchronize", ())
     return DriverCall("cuStreamSynchronize", (stream,))
+
+
+def query(stream: int) -> DriverCall:
+    return DriverCall("cuStreamQuery", (stream,))
 
 
 def order(first: int, then: int, marker: int) -> list[DriverCall]:

@@ -59,6 +59,11 @@ class Gpu(ExitStack):
             self._cubin = kernels.assemble(device.target.name).cubin
             self.enter_context(device.current())
         self.device, self.streams = device, Streams(device)
+        self.polls = False
+        """Steps wait for a stream by polling it between naps, since CPUs are too few to spin on.
+
+        The driver's own way of sleeping would change the experiment: each wait takes up a channel.
+        """
 
     def later(self, release: Callable[..., object], *arguments: object) -> None:
         """Release something at the end. After a fault every call fails, which is no news."""
@@ -70,8 +75,12 @@ class Gpu(ExitStack):
         self.callback(quietly)
 
     def step(self, call: DriverCall) -> Step:
+        retry_on = 0
+        if self.polls and call.name == streams.wait(0).name:
+            call, retry_on = streams.query(*call.arguments), streams.NOT_READY
+        function = self.streams.entry_point(call.name)
         failure = partial(self.device.driver.error, call.name)
-        return Step(self.streams.entry_point(call.name), call.arguments, failure, memory=call)
+        return Step(function, call.arguments, failure, retry_on=retry_on, memory=call)
 
     def allocate(self, size: int, pinned: bool = False) -> int:
         address = ctypes.c_uint64()

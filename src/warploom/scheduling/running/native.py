@@ -22,8 +22,9 @@ from warploom.errors import WarploomError
 SPIN_NANOSECONDS = 2_000_000
 """A wait sleeps until this much is left, since the system may be late in waking a thread."""
 
-_FUNCTION, _SOURCE, _PAUSE, _TRUTHY, _BEFORE, _AFTER, _STATUS, _ARGUMENTS = range(8)
+_FUNCTION, _SOURCE, _PAUSE, _TRUTHY, _RETRY_ON, _BEFORE, _AFTER, _STATUS, _ARGUMENTS = range(9)
 _MOST_ARGUMENTS = 4
+_NAP_MICROSECONDS = 200
 _WIDTH = _ARGUMENTS + _MOST_ARGUMENTS
 
 
@@ -60,7 +61,7 @@ early:
   %far = icmp sgt i64 %left, {SPIN_NANOSECONDS}
   br i1 %far, label %nap, label %look
 nap:
-  call i32 @usleep(i32 250)
+  call i32 @usleep(i32 {_NAP_MICROSECONDS})
   br label %look
 done:
   ret i64 %time
@@ -81,6 +82,7 @@ step:
   {_field("source", _SOURCE)}
   {_field("pause", _PAUSE)}
   {_field("truthy", _TRUTHY)}
+  {_field("retry_on", _RETRY_ON)}
   {_field("before", _BEFORE)}
   {_field("after", _AFTER)}
   {_field("status", _STATUS)}
@@ -100,7 +102,14 @@ call:
   %callee = inttoptr i64 %function to ptr
   %returned = call i32 %callee(i64 %first, i64 %b, i64 %c, i64 %d)
   %finished = call i64 @now()
-  br label %judge
+  %retry_status = trunc i64 %retry_on to i32
+  %matches = icmp eq i32 %returned, %retry_status
+  %retries = icmp ne i64 %retry_on, 0
+  %again = and i1 %matches, %retries
+  br i1 %again, label %nap, label %judge
+nap:
+  call i32 @usleep(i32 {_NAP_MICROSECONDS})
+  br label %call
 judge:
   %result = phi i32 [0, %step], [%returned, %call]
   %end = phi i64 [%start, %step], [%finished, %call]
@@ -179,6 +188,8 @@ class Step(NamedTuple):
     """Seconds from the end of the step before."""
     source: int = 0
     """If not 0, the address from which the first argument is read when its turn comes."""
+    retry_on: int = 0
+    """If not 0, a result after which it naps and calls again."""
     memory: object = None
     """What must stay alive for it."""
 
@@ -210,7 +221,8 @@ class Script:
     def __init__(self, steps: Sequence[Step]) -> None:
         self._steps, self._table = steps, np.zeros((len(steps), _WIDTH), np.uint64)
         for row, step in zip(self._table, steps, strict=True):
-            row[:_BEFORE] = step.function, step.source, round(step.pause * 1e9), step.truthy
+            pause = round(step.pause * 1e9)
+            row[:_BEFORE] = step.function, step.source, pause, step.truthy, step.retry_on
             row[_ARGUMENTS:][: len(step.arguments)] = step.arguments
         self._run = CFUNCTYPE(c_int64, c_void_p, c_int64, c_int64)(_compiled("run"))
 

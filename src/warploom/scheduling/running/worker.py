@@ -65,9 +65,8 @@ class _Worker:
         self.benchmark, self.place = job.benchmark, job.benchmark.node.path
         self.current_core = ctypes.CDLL(None).sched_getcpu
         self.stopped = self.warming = False
-        if len(job.scenario.benchmarks) > len(job.setting.cores):
-            gpu.streams.sleep_while_waiting()  # Or those that wait would hold up the releases.
         self.aligner = Aligner(gpu) if job.aligns else None
+        gpu.polls = len(job.scenario.benchmarks) > len(job.setting.cores)
 
     def run(self) -> None:
         try:

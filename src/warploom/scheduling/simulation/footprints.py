@@ -11,7 +11,12 @@ from warploom.targets.occupancy import Occupancy, occupancy
 KIB = 1024
 _CARVE_OUTS = tuple(size * KIB for size in (8, 16, 32, 64, 100, 132, 164, 196, 228))
 """The sizes that an SM's shared memory can be set to, from the CUDA programming guide."""
-_MOST_WITH_HEADROOM = 132 * KIB
+
+# What the driver chooses was measured on an H200, by which other kernels could join an SM.
+_MOST_WITH_HEADROOM, _MOST_WARPS_WITH_HEADROOM = 132 * KIB, 28
+"""A kernel gets room for twice its blocks, up to this size, unless they have more warps."""
+_WITHOUT_SHARED_MEMORY = (15, 32 * KIB), (23, 16 * KIB), (32, 8 * KIB)
+"""For a kernel that declares none: the most warps in a block, and the carve-out."""
 
 
 class Footprint(NamedTuple):
@@ -44,13 +49,18 @@ def footprint(launch: Launch, target: Target) -> Footprint:
 
 
 def _carve_outs(fit: Occupancy) -> tuple[int, int]:
-    """The least that gives the kernel its full occupancy, and that with the driver's headroom."""
+    """The least that gives the kernel its full occupancy, and the one that the driver chooses."""
     target, whole = fit.target, fit.target.shared_per_multiprocessor
 
     def holding(blocks: int) -> int:
         size = min(blocks, target.blocks_per_multiprocessor) * fit.allocated_shared_bytes
         return min(each for each in (*_CARVE_OUTS, whole) if each >= min(size, whole))
 
-    headroom = 1 if fit.demand.threads == 1024 else 2 if fit.demand.shared_bytes else 4
-    least = holding(fit.blocks)
-    return least, max(least, min(holding(headroom * fit.blocks), _MOST_WITH_HEADROOM))
+    least, warps = holding(fit.blocks), fit.warps_per_block
+    if not fit.demand.shared_bytes:
+        chosen = next(size for most, size in _WITHOUT_SHARED_MEMORY if warps <= most)
+    elif warps <= _MOST_WARPS_WITH_HEADROOM:
+        chosen = min(holding(2 * fit.blocks), _MOST_WITH_HEADROOM)
+    else:
+        chosen = least
+    return least, max(least, chosen)
