@@ -72,3 +72,10 @@ def test_run_reports_a_trace_and_writes_it_as_a_log(warploom):
     (summary,) = outcome.json["trace"]
     assert summary["blocks"] == read_trace("trace.json").kernels[0].blocks
     assert 0 <= summary["idle_share"] < 1
+
+
+def test_the_manuals_configuration_is_simulated(warploom):
+    manual = (Path(__file__).parents[2] / "docs" / "scheduling.md").read_text("utf-8")
+    Path("two.json").write_text(manual.split("```json")[1].split("```")[0])
+    logs = warploom("sched", "simulate", "two.json", "--json").json["logs"]
+    assert [(log["label"], log["blocks"]) for log in logs] == [("bulk", 600), ("urgent", 100)]

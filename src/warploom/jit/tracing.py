@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warploom import codegen
-from warploom.errors import DeviceError, LimitError
+from warploom.errors import ArgumentError, DeviceError, LimitError
 from warploom.ir import host, ops
 from warploom.ir.dtypes import int64
 from warploom.ir.rewrite import clone_program, parameters
@@ -30,6 +30,8 @@ class Instrumented:
     """A copy of some code with the pass `trace-blocks` run on it, and its binary."""
 
     def __init__(self, code: Code) -> None:
+        if code.target.vendor != "nvidia":
+            raise ArgumentError(f"only NVIDIA's GPUs can be traced, and not {code.target.name}")
         self.target, self.program = code.target, clone_program(code.program)
         trace_blocks(self.program, code.context)
         self.binary = codegen.build(self.program, self.target, code.via)

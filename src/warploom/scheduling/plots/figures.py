@@ -25,6 +25,8 @@ _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "warploom",
     "font.size": 9,
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.formatter.useoffset": False,
@@ -36,7 +38,7 @@ _MOST_SHAPES = 20_000
 _MOST_OUTLINES, _MOST_LABELS, _MOST_MARKS = 6000, 120, 500
 _MOST_TALL_LANES = 24
 """Where no more SMs than this have blocks, only they are shown, with room for labels."""
-_SAMPLES = 2000
+_SAMPLES, _BOXES_PER_PATH = 2000, 200
 _LEGEND_ROWS_PER_INCH = 5
 
 Floats = NDArray[np.float64]
@@ -63,6 +65,7 @@ def draw(
     """
     from matplotlib import rc_context
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
 
     choices = (kind, FIGURES), (file_format, ("png", "svg")), (key or TIME_KEYS[0], TIME_KEYS)
     for given, known in choices:
@@ -78,6 +81,9 @@ def draw(
         figure, file = Figure((_WIDTH, 5), _DOTS_PER_INCH, layout="constrained"), io.BytesIO()
         figure.suptitle(scene.title, x=0.01, ha="left", fontsize=12)
         FIGURES[kind](figure, _View(scene, span, key))
+        # Laid out here, the figure is not drawn a first time just for that.
+        ConstrainedLayoutEngine().execute(figure)
+        figure.set_layout_engine(None)
         figure.savefig(file, format=file_format, metadata={"Date": None})
     return file.getvalue()
 
@@ -110,9 +116,6 @@ def _legend(figure: Figure, scene: Scene) -> None:
 
 def _blocks(figure: Figure, view: _View) -> None:
     """A lane for each SM, in which a block is as tall as its share of the SM's threads."""
-    from matplotlib.collections import PolyCollection
-    from matplotlib.colors import to_rgba_array
-
     scene, axes = view.scene, figure.subplots()
     blocks, scale, sms = scene.blocks, _time_axis(axes, view), np.unique(scene.blocks.sm)
     if not 0 < len(sms) <= _MOST_TALL_LANES:
@@ -129,12 +132,8 @@ def _blocks(figure: Figure, view: _View) -> None:
         low + height * per_warp,
     )
     corners = np.stack([left, low, right, low, right, high, left, high], 1).reshape(-1, 4, 2)
-    colours = to_rgba_array(scene.colours)[scene.owners[block]]
-    shapes = PolyCollection(corners, facecolors=colours, rasterized=len(block) > _MOST_SHAPES)  # type: ignore[arg-type]
-    # A darker edge parts neighbours, and keeps a block that is shorter than a pixel in sight.
-    outlined = len(block) <= _MOST_OUTLINES
-    shapes.set(edgecolor=colours * (0.6, 0.6, 0.6, 1) if outlined else colours, linewidth=0.25)
-    axes.add_collection(shapes, autolim=False)
+    for owner, colour in enumerate(scene.colours):
+        _add_boxes(axes, corners[scene.owners[block] == owner], colour, len(block))
     if len(block) <= _MOST_LABELS and tall:
         for index, x, y in zip(block, (left + right) / 2, (low + high) / 2, strict=True):
             name = printable(scene.kernels[blocks.kernel[index]][1].name, 20)
@@ -154,6 +153,21 @@ def _blocks(figure: Figure, view: _View) -> None:
     ticks = np.arange(0, lanes, -(-lanes // 35))
     axes.set_yticks(ticks, sms[ticks])
     _legend(figure, scene)
+
+
+def _add_boxes(axes: Axes, corners: Floats, colour: str, in_figure: int) -> None:
+    """Boxes go many to a path, as a path for each would take most of the time."""
+    from matplotlib.collections import PathCollection
+    from matplotlib.colors import to_rgb
+    from matplotlib.path import Path
+
+    batches = (corners[at : at + _BOXES_PER_PATH] for at in range(0, len(corners), _BOXES_PER_PATH))
+    shapes = PathCollection([Path.make_compound_path_from_polys(batch) for batch in batches])
+    # An edge keeps a block that is shorter than a pixel in sight, and a dark one parts neighbours.
+    edge = np.multiply(to_rgb(colour), 0.6 if in_figure <= _MOST_OUTLINES else 1)
+    shapes.set(facecolor=colour, edgecolor=edge, linewidth=0.25, joinstyle="miter", in_layout=False)
+    shapes.set_rasterized(in_figure > _MOST_SHAPES)
+    axes.add_collection(shapes, autolim=False)
 
 
 def _running(view: _View) -> tuple[Floats, Floats]:

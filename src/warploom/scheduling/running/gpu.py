@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warploom import runtime
-from warploom.errors import DeviceError
+from warploom.errors import DeviceError, NoDeviceError
 from warploom.runtime import green, streams
 from warploom.runtime.cuda import CudaDevice
 from warploom.runtime.streams import Dimensions, DriverCall, Streams
@@ -55,7 +55,8 @@ class Gpu(ExitStack):
         super().__init__()
         with _shared_work:
             device = runtime.get_device(index)
-            assert isinstance(device, CudaDevice)
+            if not isinstance(device, CudaDevice):
+                raise NoDeviceError(f"the examiner needs an NVIDIA GPU, and {device} is none")
             self._cubin = kernels.assemble(device.target.name).cubin
             self.enter_context(device.current())
         self.device, self.streams = device, Streams(device)

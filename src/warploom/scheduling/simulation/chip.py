@@ -14,7 +14,7 @@ from warploom.scheduling.simulation.footprints import Footprint
 from warploom.scheduling.simulation.placement import Multiprocessor, choose, multiprocessors
 from warploom.targets import Target
 
-_ROUND, _NEXT_KERNEL = 50.5e-9, 83e-9
+_ROUND, _NEXT_KERNEL = 60e-9, 120e-9
 """Seconds that a round takes, and what the one that places a kernel's last block takes more."""
 _HAND_OVER = 300e-9
 """From when a block ends to when one in its place could start."""

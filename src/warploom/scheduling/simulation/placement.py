@@ -13,10 +13,14 @@ from warploom.scheduling.masks import SMS_PER_TPC
 from warploom.scheduling.simulation.footprints import Footprint
 from warploom.targets import Target
 
-_WARP_LAUNCH = 3.26e-9
-"""An SM starts one block at a time, and this is what each of its warps takes."""
-_TPC_REPORT, _GPC_REPORT = 23.4e-9, 5.57e-9
-"""A TPC, and then its GPC, pass on the end of one block in this time."""
+_TPC_LAUNCH, _WARP_LAUNCH = 6.1e-9, 1.15e-9
+"""What starting a block takes of its TPC's time, and each of its warps of its SM's."""
+_LAST_WARPS, _LAST_WARPS_DELAY = 4, 196e-9
+"""A block that takes any of an SM's last few warps starts this much later."""
+_SKEW, _SKEW_STRIDE = 44.9e-9, 37
+"""SMs lag by up to this much. The stride only scatters the lags, and names no real SM's."""
+_GPC_REPORT = 6.66e-9
+"""What a GPC takes to tell the scheduler of one block's end."""
 
 _TPCS_PER_GPC = 9
 _KNOWN_LAYOUTS = {132: ((4, 8, 8, 8, 8, 8, 9, 9), 4)}
@@ -42,6 +46,7 @@ class Multiprocessor:
     number: int
     rank: int
     """Among SMs with equal room, the lowest is chosen."""
+    lag: float
     tpc: _Gate
     gpc: _Gate
     blocks: int = 0
@@ -71,13 +76,14 @@ class Multiprocessor:
         if not self.blocks:
             self.carve_out = block.carve_out
         self._hold(block, 1)
-        start = max(now, self.launching_until)
+        start = self.tpc.admit(max(now, self.launching_until), _TPC_LAUNCH)
         self.launching_until = start + _WARP_LAUNCH * block.warps
-        return start
+        spare = self.target.threads_per_multiprocessor // self.target.lanes - self.warps
+        return start + self.lag + (_LAST_WARPS_DELAY if spare < _LAST_WARPS else 0.0)
 
     def report(self, end: float) -> float:
         """When the scheduler hears that a block has ended. Ends must come in order."""
-        return self.gpc.admit(self.tpc.admit(end, _TPC_REPORT), _GPC_REPORT)
+        return self.gpc.admit(end, _GPC_REPORT)
 
     def release(self, block: Footprint) -> None:
         self._hold(block, -1)
@@ -101,11 +107,13 @@ def multiprocessors(target: Target) -> list[Multiprocessor]:
     tpc_gates, gpc_gates = [_Gate() for _ in owners], [_Gate() for _ in range(len(sizes) + 1)]
     paired = count - SMS_PER_TPC * apart
     order = [*range(paired, count), *range(0, paired, 2), *range(1, paired, 2)]
-    return [
-        Multiprocessor(target, sm, rank, tpc_gates[tpc], gpc_gates[owners[tpc]])
-        for rank, sm in enumerate(order)
-        for tpc in [sm // SMS_PER_TPC]
-    ]
+    sms = []
+    for rank, number in enumerate(order):
+        tpc, lag = number // SMS_PER_TPC, _SKEW * (rank * _SKEW_STRIDE % count) / count
+        sms.append(
+            Multiprocessor(target, number, rank, lag, tpc_gates[tpc], gpc_gates[owners[tpc]])
+        )
+    return sms
 
 
 def choose(sms: Iterable[Multiprocessor], block: Footprint, count: int) -> list[Multiprocessor]:
