@@ -14,6 +14,7 @@ from warploom.errors import ToolError
 from warploom.ir import Tensor, ops
 from warploom.ir.rewrite import parameters
 from warploom.kernels.catalog import KERNELS
+from warploom.targets.occupancy import occupancy
 
 from .tools import MAIN_CHIPS, library_kernel, llvm, metadata
 
@@ -76,6 +77,17 @@ def test_the_metadata_has_the_resources_and_the_launchers_arguments(name, chip, 
             end = sum(places[-1])
         own = [each for each in kernel["args"] if not each["value_kind"].startswith("hidden")]
         assert [(each["offset"], each["size"]) for each in own] == places
+
+
+@each_case
+def test_occupancy_is_llvms(name, chip):
+    built = library_kernel(name, chip)
+    target, theirs = built.target, re.findall(r"; Occupancy: (\d+)", built.stages["amdgcn"])
+    for launch, waves_a_simd in zip(built.launches, map(int, theirs), strict=True):
+        demand = launch.threads, launch.registers, launch.shared_bytes
+        ours = occupancy(target, *demand, scalar_registers=launch.scalar_registers)
+        # LLVM counts the waves of one SIMD, whether or not they make whole blocks.
+        assert ours.blocks == waves_a_simd * target.partitions // ours.warps_per_block
 
 
 @pytest.mark.parametrize("chip", MAIN_CHIPS)

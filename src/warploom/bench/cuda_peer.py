@@ -1,4 +1,4 @@
-"""Builds `references.cu` with nvcc, and launches its kernels on PyTorch's tensors."""
+"""Builds `references.cu` with nvcc or hipcc, and launches its kernels on PyTorch's tensors."""
 
 from __future__ import annotations
 
@@ -26,15 +26,18 @@ SCAN_BLOCKS = 2048
 def build(dtype: str, width: int, target: str) -> bytes:
     with TemporaryDirectory(prefix="warploom-") as directory:
         cubin = Path(directory, "references.cubin")
-        options = ["-cubin", "-std=c++17", f"-arch={target}", "-o", cubin.name]
+        compiler, options = "nvcc", ["-cubin", f"-arch={target}"]
+        if target.startswith("gfx"):
+            compiler, options = "hipcc", ["--genco", "-O3", f"--offload-arch={target}"]
+        options += ["-std=c++17", "-o", cubin.name]
         macros = [f"-DELEMENT={dtype}", f"-DWIDTH={width}"]
         (cubin.parent / SOURCE.name).write_bytes(SOURCE.read_bytes())
-        find_tool("nvcc").run(*options, *macros, SOURCE.name, directory=cubin.parent)
+        find_tool(compiler).run(*options, *macros, SOURCE.name, directory=cubin.parent)
         return cubin.read_bytes()
 
 
 def call_for(case: Case, vectorised: bool) -> Callable[..., None]:
-    """A function of the case's tensors. It raises ToolError if nvcc cannot build the source."""
+    """A function of the case's tensors. It raises ToolError if the source cannot be built."""
     width = 16 // DTYPES[case.dtype].bytes if vectorised else 1
     divided = case.extents if case.kernel == "gemm" else case.extents[-1:]
     if any(size % width for size in divided):

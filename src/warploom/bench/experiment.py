@@ -91,14 +91,14 @@ class Experiment:
 
     def add_peers(self, names: Iterable[str] | None = None) -> None:
         """Add all the case's peers, or those of them that are named."""
-        from warploom.bench.peers import variants
+        from warploom.bench.peers import label, variants
 
         names = self.case.peers if names is None else list(names)
         check_peers(names)
         for peer in self.case.peers:
-            if peer in names:
-                self._enter(peer, partial(variants, peer, self.case))
-                self._peers.add(peer)
+            if peer in names and (name := label(peer)):
+                self._enter(name, partial(variants, peer, self.case))
+                self._peers.add(name)
 
     def measure(self, warmups: int = 5, repeats: int = 20) -> list[Row]:
         """A row for each contender, in the order in which they were added."""

@@ -45,7 +45,8 @@ def explore(built: Compiled, title: str) -> Exploration:
             notes.append(f"There is no {stage}: {error.message}. {error.hint}".strip())
             continue
         is_ir = stage in built.stages.ir_names
-        name = f"{number:02}-{stage}.{'ir' if is_ir else _SUFFIXES.get(stage, stage)}"
+        suffix = "ir" if is_ir else _SUFFIXES.get(stage, stage.partition("-")[0])
+        name = f"{number:02}-{stage}.{suffix}"
         files[name] = text
         if is_ir:
             if to_text(parse(text, name)) != text:
@@ -57,7 +58,12 @@ def explore(built: Compiled, title: str) -> Exploration:
     for launch, footprint in zip(built.launches, launch_footprints(built), strict=True):
         shared_bytes = launch.shared_bytes + footprint.static_shared_bytes
         found = occupancy(
-            target, launch.threads, launch.registers, shared_bytes, footprint.barriers
+            target,
+            launch.threads,
+            launch.registers,
+            shared_bytes,
+            footprint.barriers,
+            launch.scalar_registers,
         )
         occupancies.append(found)
         extra = {"constant_bytes": footprint.constant_bytes, "occupancy": found.to_json()}
@@ -95,6 +101,9 @@ def _index(exploration: Exploration, title: str) -> Iterator[Part]:
         "constant_bytes": "Constant bytes",
     }
     launches = exploration.resources["launches"]
+    if any(launch["scalar_registers"] for launch in launches):
+        del columns["constant_bytes"]
+        columns |= {"registers": "VGPRs", "shared_bytes": "LDS bytes", "scalar_registers": "SGPRs"}
     rows = [
         ["" if launch[key] is None else str(launch[key]) for key in columns] for launch in launches
     ]

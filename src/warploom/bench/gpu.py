@@ -78,7 +78,7 @@ class Gpu:
 
 def software(card: runtime.Device, *peers: str) -> str:
     """The versions that a result depends on."""
-    own = f"Warploom {warploom.__version__}", f"driver for CUDA {card.driver_version}"
+    own = f"Warploom {warploom.__version__}", f"driver for {card.platform} {card.driver_version}"
     return "; ".join([*own, *peers])
 
 
@@ -93,7 +93,8 @@ def _installed(package: str) -> list[str]:
 def open_gpu() -> Gpu:
     """Raises NoDeviceError without a GPU, and ToolError without PyTorch for it."""
     card = runtime.get_device()
-    hint = "install PyTorch built for CUDA: pip install torch"
+    build = "ROCm" if card.platform == "HIP" else "CUDA: pip install torch"
+    hint = f"install PyTorch built for {build}"
     try:
         import torch
     except ImportError as error:

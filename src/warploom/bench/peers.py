@@ -18,6 +18,19 @@ _INDUCTOR = {"compile_threads": 1, "autotune_local_cache": False}
 """No pool of processes runs beside the timings, and no choice made on a busy GPU is kept."""
 
 
+_ON_ROCM = {
+    "cublas": "rocblas",
+    "cuda-naive": "hip-naive",
+    "cuda-vectorised": "hip-vectorised",
+    "cudnn": "",
+}
+
+
+def label(peer: str) -> str:
+    """What a peer is called with this PyTorch's kind of GPU, or nothing if it has no like there."""
+    return _ON_ROCM.get(peer, peer) if torch.version.hip else peer
+
+
 def variants(peer: str, case: Case) -> Variants:
     """Raises ImportError or ToolError if the peer is not installed."""
     if peer == "triton":
@@ -27,6 +40,9 @@ def variants(peer: str, case: Case) -> Variants:
     if peer in ("cuda-naive", "cuda-vectorised"):
         return {"": cuda_peer.call_for(case, vectorised=peer == "cuda-vectorised")}
     if peer == "cublas":
+        if torch.version.hip:
+            # On ROCm this name means rocBLAS. Some chips would otherwise get hipBLASLt.
+            torch.backends.cuda.preferred_blas_library("cublas")
         return {"": lambda a, b, out: torch.mm(a, b, out=out)}
     if peer == "cudnn":
         return {"": _attention(SDPBackend.CUDNN_ATTENTION, case.has("causal"))}

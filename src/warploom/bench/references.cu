@@ -5,6 +5,13 @@
 //
 // Sizes along the last axis are multiples of WIDTH, and blocks have THREADS threads.
 
+#ifdef __HIP__
+#include <hip/hip_runtime.h>
+// A wave of 64 lanes works as two warps.
+#define __shfl_xor_sync(mask, x, distance) __shfl_xor(x, distance, WARP)
+#define __shfl_up_sync(mask, x, distance) __shfl_up(x, distance, WARP)
+#endif
+
 constexpr int THREADS = 256, WARP = 32;
 
 struct float32 {
@@ -13,6 +20,15 @@ struct float32 {
     __device__ void set(float x) { value = x; }
 };
 
+#ifdef __HIP__
+template <class Narrow> struct Converted {
+    Narrow value;
+    __device__ float get() const { return value; }
+    __device__ void set(float x) { value = Narrow(x); }
+};
+#define float16 Converted<_Float16>
+#define bfloat16 Converted<__bf16>
+#else
 struct float16 {
     unsigned short bits;
     __device__ float get() const {
@@ -28,6 +44,7 @@ struct bfloat16 {
     __device__ float get() const { return __uint_as_float(unsigned(bits) << 16); }
     __device__ void set(float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
 };
+#endif
 
 struct alignas(sizeof(ELEMENT) * WIDTH) Vector {
     ELEMENT at[WIDTH];

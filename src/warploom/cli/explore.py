@@ -17,6 +17,7 @@ from warploom.cli.options import (
     KernelArgument,
     ScheduleOption,
     ShapeOption,
+    ViaOption,
 )
 from warploom.cli.subject import load_subject
 from warploom.files import write_whole
@@ -35,6 +36,7 @@ def command(
     shape: ShapeOption = "",
     dtype: DTypeOption = DEFAULT_DTYPE,
     schedule: ScheduleOption = None,
+    via: ViaOption = "llvm",
     as_json: JsonOption = False,
 ) -> None:
     """Write the source, every stage, the binary, its resources and an index that explains them.
@@ -42,7 +44,7 @@ def command(
     It needs no GPU.
     """
     subject = load_subject(kernel, shape, dtype, schedule)
-    built = subject.kernel.compile(*subject.arguments, target=target)
+    built = subject.kernel.compile(*subject.arguments, target=target, via=via)
     title = f"{subject} for {built.target.name}"
     found = explore(built, title)
     for name, contents in found.files.items():

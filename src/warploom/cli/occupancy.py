@@ -49,6 +49,7 @@ class _Question:
     footprint: Footprint
     dynamic_bytes: int = 0
     binary: bytes | None = None
+    scalar_registers: int = 0
 
     @property
     def demand(self) -> Demand:
@@ -57,7 +58,8 @@ class _Question:
             raise ArgumentError(
                 f"{name} does not say how large its blocks are", hint="add --threads"
             )
-        return Demand(threads, registers, static_bytes + self.dynamic_bytes, barriers)
+        shared_bytes = static_bytes + self.dynamic_bytes
+        return Demand(threads, registers, shared_bytes, barriers, self.scalar_registers)
 
 
 def command(
@@ -133,7 +135,10 @@ def _from_kernel(subject: Subject, chip: Target) -> list[_Question]:
     if not built.launches:
         raise KernelError(f"{subject.name} writes nothing, so has no launch")
     pairs = zip(launch_footprints(built), built.launches, strict=True)
-    return [_Question(footprint, launch.shared_bytes, built.binary) for footprint, launch in pairs]
+    return [
+        _Question(footprint, launch.shared_bytes, built.binary, launch.scalar_registers)
+        for footprint, launch in pairs
+    ]
 
 
 def _measured(
@@ -147,7 +152,7 @@ def _measured(
 
 
 def _describe(name: str, found: Occupancy, seen: residency.Residency | None) -> None:
-    threads, registers, shared_bytes, _ = found.demand
+    threads, registers, shared_bytes, *_ = found.demand
     output.say(
         f"{name or 'a kernel'} on {found.target.name}: {threads} threads, {registers} registers, "
         f"{shared_bytes:,} bytes shared"

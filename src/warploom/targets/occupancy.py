@@ -23,6 +23,8 @@ class Demand(NamedTuple):
     shared_bytes: int = 0
     """Static and dynamic together."""
     barriers: int = 1
+    scalar_registers: int = 0
+    """AMD's SGPRs, for each warp."""
 
 
 class Step(NamedTuple):
@@ -43,12 +45,14 @@ _UNITS = {
     "registers": "registers a thread",
     "shared_bytes": "bytes of shared memory",
     "barriers": "barriers",
+    "scalar_registers": "scalar registers a warp",
 }
 _RELIEF = {
     "warps": "threads",
     "registers": "registers",
     "shared memory": "shared_bytes",
     "barriers": "barriers",
+    "scalar registers": "scalar_registers",
 }
 """For each resource, the field of `Demand` that uses it up."""
 
@@ -94,6 +98,9 @@ class Occupancy:
             limits["shared memory"] = target.shared_per_multiprocessor // allocated
         if demand.barriers and target.barriers_per_multiprocessor:
             limits["barriers"] = target.barriers_per_multiprocessor // demand.barriers
+        if demand.scalar_registers and target.scalar_registers_per_partition:
+            warps = target.scalar_registers_per_partition // demand.scalar_registers
+            limits["scalar registers"] = warps * target.partitions // self.warps_per_block
         return limits | {"blocks": target.blocks_per_multiprocessor}
 
     @property
@@ -165,11 +172,16 @@ class Occupancy:
 
 
 def occupancy(
-    target: Target, threads: int, registers: int = 0, shared_bytes: int = 0, barriers: int = 1
+    target: Target,
+    threads: int,
+    registers: int = 0,
+    shared_bytes: int = 0,
+    barriers: int = 1,
+    scalar_registers: int = 0,
 ) -> Occupancy:
     """The occupancy of blocks of `threads` threads, each thread with `registers` registers."""
-    demand = Demand(threads, registers, shared_bytes, barriers)
-    for (field, amount), least in zip(demand._asdict().items(), (1, 0, 0, 0), strict=True):
+    demand = Demand(threads, registers, shared_bytes, barriers, scalar_registers)
+    for (field, amount), least in zip(demand._asdict().items(), (1, 0, 0, 0, 0), strict=True):
         if not least <= amount < 2**31:
             raise ArgumentError(f"a kernel cannot have {amount:,} {_UNITS[field]}")
     return Occupancy(target, demand)

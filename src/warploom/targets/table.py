@@ -43,6 +43,8 @@ class Target:
     """A thread's registers are allocated in multiples of this."""
     partitions: int = 4
     """The equal parts of a multiprocessor's register file. A warp's registers lie within one."""
+    scalar_registers_per_partition: int = 0
+    """Or 0 where they limit nothing."""
     barriers_per_multiprocessor: int = 0
     """Named barriers for all resident blocks together, or 0 where they limit nothing."""
     blocks_per_grid: int = 2**31 - 1
@@ -91,7 +93,9 @@ def _rdna3(name: str, count: int) -> Target:
 
 def _cdna(name: str, count: int) -> Target:
     """Four SIMDs, each with 8 waves and 512 VGPRs and AGPRs together."""
-    chip = replace(_amd(name, count, 2048, matrix.CDNA), lanes=64)
+    chip = replace(
+        _amd(name, count, 2048, matrix.CDNA), lanes=64, scalar_registers_per_partition=800
+    )
     return replace(chip, registers_per_thread=512, registers_per_multiprocessor=128 * KIB)
 
 
