@@ -82,6 +82,7 @@ def _clustered(chip: Target, barriers: int = 64) -> Target:
 def _amd(name: str, count: int, threads: int, units: tuple[MatrixInstruction, ...]) -> Target:
     """A multiprocessor is one compute unit."""
     chip = Target(name, "amd", count, 64 * KIB, 64 * KIB, threads, 32, units)
+    chip = replace(chip, paired_floats=(float16,), shared_atomics=True)
     return replace(chip, shared_reserved=0, shared_unit=512, register_prefetch=True)
 
 
