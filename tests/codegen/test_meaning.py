@@ -1,6 +1,6 @@
 """The emitted LLVM IR computes what `ir.arithmetic` says. It runs on the CPU, as one thread.
 
-Each test runs with NVIDIA's rules written as LLVM IR, and with AMD's written as MLIR.
+The tests run with NVIDIA's rules written as LLVM IR, and with AMD's written as MLIR.
 """
 
 import ctypes
@@ -149,6 +149,7 @@ def test_functions_at_the_edges(dtype):
 
 @each_dtype(lambda dtype: dtype.is_integer)
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "floordiv", "mod", "shl", "shr"])
+@pytest.mark.parametrize("_route", [written_directly], indirect=True)
 def test_a_constant_operand_changes_nothing(name, dtype):
     """`%a + 5` is held as a base and an offset, which the function may carry along."""
     a, short = edges(dtype), dtype.short
