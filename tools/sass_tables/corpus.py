@@ -26,7 +26,12 @@ def training(directory: Path, target: str) -> list[Path]:
     drawn = directory / target / "training-ptx.cubin"
     if not drawn.exists():
         _compile_what_is_legal(ptx_kernels.module(TRAINING_SEED, 330, target), drawn, target)
-    return [drawn, cuda_module(directory, target, TRAINING_SEED)]
+    calls = {drawn.with_name(f"calls{option}.cubin"): option for option in ("-O3", "-G")}
+    for cubin, option in calls.items():
+        if not cubin.exists():
+            source = Path(__file__).with_name("calls.cu")
+            find_tool("nvcc").run("-cubin", option, f"-arch={target}", source, "-o", cubin)
+    return [drawn, cuda_module(directory, target, TRAINING_SEED), *calls]
 
 
 def held_out(directory: Path, target: str, modules: int) -> dict[str, list[Path]]:

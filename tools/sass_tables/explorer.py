@@ -6,6 +6,7 @@ is confirmed on fresh values, and then looks around for more forms.
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable
 from itertools import permutations
@@ -23,6 +24,8 @@ FORMS_A_MNEMONIC = (5000, 1500, 300, 200, 200)
 """A mnemonic takes forms that lie so many steps from a known one until it has this many."""
 SWEPT_FORMS = 30
 
+_GRAPHICS = re.compile(r"AL2P|ALD|AST|IPA|ISBE|LDTRAM|OUT|PIXLD|TTU|__")
+"""Of no use to a kernel, and some words near them stop nvdisasm altogether."""
 _PREDICATES_TRUE = 7 << 81 | 7 << 84 | 7 << 87
 _BACKGROUNDS = [
     a | b | c for a in (0, _PREDICATES_TRUE) for b in (0, 1 << 91) for c in (0, 1 << 72)
@@ -197,7 +200,8 @@ class Explorer:
             yield []
         words = [opcode | background for background in _BACKGROUNDS for opcode in range(4096)]
         for reading in filter(None, map(read, (yield words))):
-            if shapes.mnemonic_of(reading.shape.key) not in self.used_mnemonics:
+            mnemonic = shapes.mnemonic_of(reading.shape.key)
+            if mnemonic not in self.used_mnemonics and not _GRAPHICS.match(mnemonic):
                 self._claim(reading, 1)
 
 

@@ -113,7 +113,7 @@ def _warpgroup_kernels(rng: Random) -> list[str]:
             *(f"mov.b32 {register}, 0;" for register in sums),
             "again: setp.gt.s32 %p, %n, 7; wgmma.fence.sync.aligned;",
         ]
-        for step in range(8):
+        for step in range(32):
             in_registers = rng.random() < 0.4
             tail = "" if "s8" in kind else ", 1, 1"
             if kind.startswith("k16"):

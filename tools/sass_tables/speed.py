@@ -21,7 +21,7 @@ from warploom.sass.architectures import ARCHITECTURES, INSTRUCTION_BYTES
 from warploom.sass.cubin.build import build
 
 TARGET = "sm_90a"
-STEPS = ("disassemble", "assemble", "assemble with hazards")
+STEPS = ("disassemble", "assemble with hazards", "assemble")
 
 
 def write_cubin(path: Path, cubins: list[Path], instructions: int) -> int:
@@ -60,7 +60,10 @@ def main() -> None:
         for step in STEPS:
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
                 seconds, megabytes = pool.submit(measure, step, path).result()
-            print(f"{step}: {count / seconds:,.0f} a second of {count:,}, {megabytes:.0f} MB")
+            print(
+                f"{step}: {count / seconds:,.0f} a second of {count:,}, {megabytes:.0f} MB",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -114,12 +114,13 @@ class Codec:
                 if not form.layout.guard and word & GUARD_MASK != ALWAYS:
                     continue
                 try:
-                    found = form, form.text(word, address)
+                    text = form.text(word, address)
                 except Refusal:
                     continue
                 # Where it can, NVIDIA writes an address of zero as [RZ].
-                if "[0x0]" not in found[1].replace("c[0x0]", ""):
-                    break
+                if "[RZ]" in text or not (found or "[0x0]" in text):
+                    return form, text
+                found = found or (form, text)
         return found
 
     def may_branch(self, word: int) -> bool:

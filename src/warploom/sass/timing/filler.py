@@ -24,6 +24,7 @@ LONG_DELAY = 24
 """For double precision, and from a register to a uniform one."""
 MATRIX_DELAY = 48
 BRANCH_STALL = 6
+UNIFORM_STALL = 2
 BARRIER_STALL = 2
 """A barrier cannot be waited on sooner after it is set."""
 
@@ -147,7 +148,9 @@ class _Filler:
     def _issue(self, instruction: Instruction, control: Control, plan: _Plan) -> None:
         instruction.control = control
         self.code.append(instruction)
-        slow_reads = instruction.reads if plan.holds or plan.delay > USUAL_DELAY else 0
+        # Only simple arithmetic is sure to read its sources, uniform ones aside, before the next
+        # instruction writes them. On Hopper, UIMAD.WIDE was seen to read one too late.
+        slow_reads = instruction.reads & (~_VECTORS if plan.simple else -1)
         self.flights = [each for each in self.flights if each.issued + each.plan.delay > self.now]
         self.flights.append(_Flight(self.now, plan, instruction.writes, slow_reads))
         self.now += control.stall
@@ -226,7 +229,8 @@ def _plan(codec: Codec, instruction: Instruction) -> _Plan:
     delay = LONG_DELAY if mnemonic in classes.DOUBLES or mnemonic == "R2UR" else USUAL_DELAY
     if mnemonic.endswith("MMA") and not mnemonic.endswith("GMMA"):
         delay = MATRIX_DELAY
-    stall = MAX_STALL if fence or not habits else max(habits.least_stall, 1)
+    stall = MAX_STALL if fence or not habits else habits.least_stall
+    stall = max(stall, UNIFORM_STALL if mnemonic.startswith("U") else 1)
     is_simple = mnemonic in classes.SIMPLE and not instruction.is_wide_product
     signals, holds = signals and "write" not in bans, holds and "read" not in bans
     return _Plan(is_simple, delay, stall, "wait" not in bans, signals, holds, fence)

@@ -1,0 +1,110 @@
+"""Single instructions of sm_75 and later, with nvdisasm as the judge."""
+
+import random
+import re
+
+import pytest
+
+from warploom import sass
+from warploom.sass.architectures import ARCHITECTURES
+from warploom.sass.cubin.code import to_bytes
+from warploom.sass.encoding import table
+from warploom.sass.encoding.codec import codec_for
+from warploom.toolchain import find_tool
+
+TABLES = sorted({architecture.table for architecture in ARCHITECTURES.values()})
+
+
+def made_up_words(target, count):
+    """Forms from all over the table, with random values and flags."""
+    rng, codec, words = random.Random(5), codec_for(target), []
+    for entry in rng.sample(list(codec.entries.values()), count):
+        word = entry.base | 0x7000 | sass.Control(5).bits
+        for field in entry.layout.fields:
+            small = field.scatter(rng.choice([0, 4, 8, 16] if "R" in field.kind else [0, 1]))
+            word ^= small if field.kind.isupper() else rng.getrandbits(128) & field.mask
+        words.append(word)
+    return words
+
+
+@pytest.mark.parametrize("target", TABLES)
+def test_decoded_text_encodes_to_the_same_word(target):
+    words = made_up_words(target, 600)
+    code = sass.decode(to_bytes(words), target)
+    assert sum(each.text is None for each in code) < 6
+    lines = [f"{each.text or 'NOP'} {each.control}" for each in code]
+    built = sass.assemble("\n".join(["!Kernel k", *lines, "!EndKernel"]), target, hazards=False)
+    again = sass.decode(built.kernels[0].code, target)
+    assert [
+        new.text for old, new in zip(code, again, strict=False) if old.text and old != new
+    ] == []
+    assert table.path_of(target).stat().st_size < 2**20
+
+
+@pytest.mark.parametrize("target", TABLES)
+def test_our_text_is_nvdisasms(target, branchy, tmp_path):
+    code = sass.read_cubin(branchy(target))[1][0].code
+    (tmp_path / "code").write_bytes(code)
+    listing = find_tool("nvdisasm").run("-b", target.replace("sm_", "SM"), tmp_path / "code").stdout
+    theirs = [text.replace(" ", "") for text in re.findall(r"\*/\s+(.*?);", listing)]
+    additions = r"mdesc\[\w+\]|(?<=NAN)\(\w+\)| "
+    assert [re.sub(additions, "", each.text) for each in sass.decode(code, target)] == theirs
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("IADD3 R0,R1,  -5 , RZ", "IADD3 R0, R1, -0x5, RZ"),
+        ("IADD3 R0, R1, 0xfffffffb, RZ", "IADD3 R0, R1, -0x5, RZ"),
+        ("IMAD.U32 R0, RZ, RZ, R2", "IMAD.MOV.U32 R0, RZ, RZ, R2"),
+        ("LDS R0, [ R1 + 0x0 ]", "LDS R0, [R1]"),
+        ("@!P3 FADD R0, -|R1|, 0.1", "@!P3 FADD R0, -|R1|, 0.10000000149011611938"),
+        ("FSEL R0, R1, +QNAN(0x7fc00001), P0", "FSEL R0, R1, +QNAN(0x7fc00001), P0"),
+        ("DMUL R0, R2, -1.5", "DMUL R0, R2, -1.5"),
+    ],
+)
+def test_spellings(texts, written, read):
+    assert texts(written) == [read]
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "column"),
+    [
+        ("FADX R0, R1, R2", "nearest are FADD", 1),
+        ("FADD.SIDEWAYS R0, R1, R2", r"(?s)nearest known forms.*FADD R#, R#, R#", 1),
+        ("FADD R0, P1, R2", "with these operands", 6),
+        ("DADD R0, R3, R4", "multiple of 2", 10),
+        ("LDS.128 R6, [R0]", "multiple of 4", 9),
+        ("MOV R255, R0", "no R255", 5),
+        ("LDS R0, [R1+0x1000000]", "from -0x800000 to 0x7fffff", 13),
+        ("MOV R0, 0x100000000", "does not fit", 9),
+        ("MOV R0, 1.5", "whole number", 9),
+        ("MOV R0, -R1", "cannot be negated", 9),
+        ("DMUL R0, R2, 0.1", "upper 32 bits", 1),
+        ("FSEL R0, R1, +QNAN, P0", "which NaN", 1),
+        ("IMAD.MOV R0, R1, R2, R3", "do not make", 6),
+        ("@UP0 MOV R0, R1", "guard such as @P0", 1),
+        ("MOV R0, R1 {stall=16}", "0 to 15", 13),
+        ("MOV R0, R1 {stall=14}", "without yield", 12),
+        ("BRA `(nowhere)", "no label nowhere", 7),
+    ],
+)
+def test_refusals_name_cause_and_place(kernel, text, message, column):
+    with pytest.raises(sass.AssemblyError, match=message) as caught:
+        kernel(text)
+    assert caught.value.location[1:3] == (2, column)
+
+
+def test_hoppers_own_instructions_need_sm_90a(kernel):
+    assert kernel("WARPGROUP.ARRIVE").target == "sm_90a"
+    with pytest.raises(sass.AssemblyError, match="needs sm_90a"):
+        kernel("WARPGROUP.ARRIVE", "sm_90")
+
+
+def test_unknown_words_survive_as_raw_ones(kernel):
+    rng = random.Random(2)
+    raw = [" ".join(hex(rng.getrandbits(32)) for _ in range(4)) for _ in range(50)]
+    built = kernel("\n".join(f"!RawInstruction {words}" for words in raw))
+    source = sass.disassemble(built.cubin, embed=False)
+    assert source.count("!RawInstruction") > 40
+    assert sass.assemble(source).kernels[0].code == built.kernels[0].code
