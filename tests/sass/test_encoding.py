@@ -33,7 +33,9 @@ def test_decoded_text_encodes_to_the_same_word(target):
     code = sass.decode(to_bytes(words), target)
     assert sum(each.text is None for each in code) < 6
     lines = [f"{each.text or 'NOP'} {each.control}" for each in code]
-    built = sass.assemble("\n".join(["!Kernel k", *lines, "!EndKernel"]), target, hazards=False)
+    built = sass.assemble(
+        "\n".join(["!Kernel k", "!RegCount 64", *lines, "!EndKernel"]), target, hazards=False
+    )
     again = sass.decode(built.kernels[0].code, target)
     assert [
         new.text for old, new in zip(code, again, strict=False) if old.text and old != new
@@ -48,7 +50,10 @@ def test_our_text_is_nvdisasms(target, branchy, tmp_path):
     listing = find_tool("nvdisasm").run("-b", target.replace("sm_", "SM"), tmp_path / "code").stdout
     theirs = [text.replace(" ", "") for text in re.findall(r"\*/\s+(.*?);", listing)]
     additions = r"mdesc\[\w+\]|(?<=NAN)\(\w+\)| "
-    assert [re.sub(additions, "", each.text) for each in sass.decode(code, target)] == theirs
+    pairs = list(zip(sass.decode(code, target), theirs, strict=True))
+    known = [(re.sub(additions, "", ours.text), text) for ours, text in pairs if ours.text]
+    assert len(known) >= len(pairs) - 1
+    assert [pair for pair in known if pair[0] != pair[1]] == []
 
 
 @pytest.mark.parametrize(

@@ -75,4 +75,4 @@ def test_filled_codes_pass_the_checker_and_stripped_waits_do_not(branchy, target
     filled = sass.assemble(sass.disassemble(branchy(target), controls=False)).cubin
     source = sass.disassemble(filled)
     assert messages(sass.assemble(source)) == []
-    assert len(sass.assemble(re.sub(r" wait=[\d,]+", "", source)).warnings) >= 3
+    assert len(sass.assemble(re.sub(r" wait=[\d,]+", "", source)).warnings) >= 5

@@ -30,4 +30,4 @@ class Kernel:
 
     @property
     def parameter_bytes(self) -> int:
-        return max((offset + size for offset, size in self.parameters), default=0)
+        return sum(self.parameters[-1]) if self.parameters else 0

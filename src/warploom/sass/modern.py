@@ -182,7 +182,7 @@ def _falls_off(code: list[Instruction], last_target: int) -> list[Notice]:
 
 
 def _count_resources(codec: Codec, kernel: Kernel, code: list[Instruction]) -> None:
-    used, resizes, declared = 0, False, kernel.barriers
+    used, resizes, declared = 0, None, kernel.barriers
     for each in code:
         used |= each.reads | each.writes
         if not (form := each.form):
@@ -195,9 +195,13 @@ def _count_resources(codec: Codec, kernel: Kernel, code: list[Instruction]) -> N
                 else form.value(first, each.word) + 1
             )
             kernel.barriers = max(kernel.barriers, count)
-        resizes = resizes or form.mnemonic == "USETMAXREG"
+        elif form.mnemonic == "USETMAXREG":
+            resizes = each
     # A kernel that trades registers between its warps may name more than it starts with.
-    if not (resizes and kernel.registers):
+    if resizes and not kernel.registers:
+        problem = "a kernel with USETMAXREG must say how many registers it starts with"
+        raise AssemblyError(problem, resizes.statement.location, "add !RegCount N")
+    if not resizes:
         needed = (used & FILE_MASKS["R"]).bit_length() + SPARE_REGISTERS
         most = codec.architecture.target.registers_per_thread
         kernel.registers = max(kernel.registers, min(needed, most))

@@ -94,6 +94,7 @@ def edit(
         change = _Change(codec_for(cubin.architecture.name), original, kernel, location)
         if kernel.parameters not in ([], original.kernel.parameters):
             raise change.refuse("its parameters differ from the original's")
+        _inherit(kernel, original.kernel)
         if _resources(kernel) != _resources(original.kernel) or kernel.code != original.kernel.code:
             changes.append(change)
     if not changes and constants is None:
@@ -109,6 +110,14 @@ def edit(
     notices = _drop_line_tables(cubin.file) if any(each.reordered for each in changes) else []
     notices += _drop_portable_code(cubin.file)
     return elf.write(cubin.file), notices
+
+
+def _inherit(kernel: Kernel, original: Kernel) -> None:
+    """What the source does not declare, as a listing does not, stays as it was."""
+    kernel.parameters = original.parameters
+    kernel.shared_bytes = kernel.shared_bytes or original.shared_bytes
+    kernel.local_bytes = kernel.local_bytes or original.local_bytes
+    kernel.min_stack = kernel.min_stack or original.min_stack
 
 
 def _resources(kernel: Kernel) -> tuple[int, ...]:

@@ -112,8 +112,10 @@ def _short_stalls(
 def _missing_waits(code: Sequence[Instruction], jumps: Mapping[int, int]) -> dict[Instruction, str]:
     """Carries the pending work along every path until no branch target learns of more."""
     starts = set(jumps.values())
-    entries: dict[int, _State] = {0: {}}
-    queue, found = [0], dict[Instruction, str]()
+    # Code that only calls and indirect branches reach starts with nothing known to be pending.
+    queue = [0, *(position + 1 for position, each in enumerate(code) if _ends_path(each))]
+    entries: dict[int, _State] = {position: {} for position in queue}
+    found: dict[Instruction, str] = {}
 
     def reach(position: int, state: _State) -> None:
         is_new, known = position not in entries, entries.setdefault(position, {})
