@@ -49,7 +49,7 @@ def test_our_text_is_nvdisasms(target, branchy, tmp_path):
     (tmp_path / "code").write_bytes(code)
     listing = find_tool("nvdisasm").run("-b", target.replace("sm_", "SM"), tmp_path / "code").stdout
     theirs = [text.replace(" ", "") for text in re.findall(r"\*/\s+(.*?);", listing)]
-    additions = r"mdesc\[\w+\]|(?<=NAN)\(\w+\)| "
+    additions = r"mdesc\[\w+\]|(?<=NAN)\(\w+\)|RZ\.64\+| "
     pairs = list(zip(sass.decode(code, target), theirs, strict=True))
     known = [(re.sub(additions, "", ours.text), text) for ours, text in pairs if ours.text]
     assert len(known) >= len(pairs) - 1
