@@ -1,6 +1,6 @@
 /** Where the lines of each compiled source have moved to, as the user goes on typing. */
 
-import type { ChangeDesc, Text } from "@codemirror/state";
+import { type ChangeDesc, MapMode, type Text } from "@codemirror/state";
 
 export class Anchors {
   /** For each revision, the positions of the first and last place that each line has now. */
@@ -19,9 +19,10 @@ export class Anchors {
 
   follow(changes: ChangeDesc): void {
     for (const lines of this.revisions.values()) {
-      for (const places of lines.values()) {
-        places[0] = changes.mapPos(places[0], 1);
-        places[1] = changes.mapPos(places[1], 1);
+      for (const [line, [first, last]] of lines) {
+        const start = changes.mapPos(first, 1, MapMode.TrackDel);
+        if (start === null) lines.delete(line);
+        else lines.set(line, [start, changes.mapPos(last, 1)]);
       }
     }
   }

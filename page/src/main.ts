@@ -32,6 +32,8 @@ class Pad {
   /** Each request to compile has a number: the last one sent, and the first for this source. */
   private revision = 0;
   private firstRevision = 0;
+  private lastRequest = {};
+  private lastWishes = {};
   private lastBuilt?: Replies["built"];
 
   constructor(
@@ -63,6 +65,7 @@ class Pad {
         if (settings.flow) this.connection.send("relatives", { stage: pane.stage, row, register });
       },
       pointed: (row, follow) => this.links.pointAtRow(pane, row, follow),
+      edit: () => this.connection.send("edit"),
       moved: () => this.links?.redraw(),
       lighting: (row) => this.links.lighting(pane, row),
       lineNow: (line) => this.links.lineNow(pane, line),
@@ -106,6 +109,15 @@ class Pad {
     connection.on("relatives", (reply) =>
       showing(reply.stage).forEach((pane) => pane.relate(reply)),
     );
+    connection.on("editable", ({ text, cubin }) => {
+      const origin = this.sources.draft.language === "python" ? this.lastRequest : {};
+      this.runPanel.remember();
+      this.sources.edit({ text, cubin, origin });
+    });
+    connection.on("gpu", ({ target = "" }) => {
+      const { draft } = this.sources;
+      if (this.options.prefer(target) && draft && !draft.options.target) this.onOpened();
+    });
     connection.on("refused", ({ message }) => notify(message));
   }
 
@@ -210,13 +222,13 @@ class Pad {
 
   private compile(force = false): void {
     clearTimeout(this.timer);
-    const { draft, cubin, isFile } = this.sources;
+    const { draft, cubin, isFile, origin } = this.sources;
     const revision = ++this.revision;
     const inUse = [this.lastBuilt?.revision, ...this.panes.map((pane) => pane.listing?.build)];
     this.editor.anchors.keepOnly((each) => each > revision - 8 || inUse.includes(each));
     this.editor.anchors.record(revision, this.editor.view.state.doc);
     this.setStatus("busy", "Compiling…");
-    this.connection.send("compile", {
+    this.lastRequest = {
       ...this.options.request(),
       revision,
       force,
@@ -225,11 +237,13 @@ class Pad {
       language: draft.language,
       source: draft.language === "cubin" ? "" : this.editor.text,
       kernel: draft.language === "python" ? draft.kernel : "",
-    });
+      origin,
+    };
+    this.connection.send("compile", this.lastRequest);
   }
 
   /** Tell the server what the panes want. A stage that this source lacks gives way to the last two. */
-  private show(): void {
+  private show(onlyIfChanged = false): void {
     const { stages } = this;
     this.panes.forEach((pane, index) => {
       const wanted = settings.stages[index];
@@ -238,13 +252,15 @@ class Pad {
       const hidden = index > 0 && (!settings.both || stages.length < 2);
       pane.root.hidden = (pane.root.previousElementSibling as HTMLElement).hidden = hidden;
     });
-    this.connection.send("show", {
+    const wishes = {
       ...this.runPanel.block,
       stages: this.panes.filter((pane) => !pane.root.hidden).map((pane) => pane.stage),
       symbol: this.sources.draft.language === "python" ? "" : this.picker.value,
       clean: settings.clean,
       against: this.against.value,
-    });
+    };
+    const changed = JSON.stringify(wishes) !== JSON.stringify(this.lastWishes);
+    if (changed || !onlyIfChanged) this.connection.send("show", (this.lastWishes = wishes));
   }
 
   private onBuilt(reply: Replies["built"]): void {
@@ -259,7 +275,7 @@ class Pad {
     if (reply.succeeded || reply.kernels.length) this.fillPicker(reply);
     if (reply.succeeded) {
       this.stages = reply.stages;
-      this.show();
+      this.show(true);
     }
   }
 
@@ -284,7 +300,8 @@ class Pad {
     find("#resources").dataset.state = succeeded ? "fresh" : "failed";
     if (!succeeded) return this.setStatus("failed", "ptxas failed");
     showResources(kernels);
-    this.runPanel.describe(kernels[0], this.sources.draft.language === "python");
+    const isPython = this.sources.draft.language === "python" || "source" in this.sources.origin;
+    this.runPanel.describe(kernels[0], isPython);
   }
 
   private showOutcome(remark = ""): void {

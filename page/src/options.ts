@@ -70,6 +70,13 @@ export class OptionsForm {
     };
   }
 
+  /** Make a target the default. The answer is whether that is a change. */
+  prefer(target: string): boolean {
+    if (target === DEFAULTS.target || this.hello.targets[target] !== "nvidia") return false;
+    DEFAULTS.target = target;
+    return true;
+  }
+
   /** The sizes that a Python kernel was compiled for show where none are typed. */
   hintSizes(sizes: Record<string, number>): void {
     const text = Object.entries(sizes).map(([name, size]) => `${name}=${size}`);

@@ -18,6 +18,7 @@ export interface Host {
   pointed(row: Row | undefined, follow: boolean): void;
   traced(row: number, register: string): void;
   moved(): void;
+  edit(): void;
   /** The classes that tie a row to what the user points at. */
   lighting(row: Row): string;
   lineNow(line: number): number;
@@ -70,6 +71,7 @@ export class Pane {
       this.shown.hovered = line - 1;
       host.pointed(this.rows[line - 1], false);
     });
+    find(".edit", root).onclick = () => host.edit();
     find(".copy", root).onclick = () => navigator.clipboard.writeText(copied(this.rows));
   }
 
@@ -161,6 +163,7 @@ export class Pane {
   }
 
   repaint(): void {
+    this.root.classList.toggle("tracing", this.relatives.size > 0);
     this.view.dispatch({ effects: repaint.of(null) });
   }
 
@@ -263,7 +266,7 @@ export class Pane {
     peak.append(`peak ${this.listing?.peak}`);
     peak.onclick = () => this.seekPeak();
     find(".summary", this.root).replaceChildren(
-      span("count", instructions > 0 && `${instructions.toLocaleString("en")} instructions`),
+      span("count", instructions > 0 && `${instructions.toLocaleString("en")} ops`),
       this.listing?.peak ? peak : "",
       added || removed ? changes : "",
     );

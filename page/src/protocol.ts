@@ -1,6 +1,6 @@
 /** What the server says, and the socket that it says it on. `pad/session.py` is the other end. */
 
-export type Language = "cuda" | "python" | "ptx" | "cubin";
+export type Language = "cuda" | "python" | "ptx" | "sass" | "cubin";
 
 export interface Control {
   stall: number;
@@ -101,6 +101,7 @@ export interface Replies {
   resources: { build: number; succeeded: boolean; kernels: Kernel[]; diagnostics: Diagnostic[] };
   relatives: { stage: string; row: number; precedents: Distances; dependents: Distances };
   file: { text: string; cubin: string; version: string };
+  editable: { text: string; cubin: string };
   saved: { text: string; version: string };
   gpu: { name?: string; target?: string; reason?: string };
   ran: {
@@ -108,6 +109,8 @@ export interface Replies {
     timing: [median: number, low: number, high: number];
     outputs: Record<string, string[]>;
     trace: Trace | null;
+    original: [median: number, low: number, high: number] | null;
+    differences: Record<string, number>;
   };
   "not run": { message: string; hint: string };
   refused: { message: string };

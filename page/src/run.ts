@@ -66,6 +66,11 @@ export class RunPanel {
     if (JSON.stringify(this.block) !== before) this.reshaped();
   }
 
+  /** So that the kernel has the same form when its SASS is edited. */
+  remember(): void {
+    keep(this.key, this.launch);
+  }
+
   run(): void {
     if (this.button.disabled) return;
     const typed = (name: string) => {
@@ -88,7 +93,8 @@ export class RunPanel {
       return element("label", {}, label, input);
     };
     const rows = this.launch.arguments.flatMap((argument, place) => {
-      const name = (argument.name = kernel.arguments[place].name);
+      const known = kernel.arguments[place].name;
+      const name = known.startsWith("param_") ? argument.name : (argument.name = known);
       const fills = [
         new Option("scalar", ""),
         ...this.hello.fills.map((fill) => new Option(`buffer, ${fill}`, fill)),
@@ -128,12 +134,14 @@ export class RunPanel {
     field.value = owner[key];
     field.oninput = () => {
       owner[key] = field.value;
-      keep(this.key, this.launch);
+      this.remember();
     };
     return field;
   }
 
-  private report({ timing: [median, low, high], outputs, trace }: Replies["ran"]): void {
+  private report({ timing, outputs, trace, original, differences }: Replies["ran"]): void {
+    const [median, low, high] = timing;
+    if (original) this.lastMedian = original[0];
     const change = this.lastMedian && Math.round(100 * (median / this.lastMedian - 1));
     this.lastMedian = median;
     const signed = `${change > 0 ? "+" : "−"}${Math.abs(change)}%`;
@@ -148,8 +156,17 @@ export class RunPanel {
         span(`change ${change > 0 ? "worse" : "better"}`, change !== 0 && signed),
         `median, from ${duration(low)} to ${duration(high)}`,
       ),
+      original ? comparison(original[0], differences) : "",
       trace ? timeline(trace) : "",
       ...values,
     );
   }
+}
+
+function comparison(seconds: number, differences: Record<string, number>): HTMLElement {
+  const counts = Object.entries(differences).map(([name, count]) => `${count} of ${name}`);
+  const verdict = counts.length
+    ? span("worse", `Elements differ: ${counts.join(", ")}.`)
+    : span("better", "The results are the same, bit for bit.");
+  return element("p", {}, `The original takes ${duration(seconds)}. `, verdict);
 }

@@ -7,6 +7,7 @@ import type { Connection, Language, Replies } from "./protocol";
 import { keep, load } from "./storage";
 
 const LARGEST_UPLOAD = 16 * 2 ** 20;
+const EDITED = "edited";
 const SAMPLE_OPTIONS: Record<string, Values> = { "gemm.py": { dtype: "bfloat16" } };
 
 export interface Draft {
@@ -19,6 +20,13 @@ export interface Draft {
   kernel: string;
 }
 
+/** A listing that was opened for editing, with the request if a Python kernel made it. */
+interface Listed {
+  text: string;
+  cubin: string;
+  origin: object;
+}
+
 export class Sources {
   draft!: Draft;
   cubin = "";
@@ -26,6 +34,7 @@ export class Sources {
   private disk?: Replies["file"];
   private menu = find<HTMLSelectElement>("#sources");
   private fileKey: string;
+  private listed = load<Listed>("listed", { text: "", cubin: "", origin: {} });
 
   constructor(
     private hello: Replies["hello"],
@@ -44,6 +53,7 @@ export class Sources {
     this.menu.append(
       ...(file ? [new Option(file.name, this.fileKey)] : []),
       new Option("Scratch", "scratch"),
+      element("option", { value: EDITED, hidden: !this.listed.text }, "Edited SASS"),
       group("CUDA C++ samples", inLanguage("cuda")),
       group("Warploom Python samples", inLanguage("python")),
       group("PTX samples", inLanguage("ptx")),
@@ -64,6 +74,25 @@ export class Sources {
 
   get isFile(): boolean {
     return this.key === this.fileKey;
+  }
+
+  get origin(): object {
+    return this.key === EDITED ? this.listed.origin : {};
+  }
+
+  /** Edits to an earlier listing are not dropped unasked. */
+  edit(listed: Listed): void {
+    const start = () => {
+      keep("listed", (this.listed = listed));
+      keep(`draft ${EDITED}`, { kernel: this.draft.kernel });
+      find(`[value=${EDITED}]`, this.menu).hidden = false;
+      this.open(EDITED);
+    };
+    if (load(`draft ${EDITED}`, { text: null }).text === null) return start();
+    notify("You have edited SASS already.", {
+      "Replace it with this listing": start,
+      "Go to it": () => this.open(EDITED),
+    });
   }
 
   /** A file waits until the server has sent it. */
@@ -102,6 +131,7 @@ export class Sources {
 
   private get original(): string {
     if (this.isFile) return this.disk!.text;
+    if (this.key === EDITED) return this.listed.text;
     return this.hello.samples.find((each) => each.name === this.key)?.text ?? "";
   }
 
@@ -119,16 +149,16 @@ export class Sources {
       : this.hello.samples.find((each) => each.name === key);
     const options = SAMPLE_OPTIONS[key] ?? {};
     const fresh: Draft = {
-      language: known?.language ?? "cuda",
+      language: known?.language ?? (key === EDITED ? "sass" : "cuda"),
       text: null,
       version: "",
       options,
       kernel: "",
     };
     this.draft = load(`draft ${key}`, fresh);
-    this.cubin = this.isFile ? this.disk!.cubin : cubin;
+    this.cubin = this.isFile ? this.disk!.cubin : key === EDITED ? this.listed.cubin : cubin;
     const language = find<HTMLSelectElement>("#language");
-    [language.value, language.disabled] = [this.draft.language, Boolean(known)];
+    [language.value, language.disabled] = [this.draft.language, key !== "scratch"];
     find("#notice").hidden = true;
     this.editor.open(this.draft.text ?? this.original, this.draft.language);
     this.remember();
@@ -191,7 +221,7 @@ export class Sources {
   /** A copy goes to the scratch page, where undo brings back what was there. */
   private async upload(file: File): Promise<void> {
     const language = this.hello.languages[file.name.replace(/.*\./, ".").toLowerCase()];
-    if (!language) return notify(`${file.name} is not CUDA C++, Python, PTX or a cubin.`);
+    if (!language) return notify(`${file.name} is not CUDA C++, Python, PTX, SASS or a cubin.`);
     if (file.size > LARGEST_UPLOAD) return notify(`${file.name} is over the limit of 16 MiB.`);
     const bytes = new Uint8Array(await file.arrayBuffer());
     keep("draft scratch", { ...load("draft scratch", {}), language });

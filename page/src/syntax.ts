@@ -53,13 +53,15 @@ function styleOf(text: string, row: Row): string {
   return isRegister || /^(%|U?R\d+$|[vsa]\[)/.test(text) ? "register" : "name";
 }
 
-const ptx = StreamLanguage.define({
+const assembly = StreamLanguage.define({
   languageData: { commentTokens: { line: "//" } },
   token(stream) {
     const startsStatement = /^\s*(@\S+\s+)?$/.test(stream.string.slice(0, stream.pos));
     if (stream.match(/\/\/.*/)) return "comment";
-    if (stream.match(/[\w$]+:(?!:)/)) return "labelName";
-    if (stream.match(/@!?%?\w+|%[\w.]+/)) return "propertyName";
+    if (stream.match(/\{stall[^}]*\}/)) return "comment";
+    if (startsStatement && stream.match(/![A-Za-z]\w+/)) return "meta";
+    if (stream.match(/\.?[\w$]+:(?!:)/)) return "labelName";
+    if (stream.match(/@!?%?\w+|%[\w.]+|U?[RP](\d+|[ZT])\b/)) return "propertyName";
     if (stream.match(/\.[\w:]+/)) return "typeName";
     if (stream.match(/\d[\w.]*/)) return "number";
     if (stream.match(/[\w$]+/)) return startsStatement ? "keyword" : null;
@@ -81,6 +83,6 @@ const colours = HighlightStyle.define([
 ]);
 
 export function highlighting(language: Language): Extension {
-  const parser = language === "python" ? python() : language === "cuda" ? cpp() : ptx;
+  const parser = language === "python" ? python() : language === "cuda" ? cpp() : assembly;
   return [parser, syntaxHighlighting(colours)];
 }

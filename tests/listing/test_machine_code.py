@@ -9,7 +9,7 @@ import pytest
 
 from warploom import listing
 from warploom.kernels.catalog import KERNELS
-from warploom.listing import Options, sass
+from warploom.listing import Options, decoding, sass
 from warploom.listing.model import Control
 from warploom.listing.sass_operands import registers_of
 from warploom.toolchain import find_tool
@@ -114,3 +114,18 @@ def test_help_takes_the_longest_match() -> None:
     assert "whole warp" in listing.explain("sass", "UIADD3.X")
     assert listing.explain("ptx", "cp.async.bulk.tensor") != listing.explain("ptx", "cp.async.ca")
     assert listing.explain("sass", "UNHEARD") == ""
+
+
+def test_our_decoder_gives_nvdisasms_listing() -> None:
+    source = files("warploom.pad").joinpath("samples/reduce.cu").read_text()
+    source += "__global__ void divide(float* x) { x[0] /= x[1]; }"
+    ptx = listing.translate(source, Options()).ptx
+    cubin = listing.assemble(ptx, Options()).cubin
+    texts = decoding.decode_quickly(cubin, "sm_90a", ptx), sass.disassemble_in_full(cubin)
+    # Only our text has the payload of a NaN.
+    ours, theirs = (listing.read_sass(re.sub(r"NAN\(\w+\)", "NAN", x)).lines for x in texts)
+    assert [(x.text, x.control, x.ptx_line) for x in ours] == [
+        (x.text, x.control, x.ptx_line) for x in theirs
+    ]
+    same = [one.frames == other.frames for one, other in zip(ours, theirs, strict=True)]
+    assert np.mean(same) > 0.9

@@ -45,7 +45,7 @@ def test_lines_follow_their_tokens() -> None:
 def test_idle_lines_are_whole_statements_inside_device_functions() -> None:
     source = "int host() {\n  return 1;\n}\n"
     source += "__global__ void k() {\n  f(1,\n    2);\n  g(1,\n    2);\n  {\n  }\n}"
-    assert idle_lines(source, Stripped(source, "cuda"), {4, 6}) == [7, 8]
+    assert idle_lines(source, "cuda", {4, 6}) == [7, 8]
 
 
 def names(source: str, options: Options) -> tuple[str, list[str]]:

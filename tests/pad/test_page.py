@@ -24,6 +24,13 @@ def retype(page, text: str) -> None:
     page.keyboard.insert_text(text)
 
 
+def copy_all(page, pane: str) -> str:
+    page.focus(f"#{pane} .cm-content")
+    page.keyboard.press("Control+a")
+    page.keyboard.press("Control+c")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
 def shown(page, text: str, pane: str = "listing-0") -> None:
     expect(line(page, pane, text)).to_be_visible()
 
@@ -92,10 +99,7 @@ def test_edits_are_diffed_copied_and_kept(visit, url: str) -> None:
     page.select_option("#against", "previous")
     expect(line(page, "listing-0", "fma.rn")).to_have_count(0)
 
-    page.focus("#listing-0 .cm-content")
-    page.keyboard.press("Control+a")
-    page.keyboard.press("Control+c")
-    copied = page.evaluate("navigator.clipboard.readText()")
+    copied = copy_all(page, "listing-0")
     assert re.search(r"^// +mul.*\n/\*new\*/ +div", copied, re.M)
     assert listing.assemble(copied, listing.Options()).cubin
 
@@ -252,3 +256,18 @@ def test_run_times_a_kernel(
     page.get_by_label("Value or length of n").fill("many")
     page.click("#run-button")
     expect(page.locator("#run-result")).to_contain_text("n needs a value of int32")
+
+
+def test_sass_is_edited_with_hazards_and_errors_live(visit, url: str) -> None:
+    page = visit(url)
+    page.select_option("#sources", "saxpy.cu")
+    shown(page, "saxpy:", "listing-1")
+    page.click("#listing-1 .edit")
+    shown(page, "!Kernel", "source")
+    line(page, "listing-0", "FFMA").hover(position={"x": 9, "y": 9})
+    styled(line(page, "source", "FFMA"), "lit")
+    text = copy_all(page, "source")
+    retype(page, re.sub(r"(FFMA.*) wait=[\d,]+", r"\1", text))
+    expect(page.locator("#problems .warning").first).to_contain_text("wait")
+    retype(page, text.replace("FFMA", "FFNA"))
+    expect(page.locator("#problems .error")).to_contain_text("FFNA")

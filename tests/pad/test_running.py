@@ -1,6 +1,8 @@
 """Run: against the stand-in driver, and through the workers on a GPU."""
 
 import ctypes
+import re
+from collections.abc import Callable
 from importlib.resources import files
 
 import pytest
@@ -25,7 +27,7 @@ ARGUMENTS = (
 def run_saxpy(arguments: tuple[Argument, ...], target: str = "sm_90a") -> running.Outcome:
     build = Build.make(Request("cuda", SAXPY, options=Options(target)), "ptx")
     launch = Launch((2, 1, 1), (32, 1, 1), 16, arguments)
-    return running.run_cubin(build.assembly, build.resources()[0], launch)
+    return running.run(build.request, build.assembly, "", launch)
 
 
 def test_the_form_becomes_a_launch(driver) -> None:
@@ -80,3 +82,26 @@ def test_a_python_kernel_is_run_and_traced(client) -> None:
     reply = client.next("ran", "not run")
     assert reply["outputs"] == {"c": ["2048"] * 6}
     assert len(reply["trace"]["blocks"]) == reply["trace"]["launches"][0]["blocks"] > 0
+
+
+def edit_and_run(client, change: Callable[[str], str], origin: dict, **launch: object) -> dict:
+    client.send("edit")
+    editable = client.next("editable")
+    client.compile(change(editable["text"]), "sass", cubin=editable["cubin"], origin=origin)
+    client.send("run", **launch)
+    return client.next("ran", "not run")
+
+
+@pytest.mark.gpu
+def test_edited_sass_is_compared_with_its_original(client) -> None:
+    target = client.next("gpu")["target"]
+    client.compile(SAXPY, target=target)
+    launch = {"block": "64", "arguments": [each._asdict() for each in ARGUMENTS]}
+    reply = edit_and_run(client, lambda text: re.sub(r"(FFMA R\d+, )", r"\1-", text), {}, **launch)
+    assert reply["outputs"]["y"][:3] == ["1", "-1.5", "-4"]
+    assert reply["differences"] == {"y": 63} and reply["original"][0] > 0
+
+    origin = {"source": GEMM, "language": "python", "target": target, "dtype": "bfloat16"}
+    client.compile(**origin)
+    reply = edit_and_run(client, str, origin)
+    assert reply["outputs"] == {"c": ["2048"] * 6} and reply["differences"] == {}

@@ -35,7 +35,9 @@ _SIGNS = {"added": ("+", "green"), "removed": ("-", "red"), "same": (" ", None)}
 
 
 def command(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A .cu, .py, .ptx or .cubin file.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A .cu, .py, .ptx, .sass or .cubin file.")
+    ],
     stage: Annotated[
         str, typer.Option(help="ptx, sass, amdgcn, stripped or a stage of IR; the last if none.")
     ] = "",

@@ -110,7 +110,8 @@ class _Job(NamedTuple):
 
     def run(self, relocatable: bool) -> Translated:
         options = self.options
-        flags = [f"-arch={options.target}", "-std=c++20"]
+        # Given a real chip, NVRTC would assemble for it too before it answered.
+        flags = [f"-arch={options.target.replace('sm_', 'compute_')}", "-std=c++20"]
         flags += ["-lineinfo" if options.optimisation else "-G"]
         flags += ["--use_fast_math"] * options.fast_math + ["-rdc=true"] * relocatable
         if options.compiler != "auto":

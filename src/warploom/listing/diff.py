@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from warploom.listing.model import Line, Listing
+from warploom.listing.model import Function, Line, Listing
 
 Change = Literal["same", "added", "removed"]
 
@@ -15,11 +15,11 @@ _MOST_CELLS = 2**31
 _NOISE = re.compile(
     r"""/\*[0-9a-f]{4,}\*/ | \.reuse | (?<=<)\d+(?=>) | (?<=depot)\d+ | (?<=callseq\ )\d+
     | (?:_INTERNAL_|_GLOBAL__N__)\w+ | (?<=info_string)\d+ | (?<=\.L_x_)\d+ | (?<=!)\d+
-    | (?<=\.loc)\s.* | //\#\#.* | \s@\d+:\d+:\d+""",
+    | (?<=\.loc)\s.* | //\#\#.* | \s@\d+:\d+:\d+ | \[\d+:\d+\]""",
     re.X,
 )
-_WORD = re.compile(r"[%$.]?[\w$]+(?:\.\d+)?")
-_NUMBER = re.compile(r"\.?\d+")
+_MAY_BE_NOISY = re.compile(r"[/_!<:]|\.reuse|\.loc")
+_WORD = re.compile(r"(%[\w$']+(?:\.\d+)?|\.?[\w$]+)")
 
 
 class Row(NamedTuple):
@@ -59,20 +59,21 @@ def copied(row: Row) -> str:
 
 
 def _keys(listing: Listing) -> list[str]:
-    """Each line without the numbers that a compiler hands out afresh."""
-    keys = []
     for function in listing.functions:
-        numbered = {name for line in function.lines for name in (*line.reads, *line.writes)}
-        plain = {name: _NUMBER.sub("", name) for name in numbered}
-        plain |= {line.label: "label" for line in function.lines if line.label}
+        function.outline = function.outline or _outline(function)
+    return [key for function in listing.functions for key in function.outline]
 
-        def blurred(word: re.Match[str], plain: dict[str, str] = plain) -> str:
-            return plain.get(word[0], word[0])
 
-        for line in function.lines:
-            text = _NOISE.sub("", line.text)
-            text = re.sub(r"\[\d+:\d+\]", "", text) if listing.dialect == "amdgcn" else text
-            keys.append("".join(_WORD.sub(blurred, text).split()))
+def _outline(function: Function) -> list[str]:
+    """Each line without the numbers that a compiler hands out afresh."""
+    registers = {name for line in function.lines for name in (*line.reads, *line.writes)}
+    plain = {name: name.rstrip(".0123456789") for name in registers}
+    plain |= {line.label: "label" for line in function.lines if line.label}
+    keys = []
+    for line in function.lines:
+        text = _NOISE.sub("", line.text) if _MAY_BE_NOISY.search(line.text) else line.text
+        parts = _WORD.split(text)
+        keys.append("".join(map(plain.get, parts, parts)).replace(" ", ""))
     return keys
 
 

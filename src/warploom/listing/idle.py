@@ -13,17 +13,18 @@ _STRUCTURE = frozenset(["{", "}", "else", "do", ":", ";", END])
 _LAST_WORDS = _STRUCTURE | {")"}
 
 
-def idle_lines(source: str, stripped: Stripped, busy: set[int]) -> list[int]:
+def idle_lines(source: str, language: str, busy: set[int]) -> list[int]:
     """`busy` has the lines that a listing names. A statement counts as a whole."""
     if not busy:
         return []
-    if stripped.language == "ptx":
+    if language == "ptx":
         return [
             each.line
             for each in statements(source)
             if instruction(each.text) and each.line not in busy
         ]
-    if stripped.language == "python":
+    stripped = Stripped(source, language)
+    if language == "python":
         bodies = [body for body in _python_bodies(source) if not busy.isdisjoint(body)]
     else:
         bodies = [

@@ -9,8 +9,6 @@ from typing import Literal, NamedTuple
 from warploom.errors import ArgumentError, Location
 
 MAX_LINES = 400_000
-MAX_LINE_LENGTH = 4000
-"""Longer lines, which are tables of constants, are shown but not looked into."""
 
 Kind = Literal["instruction", "label", "directive", "comment"]
 Frames = tuple[Location, ...]
@@ -69,6 +67,8 @@ class Function:
     """How many of a thread's 32-bit registers each register takes. Those left out take none."""
     reserved: tuple[str, ...] = ()
     """Registers that stay taken once they are written, as the stack pointer does."""
+    outline: list[str] = field(default_factory=list, repr=False, compare=False)
+    """What a diff compares, kept for the next diff."""
 
 
 @dataclass

@@ -58,7 +58,8 @@ class _Namer:
     def names_in(self, function: Function, words: set[str], given: Sequence[str]) -> dict[str, str]:
         names = {word: self.symbols[word] for word in words & self.symbols.keys()}
         stems = {name.rstrip(_DIGITS) for name in function.widths}
-        families = set(re.findall(r"([%\w$]+)<", " ".join(line.text for line in function.lines)))
+        declarations = " ".join(line.text for line in function.lines if not line.opcode)
+        families = set(re.findall(r"([%\w$]+)<", declarations))
         for word in words:
             stem = word.rstrip(_DIGITS)
             if word[0] == "%" and (stem in families or stem in stems):
@@ -66,7 +67,7 @@ class _Namer:
                 if not clash and word[1:2].isalpha():
                     names[word] = word[1:]
         taken = self.taken | set(names.values())
-        for word in sorted(words):
+        for word in sorted(each for each in words if "_param_" in each):
             if found := re.fullmatch(r"(.+)_param_(\d{1,4})", word):
                 number = int(found[2])
                 own = given[number] if found[1] == function.symbol and number < len(given) else ""
@@ -96,17 +97,20 @@ def _without_idle_labels(function: Function) -> list[Line]:
 
 
 def _rename(line: Line, names: Mapping[str, str]) -> None:
-    def renamed(words: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple([names.get(word, word) for word in words])
+    def renamed(words: Sequence[str]) -> tuple[str, ...]:
+        return tuple(map(names.get, words, words))
 
-    line.text = WORD.sub(lambda found: names.get(found[0], found[0]), line.text)
+    line.text = "".join(renamed(WORD.split(line.text)))
     line.reads, line.writes = renamed(line.reads), renamed(line.writes)
-    line.guard = WORD.sub(lambda found: names.get(found[0], found[0]), line.guard)
-    line.targets, line.label = renamed(line.targets), names.get(line.label, line.label)
+    if line.guard or line.targets or line.label:
+        line.guard = "".join(renamed(WORD.split(line.guard)))
+        line.targets, line.label = renamed(line.targets), names.get(line.label, line.label)
 
 
 def _laid_out(line: Line, depth: int) -> list[Line]:
-    text = line.text if '"' in line.text else re.sub(r"(?<=\() | (?=[),;])", "", line.text)
+    text = line.text
+    if '"' not in text:
+        text = text.replace("( ", "(").replace(" )", ")").replace(" ,", ",").replace(" ;", ";")
     if text.startswith(".target"):
         text = text.replace(", debug", "")
     if not depth and re.search(r"\.(entry|func)\b", text) and not text.endswith(";"):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 NAME = r"[A-Za-z_$%][\w$]*"
 STRING = r'"(?:[^"\\\n]|\\.)*"'
-WORD = re.compile(rf"{STRING}|(?<![\w$.%:]){NAME}")
+WORD = re.compile(rf"({STRING}|[A-Za-z_$%](?<![\w$.%:].)[\w$]*)")
 """A name that is no part of a directive, a modifier or a number; or a string, to be left alone."""
 
 _COMMENT = re.compile(rf"{STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.S)
@@ -57,7 +57,7 @@ class Instruction(NamedTuple):
 
 def statements(text: str) -> Iterator[Statement]:
     """Each brace, label, directive and instruction, however it is spread over lines."""
-    bare = _COMMENT.sub(_blank, text)
+    bare = _COMMENT.sub(_blank, text) if "/" in text else text
     line, position = 1, 0
     for found in _STATEMENT.finditer(bare):
         line += bare.count("\n", position, found.start())

@@ -9,8 +9,12 @@ from tempfile import TemporaryDirectory
 from warploom.errors import Location
 from warploom.listing.model import Control, Frames, Function, Line, Listing, split_lines
 from warploom.listing.sass_operands import registers_of
+from warploom.sass.encoding import control
 from warploom.toolchain import find_tool
 from warploom.toolchain.demangling import short_name
+
+PTX_SECTION = ".nv_debug_ptx_txt"
+"""What line information calls the PTX."""
 
 _INSTRUCTION = re.compile(
     r"\s*/\*(?P<address>[0-9a-f]{4,})\*/\s+(?:@(?P<guard>!?\w+)\s+)?"
@@ -20,7 +24,6 @@ _SECOND_WORD = re.compile(r"\s*/\* 0x([0-9a-f]{16}) \*/")
 _PLACE = re.compile(r'\s*//## File "(.*?)", line (\d+)')
 _SYMBOL = re.compile(r"`\(([^)]*)\)")
 _ANNOTATION = re.compile(r'\(\*"(.*?)"\*\)')
-_PTX_SECTION = ".nv_debug_ptx_txt"
 _BRANCHES = ("BRA", "BRX", "BRXU", "JMP", "JMX")
 _ENDINGS = (*_BRANCHES, "EXIT", "RET", "KILL")
 _WIDTHS = {f"R{number}": 1 for number in range(255)}
@@ -45,15 +48,11 @@ def read_sass(text: str, clean: bool = True) -> Listing:
 
 
 def decode_control(word: int) -> Control:
-    """The scheduling fields, which are bits 41 to 57 of an instruction's second word."""
-    fields = word >> 41
-    written, read = fields >> 5 & 7, fields >> 8 & 7
+    """The scheduling fields, which are in an instruction's second word."""
+    fields = control.control_of(word << 64)
+    written, read = (None if x == control.NO_BARRIER else x for x in (fields.write, fields.read))
     return Control(
-        stall=fields & 15,
-        yields=not fields >> 4 & 1,
-        write_barrier=None if written == 7 else written,
-        read_barrier=None if read == 7 else read,
-        waits_for=tuple(barrier for barrier in range(6) if fields >> 11 + barrier & 1),
+        fields.stall, fields.yields, written, read, tuple(control.barriers_in(fields.wait))
     )
 
 
@@ -96,7 +95,7 @@ class _Reader:
         self.frames, self.ptx_line = (), 0
 
     def place(self, file: str, line: int) -> None:
-        if file.startswith(_PTX_SECTION):
+        if file.startswith(PTX_SECTION):
             self.ptx_line = line
             return
         outer = () if self.frames_are_used else self.frames

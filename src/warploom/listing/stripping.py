@@ -45,7 +45,9 @@ class Stripped:
         else:
             self.tokens = list(_c_tokens(source, _PTX_TOKEN if language == "ptx" else _C_TOKEN))
         self.key: tuple[object, ...] = tuple(token.text for token in self.tokens)
-        if language == "cuda" and not _KNOW_THEIR_LINE.isdisjoint(self.key):
+        if language == "sass":
+            self.key = (source,)  # Its lines matter, and it assembles in no time.
+        elif language == "cuda" and not _KNOW_THEIR_LINE.isdisjoint(self.key):
             self.key += tuple(token.line for token in self.tokens)
 
     def moves_to(self, other: Stripped) -> dict[int, tuple[int, int]]:

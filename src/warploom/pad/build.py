@@ -34,7 +34,7 @@ class Build:
             raise ArgumentError(f"there is no stage {stage!r}", hint=f"use {', '.join(stages)}")
         build.assembly = jobs.assemble(request, build.translation)
         if stage == "sass" and build.assembly.cubin:
-            texts[stage] = jobs.disassemble(build.assembly.cubin)
+            texts[stage] = jobs.disassemble(request, build.translation, build.assembly)
         elif stage != "sass" and not build.has(stage):
             texts[stage] = jobs.stage_text(request, stage)
         return build
@@ -59,7 +59,7 @@ class Build:
 
     def symbols(self) -> list[str]:
         """What there is to pick from: the kernels, or without any the functions."""
-        if self.request.language == "python":
+        if self.request.language == "python" or self.request.origin:
             return []
         if self.has("ptx"):
             found = [(each.symbol, each.is_kernel) for each in self.listing("ptx").functions]
@@ -81,9 +81,11 @@ class Build:
 
     def idle_lines(self, stage: str, clean: bool) -> list[int]:
         """Source lines that have nothing in a stage, whichever kernel is shown."""
+        if stage in ("stripped", self.request.language):
+            return []
         file, lines = self.request.file, self.listing(stage, clean).lines
         busy = {frame.line for line in lines for frame in line.frames if frame.file == file}
-        return idle_lines(self.request.source, self.stripped, busy) if stage != "stripped" else []
+        return idle_lines(self.request.source, self.request.language, busy)
 
     def _read(self, stage: str, clean: bool) -> Listing:
         if stage == "stripped":
@@ -94,7 +96,19 @@ class Build:
             for line in result.lines:
                 linked = line.opcode and line.ptx_line
                 line.frames = (Location(self.request.file, line.ptx_line),) if linked else ()
+        elif self.request.language == "sass":
+            self._link_to_sass_source(result)
         return result
+
+    def _link_to_sass_source(self, result: Listing) -> None:
+        """A subroutine follows its kernel, and its addresses go on from the kernel's."""
+        numbers: list[int] = []
+        for function in result.functions:
+            numbers = self.translation.source_lines.get(function.symbol, numbers)
+            for line in function.lines:
+                place = len(numbers) if line.address is None else line.address // 16
+                own = numbers[place : place + 1]
+                line.frames, line.ptx_line = tuple(Location(self.request.file, x) for x in own), 0
 
     def _parameter_names(self, symbol: str) -> tuple[str, ...]:
         found = self.definition(symbol)

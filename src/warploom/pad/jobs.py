@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from warploom import listing
 from warploom.errors import ArgumentError
-from warploom.listing import resources, sass
-from warploom.pad import python_kernels
+from warploom.listing import decoding, resources, sass
+from warploom.pad import python_kernels, sass_sources
 from warploom.pad.request import Assembly, Request, Translation
 from warploom.targets import get_target
 
@@ -16,9 +16,12 @@ def translate(request: Request, precompile: bool = False) -> Translation:
     """Everything as far as PTX."""
     if request.language == "python":
         return python_kernels.translate(request)
+    if request.language == "sass":
+        return sass_sources.translate(request)
     if request.language == "cubin":
-        resources.target_of(request.cubin)
-        return Translation("nvdisasm", stages=["sass"])
+        cubin = request.cubin
+        assembly = Assembly(cubin, resources.target_of(cubin), listing.read_resources(cubin))
+        return Translation("nvdisasm", stages=["sass"], assembly=assembly)
     options, stages = request.options, ["stripped", "ptx", "sass"]
     if get_target(options.target).vendor != "nvidia":
         raise ArgumentError(f"only Python kernels compile for {options.target}")
@@ -35,16 +38,17 @@ def translate(request: Request, precompile: bool = False) -> Translation:
 def assemble(request: Request, translation: Translation) -> Assembly:
     if translation.assembly:
         return translation.assembly
-    if request.language == "cubin":
-        cubin = request.cubin
-        return Assembly(cubin, resources.target_of(cubin), listing.read_resources(cubin))
     built, log, diagnostics = listing.assemble(translation.texts["ptx"], request.options)
     used = listing.read_resources(built, log) if built else []
     return Assembly(built or b"", request.options.target, used, diagnostics)
 
 
-def disassemble(cubin: bytes) -> str:
-    return sass.disassemble_in_full(cubin)
+def disassemble(request: Request, translation: Translation, assembly: Assembly) -> str:
+    """nvdisasm does what our decoder cannot, and reads the line tables of a foreign cubin."""
+    ptx, text = translation.texts.get("ptx", ""), None
+    if request.language != "cubin":
+        text = decoding.decode_quickly(assembly.cubin, assembly.target, ptx)
+    return text or sass.disassemble_in_full(assembly.cubin)
 
 
 def stage_text(request: Request, stage: str) -> str:

@@ -79,6 +79,7 @@ class Message:
             self.get("dtype", Request.dtype),
             self.get("schedule", ""),
             self.get("through_mlir", False),
+            self._origin(path),
         )
 
     def view(self) -> View:
@@ -95,6 +96,10 @@ class Message:
         )
         shared_bytes = self.count("shared_bytes", 0)
         return Launch(self._size("grid"), self._size("block"), shared_bytes, tuple(arguments))
+
+    def _origin(self, path: Path | None) -> Request | None:
+        fields = self.get("origin", dict[str, Any]())
+        return Message(fields | {"origin": {}}).request(path) if fields else None
 
     def _size(self, name: str) -> Size:
         text = self.get(name, "1")

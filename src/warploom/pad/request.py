@@ -15,6 +15,7 @@ LANGUAGES = {
     **dict.fromkeys([".cu", ".cuh", ".cpp", ".cc", ".h", ".hpp"], "cuda"),
     ".py": "python",
     ".ptx": "ptx",
+    ".sass": "sass",
     ".cubin": "cubin",
 }
 
@@ -24,7 +25,7 @@ class Request:
     language: str
     source: str = ""
     cubin: bytes = b""
-    """What stands in place of the source if the language is `cubin`."""
+    """The input if the language is `cubin`, and the original of a listing that is being edited."""
     path: Path | None = None
     """Where the source belongs, so that it finds the headers and modules beside it."""
     options: Options = field(default_factory=Options)
@@ -34,6 +35,8 @@ class Request:
     dtype: str = "float32"
     schedule: str = ""
     through_mlir: bool = False
+    origin: Request | None = None
+    """For edited SASS, the Python kernel whose arguments and launch it shares."""
 
     def __post_init__(self) -> None:
         if self.language not in LANGUAGES.values():
@@ -51,7 +54,7 @@ class Request:
         """What line information and diagnostics call the source."""
         if self.language == "python":
             return str(self.path.absolute()) if self.path else "/pad/source.py"
-        return cuda.PTX if self.language == "ptx" else cuda.SOURCE
+        return {"ptx": cuda.PTX, "sass": "source.sass"}.get(self.language, cuda.SOURCE)
 
 
 @dataclass
@@ -70,7 +73,9 @@ class Translation:
     launches: dict[str, tuple[int, int]] = field(default_factory=dict)
     """By symbol, the threads and the dynamic shared memory of a Python kernel's blocks."""
     assembly: Assembly | None = None
-    """For an AMD target, whose code is final."""
+    """Where ptxas has no part: for an AMD target, and for SASS."""
+    source_lines: dict[str, list[int]] = field(default_factory=dict)
+    """By symbol, the line of a SASS source that each instruction is on."""
 
 
 @dataclass

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +74,10 @@ class Outcome:
     """The first values of each buffer, after one launch."""
     trace: dict[str, Any] | None = None
     """For a Python kernel, where and when its blocks ran."""
+    original: runtime.Timing | None = None
+    """For edited SASS, the time of the code that it was before."""
+    differences: dict[str, int] = field(default_factory=dict)
+    """The buffers that the original leaves otherwise, each with how many elements differ."""
 
 
 def describe_gpu() -> dict[str, str]:
@@ -95,42 +99,98 @@ def suggest(name: str, declared: str, size: int) -> Argument:
     return Argument(name, dtype, "1.0" if "float" in dtype else "1" if size < 4 else "1024")
 
 
-def run_cubin(assembly: Assembly, kernel: Resources, launch: Launch) -> Outcome:
-    if len(launch.arguments) != len(kernel.parameter_sizes):
-        counts = f"{len(kernel.parameter_sizes)} arguments, not {len(launch.arguments)}"
-        raise ArgumentError(f"the kernel takes {counts}")
-    device = _device_for(assembly)
+def run(request: Request, assembly: Assembly, symbol: str, launch: Launch) -> Outcome:
+    """Edited SASS takes turns with its original, each on its own copy of the same inputs."""
+    device, python = (
+        _device_for(assembly),
+        request if request.language == "python" else request.origin,
+    )
+    cubins = {"own": assembly.cubin}
+    if request.language == "sass" and request.cubin:
+        cubins["original"] = request.cubin
+    with ExitStack() as stack:
+        ready = {
+            name: stack.enter_context(
+                _python_launch(device, cubin, python)
+                if python
+                else _form_launch(device, cubin, _kernel(assembly, symbol), launch)
+            )
+            for name, cubin in cubins.items()
+        }
+        results = {name: each.results(device, whole=len(ready) > 1) for name, each in ready.items()}
+        starts = {name: each.start for name, each in ready.items()}
+        timings = runtime.time_interleaved(starts, 0, repeats=REPEATS, device=device)
+    heads = {name: _texts(array[:_SHOWN].tolist()) for name, array in results["own"].items()}
+    outcome = Outcome(device.name, timings["own"], heads, original=timings.get("original"))
+    for name, theirs in results.get("original", {}).items():
+        bits = f"u{theirs.itemsize}"
+        if count := np.count_nonzero(theirs.view(bits) != results["own"][name].view(bits)):
+            outcome.differences[name] = int(count)
+    if python is request:
+        subject = python_kernels.compiled(request)
+        with suppress(LimitError):
+            outcome.trace = _timeline(subject.built.trace(*deepcopy(subject.arguments)))
+    return outcome
+
+
+class _Ready(NamedTuple):
+    start: Callable[[], None]
+    buffers: dict[str, tuple[int, Any, int]]
+    """By name, the address, dtype and length of each array whose results count."""
+
+    def results(self, device: runtime.Device, whole: bool) -> dict[str, NDArray[Any]]:
+        """Launch once, and fetch the buffers or only their first elements."""
+        self.start()
+        device.synchronize(0)
+        arrays = {}
+        for name, (address, dtype, length) in self.buffers.items():
+            array = arrays[name] = np.empty(length if whole else min(length, _SHOWN), dtype)
+            device.download(array.ctypes.data, address, array.nbytes)
+        return arrays
+
+
+def _kernel(assembly: Assembly, symbol: str) -> Resources:
+    kernels = [each for each in assembly.resources if each.is_kernel]
+    if not kernels:
+        raise ArgumentError("there is no kernel to run, only device functions")
+    return next((each for each in kernels if each.symbol == symbol), kernels[0])
+
+
+@contextmanager
+def _form_launch(
+    device: runtime.Device, cubin: bytes, kernel: Resources, launch: Launch
+) -> Iterator[_Ready]:
+    arguments, sizes = launch.arguments, kernel.parameter_sizes
+    if len(arguments) != len(sizes):
+        raise ArgumentError(f"the kernel takes {len(sizes)} arguments, not {len(arguments)}")
     random = np.random.default_rng(0)
-    cells, buffers = [], {}
-    for place, (argument, size) in enumerate(
-        zip(launch.arguments, kernel.parameter_sizes, strict=True)
-    ):
+    cells, arrays = [], {}
+    for place, argument in enumerate(arguments):
         array = _make(argument, random)
         if argument.fill:
-            buffers[place], array = array, np.zeros(1, np.uint64)
-        if array.nbytes != size:
+            arrays[place], array = array, np.zeros(1, np.uint64)
+        if array.nbytes != sizes[place]:
             given = "a pointer" if argument.fill else argument.dtype
-            raise ArgumentError(f"{argument.name} takes {size} bytes, so it cannot be {given}")
+            raise ArgumentError(
+                f"{argument.name} takes {sizes[place]} bytes, so it cannot be {given}"
+            )
         cells.append(array)
-    named = {str(place): array for place, array in buffers.items()}
-    with copies.on_device(device, frameworks.views(named)[0], ()) as addresses:
-        for place, address in zip(buffers, addresses, strict=True):
+    views, _ = frameworks.views({str(place): array for place, array in arrays.items()})
+    with copies.on_device(device, views, ()) as addresses:
+        buffers = {}
+        for (place, array), address in zip(arrays.items(), addresses, strict=True):
             cells[place][0] = address
-        function = device.load(assembly.cubin, kernel.symbol, launch.shared_bytes)
+            buffers[arguments[place].name] = address, array.dtype, array.size
+        function = device.load(cubin, kernel.symbol, launch.shared_bytes)
+        shape = launch.grid, launch.block, launch.shared_bytes
         places = [cell.ctypes.data for cell in cells]
-        start = shaped_launcher(
-            device, function, launch.grid, launch.block, launch.shared_bytes, places
-        )
-        shown = [
-            (launch.arguments[place].name, array.dtype, array.size)
-            for place, array in buffers.items()
-        ]
-        return _measure(device, start, dict(zip(addresses, shown, strict=True)))
+        yield _Ready(shaped_launcher(device, function, *shape, places), buffers)
 
 
-def run_python(assembly: Assembly, request: Request) -> Outcome:
+@contextmanager
+def _python_launch(device: runtime.Device, cubin: bytes, request: Request) -> Iterator[_Ready]:
     """The arguments are those that the kernel's `inputs` function makes."""
-    device, subject = _device_for(assembly), python_kernels.compiled(request)
+    subject = python_kernels.compiled(request)
     source = Source(subject.kernel.function)
     defaults = [each.default for each in source.parameters[len(subject.arguments) :]]
     call = Call(source.parameters, (*subject.arguments, *defaults))
@@ -139,17 +199,14 @@ def run_python(assembly: Assembly, request: Request) -> Outcome:
     code = source.variant(call).code(call, subject.kernel.schedule, subject.built.target)
     names = {op: kernel.name for op, kernel in code.kernels(device.target).items()}
     work = host.run(code.program, call.host_values, code.launches)
-    plan = Plan(device, work, assembly.cubin, names, len(call.views))
+    plan = Plan(device, work, cubin, names, len(call.views))
     with copies.on_device(device, list(call.views.values()), ()) as addresses:
-        shown = {
-            address: (name, view.dtype.numpy, int(np.prod(view.shape)))
+        buffers = {
+            name: (address, view.dtype.numpy, view.reach[1] // view.dtype.bytes)
             for address, (name, view) in zip(addresses, call.views.items(), strict=True)
             if name in subject.built.outputs and address
         }
-        outcome = _measure(device, lambda: plan.launch(addresses, call.floats, 0), shown)
-    with suppress(LimitError):
-        outcome.trace = _timeline(subject.built.trace(*deepcopy(subject.arguments)))
-    return outcome
+        yield _Ready(lambda: plan.launch(addresses, call.floats, 0), buffers)
 
 
 def _timeline(trace: Trace) -> dict[str, Any]:
@@ -168,20 +225,6 @@ def _device_for(assembly: Assembly) -> runtime.Device:
         hint = f"choose the target {device.target.name}"
         raise DeviceError(f"code for {target.name} does not run on {device}", hint=hint)
     return device
-
-
-def _measure(
-    device: runtime.Device, start: Callable[[], None], shown: dict[int, tuple[str, Any, int]]
-) -> Outcome:
-    start()
-    device.synchronize(0)
-    outputs = {}
-    for address, (name, dtype, size) in shown.items():
-        head = np.empty(min(size, _SHOWN), dtype)
-        device.download(head.ctypes.data, address, head.nbytes)
-        outputs[name] = _texts(head.tolist())
-    timings = runtime.time_interleaved({"kernel": start}, 0, repeats=REPEATS, device=device)
-    return Outcome(device.name, timings["kernel"], outputs)
 
 
 def _texts(numbers: Sequence[float]) -> list[str]:

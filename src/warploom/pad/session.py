@@ -10,14 +10,16 @@ from __future__ import annotations
 import asyncio
 import base64
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from warploom.errors import ArgumentError, WarploomError
 from warploom.listing import Stripped
 from warploom.listing.diagnostics import from_error
-from warploom.pad import documents, jobs, running
+from warploom.pad import documents, jobs, running, sass_sources
 from warploom.pad.build import Build
 from warploom.pad.documents import Document, Shown, View
 from warploom.pad.messages import Message
@@ -26,6 +28,7 @@ from warploom.pad.watched import WatchedFile
 from warploom.pad.worker import Worker
 from warploom.toolchain.demangling import demangle
 
+ALL_KERNELS = "*"
 KEPT_BUILDS = 6
 MOST_PANES = 4
 WATCH_SECONDS = 0.25
@@ -74,7 +77,18 @@ class Session:
         if stale := self._tasks.get(name):
             stale.cancel()
         task = self._tasks[name] = asyncio.create_task(work)
-        task.add_done_callback(lambda _: self._tasks.get(name) is task and self._tasks.pop(name))
+        task.add_done_callback(partial(self._finished, name))
+
+    def _finished(self, name: str, task: asyncio.Task[None]) -> None:
+        """A fault of ours must not leave the page waiting without a word."""
+        if self._tasks.get(name) is task:
+            del self._tasks[name]
+        if not task.cancelled() and (error := task.exception()) and name != "fault":
+            traceback.print_exception(error)
+            self._start("fault", self._refuse(f"Warploom failed with {error!r}"))
+
+    async def _refuse(self, message: str) -> None:
+        await self._send({"type": "refused", "message": message})
 
     async def _dispatch(self, text: str) -> None:
         try:
@@ -95,12 +109,14 @@ class Session:
                     await self._relatives(message)
                 case "save":
                     await self._save(message)
+                case "edit":
+                    await self._edit()
                 case "run":
                     self._start("run", self._run(message))
                 case other:
                     raise ArgumentError(f"unknown message {other[:60]!r}")
         except WarploomError as error:
-            await self._send({"type": "refused", "message": error.message})
+            await self._refuse(error.message)
 
     async def _compile(self, message: Message, revision: int) -> None:
         started, file = time.perf_counter(), ""
@@ -112,7 +128,7 @@ class Session:
             if not message.get("force", False) and await self._only_moved(request, revision):
                 return
             translation = await self._workers.front.call(jobs.translate, request, precompile=True)
-            build = Build(request, translation, revision=revision)
+            build = Build(request, translation, translation.assembly, revision)
             symbols = await asyncio.to_thread(build.symbols) if translation.stages else []
         except WarploomError as error:
             translation, symbols = Translation(diagnostics=[from_error(error, file)]), []
@@ -134,6 +150,9 @@ class Session:
                 "diagnostics": documents.diagnostics(translation.diagnostics, file),
             }
         )
+        # Where the kernel on show has gone, the page picks another, and then asks.
+        if not self._failed and (not symbols or self._view.symbol in (*symbols, ALL_KERNELS)):
+            self._start("show", self._show())
 
     async def _only_moved(self, request: Request, revision: int) -> bool:
         """If the last build will do, tell the page where its lines are now."""
@@ -201,8 +220,9 @@ class Session:
             texts = build.translation.texts
             if stage != "sass":
                 texts[stage] = await self._workers.front.call(jobs.stage_text, build.request, stage)
-            elif cubin := (await self._assemble(build)).cubin:
-                texts[stage] = await self._workers.back.call(jobs.disassemble, cubin)
+            elif (assembly := await self._assemble(build)).cubin:
+                made = build.request, build.translation, assembly
+                texts[stage] = await self._workers.back.call(jobs.disassemble, *made)
         return build.has(stage)
 
     async def _assemble(self, build: Build) -> Assembly:
@@ -230,22 +250,25 @@ class Session:
             gpu = {"reason": error.message}
         await self._send({"type": "gpu", **gpu})
 
+    async def _current(self) -> tuple[Build, Assembly]:
+        if self._builds and not self._failed:
+            build = self._builds[-1]
+            if (assembly := await self._assemble(build)).cubin:
+                return build, assembly
+        raise ArgumentError("there is no compiled kernel")
+
+    async def _edit(self) -> None:
+        _, assembly = await self._current()
+        text = await self._workers.back.call(sass_sources.editable, assembly.cubin)
+        cubin = base64.b64encode(assembly.cubin).decode()
+        await self._send({"type": "editable", "text": text, "cubin": cubin})
+
     async def _run(self, message: Message) -> None:
         gpu = self._workers.gpu
         try:
-            build = self._builds[-1] if self._builds and not self._failed else None
-            assembly = build and await self._assemble(build)
-            kernels = (
-                [each for each in build.resources(self._view.symbol) if each.is_kernel]
-                if build
-                else []
-            )
-            if not (build and assembly and kernels):
-                raise ArgumentError("there is no compiled kernel to run")
-            if build.request.language == "python":
-                outcome = await gpu.call(running.run_python, assembly, build.request)
-            else:
-                outcome = await gpu.call(running.run_cubin, assembly, kernels[0], message.launch())
+            build, assembly = await self._current()
+            job = build.request, assembly, self._view.symbol, message.launch()
+            outcome = await gpu.call(running.run, *job)
         except WarploomError as error:
             await gpu.stop()  # After a fault, the driver refuses all further work in that process.
             return await self._send(
@@ -277,6 +300,6 @@ class Session:
         try:
             text, cubin, version = file.read()
         except WarploomError as error:
-            return await self._send({"type": "refused", "message": error.message})
+            return await self._refuse(error.message)
         contents = {"text": text, "cubin": base64.b64encode(cubin).decode(), "version": version}
         return await self._send({"type": "file", **contents})
