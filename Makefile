@@ -1,30 +1,34 @@
 # Every path here is relative, so the checkout may live in a directory with spaces in its name.
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.installed
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 DEMO := gemm --shape m=256,n=256,k=256 --dtype bfloat16
 
 .PHONY: demo test lint setup clean
 
-demo: $(READY)
+demo: .venv/.installed
 	$(BIN)/warploom compile $(DEMO) --target sm_90a --stages --out build/demo
 	$(BIN)/warploom run $(DEMO)
 
 test: lint
 	$(BIN)/python -m pytest -n auto
 
-lint: $(READY)
+lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-setup: $(READY)
+setup: .venv/.tools
 
-$(READY): pyproject.toml constraints.txt
+.venv/.installed: pyproject.toml constraints.txt
 	@"$(PYTHON)" -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Warploom needs Python 3.11 or later: try make PYTHON=python3.12")'
 	"$(PYTHON)" -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.tools: .venv/.installed
+	$(INSTALL) --editable '.[dev]'
 	@touch $@
 
 clean:
