@@ -68,6 +68,12 @@ class Tile:
     def elements(self) -> int:
         return prod(self.shape)
 
+    @property
+    def registers(self) -> int:
+        """The 32-bit registers that each thread's share takes."""
+        held = prod(self.layout.held(*axis) for axis in self.axes) if self.layout else self.elements
+        return -(-held * self.dtype.bytes // 4)
+
     def astype(self, dtype: DType) -> Tile:
         return replace(self, dtype=dtype)
 

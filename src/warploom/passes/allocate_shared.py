@@ -8,7 +8,6 @@ This is also where a tile that is too large for the chip is refused.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import prod
 
 from warploom.errors import LimitError
 from warploom.ir import Block, Program, Tile, ops
@@ -91,8 +90,7 @@ def _check_registers(launch: ops.Launch, target: Target) -> None:
     for op in launch.body.walk():
         if isinstance(op, ops.Load | ops.Dot | ops.Store):
             tile = op.result.tile if isinstance(op, ops.Dot) else op.tile
-            held = prod(tile.layout.held(*axis) for axis in tile.axes) if tile.layout else 1
-            if (needed := held * tile.dtype.bytes // 4) > most:
+            if (needed := tile.registers) > most:
                 raise LimitError(
                     f"a tile of {Tile(tile.dtype, tile.axes)} takes {needed:,} registers in each "
                     f"of {threads} threads, and {target.name} has at most {most} for each",

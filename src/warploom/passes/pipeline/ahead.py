@@ -6,17 +6,15 @@ before the loop.
 
 from __future__ import annotations
 
-from math import prod
-
-from warploom.ir import Block, Builder, Tile, Value, ops
+from warploom.ir import Block, Builder, Op, Value, ops
 from warploom.ir.dtypes import uint16
 from warploom.ir.rewrite import blocks_in, clone, dependencies, substitute, written_tensors
 from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.facts import is_repeatable
 from warploom.passes.pipeline.engines import recipe_ahead
 
-_MOST_REGISTERS = 8
-_MOST_REGISTERS_IN_ALL = 160
+_MOST_REGISTERS = 4
+_MOST_REGISTERS_WITH_RESULTS = 160
 
 
 def load_ahead(launch: ops.Launch) -> None:
@@ -24,56 +22,67 @@ def load_ahead(launch: ops.Launch) -> None:
     has_registers_to_spare = launch.warps <= 8 and all(map(is_wgmma, launch.body.find(ops.Dot)))
     for block in list(blocks_in(launch.body)):
         for loop in [op for op in block.ops if isinstance(op, ops.For) and op.axis]:
-            if any(isinstance(op, ops.Dot) for op in loop.body.ops):
-                for load in [op for op in loop.body.ops if isinstance(op, ops.Load)]:
-                    _rotate(block, loop, load, written)
-                if has_registers_to_spare:
-                    _advance_epilogue(block, loop, written)
+            if not any(isinstance(op, ops.Dot) for op in loop.body.ops):
+                continue
+            for load in _vectors_among(loop.body.ops):
+                if load.tile.registers <= _MOST_REGISTERS and recipe_ahead(load, loop, written):
+                    fetching = carry_ahead(block, loop, [load])
+                    loop.body.ops[:0] = fetching
+            if has_registers_to_spare:
+                _advance_epilogue(block, loop, written)
+
+
+def _vectors_among(candidates: list[Op]) -> list[ops.Load]:
+    return [op for op in candidates if isinstance(op, ops.Load) and len(op.tile.axes) == 1]
 
 
 def _advance_epilogue(block: Block, loop: ops.For, written: set[Value]) -> None:
-    spare = _MOST_REGISTERS_IN_ALL - sum(_registers(x.result.tile) for x in loop.body.find(ops.Dot))
-    for load in block.ops[block.ops.index(loop) :]:
-        if not isinstance(load, ops.Load) or len(load.tile.axes) != 1:
-            continue
+    results = sum(dot.result.tile.registers for dot in loop.body.find(ops.Dot))
+    spare = _MOST_REGISTERS_WITH_RESULTS - results
+    for load in _vectors_among(block.ops[block.ops.index(loop) :]):
         place = block.ops.index(loop)
         recipe = dependencies(load.results, block.ops[place:])
-        if all(is_repeatable(op, written) for op in recipe) and _registers(load.tile) <= spare:
-            spare -= _registers(load.tile)
+        if all(is_repeatable(op, written) for op in recipe) and load.tile.registers <= spare:
+            spare -= load.tile.registers
             rest = [op for op in block.ops[place:] if op not in recipe]
             block.ops = block.ops[:place] + recipe + rest
 
 
-def _registers(tile: Tile) -> int:
-    held = prod(tile.layout.held(*axis) for axis in tile.axes) if tile.layout else 1
-    return -(-held * tile.dtype.bytes // 4)
+def carry_ahead(outer: Block, loop: ops.For, loads: list[ops.Load]) -> list[Op]:
+    """Make a loop carry the results of some of its loads, each from the iteration before.
 
+    It gives the ops that fetch the next ones, for the caller to place before the first use.
+    """
+    body = loop.body
+    recipe = dependencies([load.result for load in loads], body.ops)
+    # Lone 16-bit floats would be packed in pairs as they arrive, which means waiting for them.
+    kinds = [
+        load.tile.astype(uint16)
+        if load.tile.dtype.bytes == 2 and len(load.tile.axes) == 1
+        else load.tile
+        for load in loads
+    ]
 
-def _rotate(outer: Block, loop: ops.For, load: ops.Load, written: set[Value]) -> None:
-    tile, recipe = load.tile, recipe_ahead(load, loop, written)
-    if not tile.layout or len(tile.axes) != 1 or tile.layout.held(*tile.axes[0]) > _MOST_REGISTERS:
-        return
-    if not recipe:
-        return
-
-    # 16-bit floats would be packed in pairs as they arrive, which means waiting for them.
-    tile = tile.astype(uint16) if tile.dtype.bytes == 2 else tile
-
-    def fetch(builder: Builder, counter: Value, otherwise: Value) -> Value:
+    def fetch(b: Builder, counter: Value, otherwise: list[Value]) -> tuple[Value, ...]:
+        """The tiles of the iteration at `counter`, if there is one."""
         mapping = {loop.counter: counter}
-        with builder.inside(Block((), [clone(op, mapping) for op in recipe])) as body:
-            body.yields = (builder.apply("bitcast", mapping[load.result], dtype=tile.dtype),)
-        choice = ops.If(builder.less(counter, loop.stop), body, Block(yields=(otherwise,)))
-        return builder.value(choice, tile)
+        with b.inside(Block((), [clone(op, mapping) for op in recipe])) as then:
+            for load, kind in zip(loads, kinds, strict=True):
+                then.yields += (b.apply("bitcast", mapping[load.result], dtype=kind.dtype),)
+        exists = b.less(counter, loop.stop)
+        return b.emit(ops.If(exists, then, Block(yields=tuple(otherwise))), *kinds)
 
-    before, inside = Builder(Block(), load.location), Builder(Block(), load.location)
-    current = Value(tile, load.result.hint)
-    first = fetch(before, loop.start, before.broadcast(before.constant(0, tile.dtype), tile))
-    following = fetch(inside, inside.add(loop.counter, loop.step), current)
-    substitute(loop.body, {load.result: inside.apply("bitcast", current, dtype=load.tile.dtype)})
-    loop.body.ops[:0] = inside.block.ops
-    loop.initial, loop.results = (*loop.initial, first), (*loop.results, Value(tile, op=loop))
-    loop.body.arguments += (current,)
-    loop.body.yields += (following,)
+    before, inside = (Builder(Block(), loads[0].location) for _ in range(2))
+    zeros = [before.broadcast(before.constant(0, kind.dtype), kind) for kind in kinds]
+    loop.initial += fetch(before, loop.start, zeros)
     place = outer.ops.index(loop)
     outer.ops[place:place] = before.block.ops
+
+    arrived = [Value(kind, "ahead") for kind in kinds]
+    following = fetch(inside, inside.add(loop.counter, loop.step), arrived)
+    for load, tile in zip(loads, arrived, strict=True):
+        substitute(body, {load.result: inside.apply("bitcast", tile, dtype=load.tile.dtype)})
+    body.ops = [op for op in body.ops if op not in loads]
+    body.arguments, body.yields = (*body.arguments, *arrived), (*body.yields, *following)
+    loop.results += tuple(Value(kind, op=loop) for kind in kinds)
+    return inside.block.ops

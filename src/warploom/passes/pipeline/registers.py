@@ -12,12 +12,12 @@ A barrier may wait for loads, so the new ones start just after it and travel dur
 
 from __future__ import annotations
 
-from math import prod
-
-from warploom.ir import Block, Builder, Value, ops
-from warploom.ir.rewrite import blocks_in, clone, dependencies, substitute, users, written_tensors
+from warploom.ir import Block, Builder, ops
+from warploom.ir.rewrite import blocks_in, users, written_tensors
 from warploom.passes.analysis.accesses import vector_of
-from warploom.passes.analysis.facts import Facts, is_repeatable
+from warploom.passes.analysis.facts import Facts
+from warploom.passes.pipeline.ahead import carry_ahead
+from warploom.passes.pipeline.engines import recipe_ahead
 from warploom.targets import Target
 
 _MOST_REGISTERS = 32
@@ -44,49 +44,22 @@ def _early_writes(loop: ops.For, launch: ops.Launch, facts: Facts) -> dict[ops.W
             continue
         if uses[load.result] != [write] or load not in loop.body.ops or write.mask:
             continue
-        needed = [*dependencies(load.operands, loop.body.ops), load]
-        if not all(is_repeatable(op, written) for op in needed):
-            continue
-        steady = {value for op in needed for value in op.operands}.isdisjoint(loop.carried)
         multiplied = any(isinstance(user, ops.Dot) for user in uses[write.buffer])
-        if steady and multiplied and (registers := _registers(load, facts)) <= spare:
-            found[write], spare = load, spare - registers
+        fits = _fills_registers(load, facts) and load.tile.registers <= spare
+        if multiplied and fits and recipe_ahead(load, loop, written):
+            found[write], spare = load, spare - load.tile.registers
     return found
 
 
-def _registers(load: ops.Load, facts: Facts) -> int:
-    """What a thread's share takes, or too many if a load would fill only part of a register."""
-    tile, (_, width) = load.tile, vector_of(load, facts) or ("", 1)
-    if not tile.layout or width * tile.dtype.bytes < 4:
-        return _MOST_REGISTERS + 1
-    return prod(tile.layout.held(*axis) for axis in tile.axes) * tile.dtype.bytes // 4
+def _fills_registers(load: ops.Load, facts: Facts) -> bool:
+    _, width = vector_of(load, facts) or ("", 1)
+    return len(load.tile.axes) > 1 and width * load.tile.dtype.bytes >= 4
 
 
 def _rotate(outer: Block, loop: ops.For, writes: dict[ops.Write, ops.Load]) -> None:
     body, loads = loop.body, list(writes.values())
-    recipe = [*dependencies([x for load in loads for x in load.operands], body.ops), *loads]
-    kinds = [load.result.tile for load in loads]
-
-    def fetch(builder: Builder, counter: Value, otherwise: list[Value]) -> tuple[Value, ...]:
-        """The tiles of the iteration at `counter`, if there is one."""
-        mapping = {loop.counter: counter}
-        then = Block((), [clone(op, mapping) for op in recipe])
-        then.yields = tuple(mapping[load.result] for load in loads)
-        exists = builder.less(counter, loop.stop)
-        return builder.emit(ops.If(exists, then, Block(yields=tuple(otherwise))), *kinds)
-
-    before = Builder(Block(), loads[0].location)
-    zeros = [before.broadcast(before.constant(0, kind.dtype), kind) for kind in kinds]
-    loop.initial += fetch(before, loop.start, zeros)
-    place = outer.ops.index(loop)
-    outer.ops[place:place] = before.block.ops
-
-    arrived = [Value(kind, "ahead") for kind in kinds]
-    substitute(body, {load.result: tile for load, tile in zip(loads, arrived, strict=True)})
+    fetching = carry_ahead(outer, loop, loads)
     moved = [op for write in writes for op in (write.buffer.op, write) if op in body.ops]
-    top = Builder(Block((), moved), loads[0].location)
+    top = Builder(Block((), list(moved)), loads[0].location)
     top.emit(ops.Barrier())
-    body.yields += fetch(top, top.add(loop.counter, loop.step), arrived)
-    body.ops = top.block.ops + [op for op in body.ops if op not in (*moved, *loads)]
-    body.arguments += tuple(arrived)
-    loop.results += tuple(Value(kind, op=loop) for kind in kinds)
+    body.ops = top.block.ops + fetching + [op for op in body.ops if op not in moved]
