@@ -77,7 +77,8 @@ def test_no_load_moves_before_the_wait_for_the_previous_kernel(name, via):
     before, after = (
         library_kernel(name, "sm_90a", via=via).stages["ptx"].split("griddepcontrol.wait")
     )
-    assert "ld.global" not in before and "ld.global.nc" in after
+    assert "ld.global" not in before and "ld.global" in after
+    assert "ld.global.nc" not in after, "ptxas may move such a load ahead of the wait"
 
 
 @needs_mlir

@@ -162,3 +162,19 @@ def test_the_timer_runs_each_contender_and_reads_the_events(torch):
     timings = runtime.time_interleaved(contenders, stream, warmups=2, repeats=5)
     assert counts.tolist() == [7, 7]
     assert all(0 < timing.low <= timing.median <= timing.high for timing in timings.values())
+
+
+def test_each_kernel_of_a_chain_sees_all_that_the_last_one_wrote(torch):
+    @wl.kernel
+    def reverse_and_count(x: wl.Tensor, y: wl.Tensor):
+        for i in wl.parallel(x.shape[0]):
+            y[i] = x[x.shape[0] - 1 - i] + 1
+
+    start = torch.arange(SIZE, device="cuda", dtype=torch.int32)
+    a, b = start.clone(), torch.empty_like(start)
+    reverse_and_count(a, b)
+    torch.cuda._sleep(DELAY_CYCLES)  # The launches queue up, and then follow each other closely.
+    for _ in range(200):
+        reverse_and_count(a, b)
+        reverse_and_count(b, a)
+    assert torch.equal(a, start + 400)

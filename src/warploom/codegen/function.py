@@ -218,7 +218,3 @@ class Function(ABC):
     def choose(
         self, condition: Operand, then: Callable[[], Words], otherwise: Callable[[], Words]
     ) -> Words: ...
-
-    @abstractmethod
-    def end_block(self) -> None:
-        """Begin a new basic block, where the language has them."""

@@ -197,11 +197,6 @@ class LlvmFunction(Function):
                 self._jump(done)
         return self._join(done, arrivals)
 
-    def end_block(self) -> None:
-        (following,) = self._labels("next")
-        self._jump(following)
-        self._start(following)
-
     def _labels(self, *roles: str) -> list[str]:
         number = next(self._numbers)
         return [f"{role}{number}" for role in roles]

@@ -296,9 +296,6 @@ class MlirFunction(Function):
         head = f"scf.if {self._name(condition)} -> ({_types(words)}) {{"
         return self._structured(words, [head, *regions[0], "} else {", *regions[1], "}"])
 
-    def end_block(self) -> None:
-        """A structured region is one block."""
-
     def _like(self, words: Words) -> list[Operand]:
         return [self._fresh(word.type) for word in words]
 

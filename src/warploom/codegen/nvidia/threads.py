@@ -51,10 +51,7 @@ def _set_registers(emitter: Emitter, op: ops.SetRegisters) -> None:
 
 @RULES.of(ops.GridDependency)
 def _grid_dependency(emitter: Emitter, op: ops.GridDependency) -> None:
-    code = emitter.code
-    Inline(code).emit(f"griddepcontrol.{op.action};")
-    # LLVM orders loads of constant memory with nothing but the ends of basic blocks.
-    code.end_block()
+    Inline(emitter.code).emit(f"griddepcontrol.{op.action};")
 
 
 @RULES.of(ops.Shuffle)

@@ -43,7 +43,9 @@ def mask_of(b: Threads, mask: Value | None, vector: ops.Vector | None) -> Value 
 
 
 def load(b: Threads, op: ops.Load) -> Value:
-    constant = read_only(op.tensor, written_tensors(b.launch.body))
+    # A kernel that starts early lives while the one before it writes, and ptxas may move a load of
+    # constant memory ahead of the wait for that one.
+    constant = not b.target.early_launch and read_only(op.tensor, written_tensors(b.launch.body))
     offset, mask = offsets(b, op, op.tile, op.vector), mask_of(b, op.mask, op.vector)
     fill = b.get(op.fill) if op.fill and mask else None
     return b.value(
