@@ -36,6 +36,7 @@ def test_live_registers_agree_with_nvdisasm(tmp_path: Path) -> None:
             ptx = listing.translate(sample.read_text(), Options()).ptx
             cubins.append(listing.assemble(ptx, Options()).cubin)
     verdicts = [verdict for cubin in cubins for verdict in agreement(cubin, tmp_path)]
+    print(f"{sum(verdicts):,} of {len(verdicts):,} instructions agree")
     assert len(verdicts) > 3000
     assert np.mean(verdicts) >= 0.95
 

@@ -257,6 +257,12 @@ def test_run_times_a_kernel(
     page.click("#run-button")
     expect(page.locator("#run-result")).to_contain_text("n needs a value of int32")
 
+    page.select_option("#sources", "softmax.py")
+    shown(page, "softmax")
+    page.click("#run-button")
+    expect(page.locator(".timeline")).to_contain_text(re.compile(r"blocks in [\d.]+ waves"))
+    expect(page.locator(".timeline canvas")).to_be_visible()
+
 
 def test_sass_is_edited_with_hazards_and_errors_live(visit, url: str) -> None:
     page = visit(url)
