@@ -118,7 +118,7 @@ class Codec:
                 except Refusal:
                     continue
                 # Where it can, NVIDIA writes an address of zero as [RZ].
-                if "[RZ]" in text or not (found or "[0x0]" in text):
+                if "RZ]" in text or not (found or "[0x0]" in text):
                     return form, text
                 found = found or (form, text)
         return found

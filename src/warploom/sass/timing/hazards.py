@@ -192,6 +192,8 @@ def _after_issue(instruction: Instruction, state: _State) -> _State:
     assert control
     if mnemonic == "CALL":
         return {}
+    if mnemonic == "BAR":  # It queues behind earlier accesses, so they have read their sources.
+        state = {key: registers for key, registers in state.items() if key.is_write}
     if mnemonic not in classes.UNTIMED and not _has_barrier(instruction):
         return state
     written = 1 << control.write & _ALL_BARRIERS
