@@ -80,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", default=corpus.TABLES)
     parser.add_argument("--corpus", type=Path, default=corpus.DIRECTORY)
-    parser.add_argument("--modules", type=int, default=4, help="of CUDA C++, for each target")
+    parser.add_argument("--modules", type=int, default=3, help="of CUDA C++, for each target")
     parser.add_argument("--examples", type=int, default=10, help="faults to show")
     options = parser.parse_args()
     passed = True

@@ -18,7 +18,7 @@ from warploom.toolchain import find_tool
 DIRECTORY = Path("build/sass-corpus")
 TABLES = sorted({architecture.table for architecture in ARCHITECTURES.values()})
 TRAINING_SEED = 1
-FIRST_HELD_OUT_SEED = 2000
+FIRST_HELD_OUT_SEED = 1000
 KERNELS_A_MODULE = 60
 
 

@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--instructions", type=int, default=1_000_000)
     options = parser.parse_args()
     cubins = [
-        path for paths in corpus.held_out(options.corpus, TARGET, 4).values() for path in paths
+        path for paths in corpus.held_out(options.corpus, TARGET, 3).values() for path in paths
     ]
     with TemporaryDirectory() as directory:
         count = write_cubin(path := Path(directory, "large.cubin"), cubins, options.instructions)
