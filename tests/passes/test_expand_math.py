@@ -261,7 +261,7 @@ def test_the_back_end_takes_every_expansion(dtype):
 def test_tiles_keep_their_layout_and_the_host_its_functions():
     program = parse("""warploom-ir 1
         kernel example tiles masked
-        body(%n: i64, %a: f16) {
+        body(%out: tensor(f16, [?, ?], [?, 1], align=16), %n: i64, %a: f16) {
           %host = exp(%a) : f16
           launch(%n, warps=1)
           body(%block: i32, %blocks: i32) {
@@ -269,6 +269,7 @@ def test_tiles_keep_their_layout_and_the_host_its_functions():
             %j = iota() : i32[j:4] lanes(_:8, j:4*1)
             %y = cast(%j) : f16[j:4] lanes(_:8, j:4*1)
             %z = pow(%x, %y) : f16[i:8, j:4] lanes(i:8*1, j:4*1)
+            store(%out, [%n + i, %n + j], %z)
           }
         }
     """)
