@@ -61,10 +61,12 @@ class Streams:
 
         nearest = [x for x in self.free if any(nearest_axis(access) == x for access in self.main)]
         room = self.elements_per_thread(len(nearest)) * warps * lanes
-        # A walk down columns leaves room for many rows, and makes more blocks.
+        # A walk down columns leaves room for many rows, and makes more blocks. Rows that need
+        # their neighbours find them in L1 if the same block has them.
         walks_down = any(axis not in nearest for axis in found.serial) and not found.wholes
-        self.grow(nearest, 4 * lanes if walks_down else room, room)
-        for axis in self.free:
+        widest = 4 * lanes if walks_down else 8 * lanes if self.reads_neighbours() else room
+        self.grow(nearest, widest, room)
+        for axis in sorted(self.free, key=nearest.__contains__):
             self.grow([axis], room, room)
         if not self.schedule.warp_count and found.largest(self.sizes) <= lanes:
             warps = 1
@@ -133,10 +135,17 @@ class Streams:
             return max(VECTOR_BYTES // max(narrowest, 2), 2) ** 2  # A square turns in registers.
         if self.found.serial:
             return _HELD
+        if self.reads_neighbours():
+            return _HELD // 2
         if exchanges:
             return 2 * VECTOR_BYTES // max(narrowest, 2)
         loads = sum(isinstance(access, ops.Load) for access in self.main)
         return (1 if loads > 1 else 2) * VECTOR_BYTES // max(narrowest, 2)
+
+    def reads_neighbours(self) -> bool:
+        """Whether it loads one tensor at several offsets along more than one axis."""
+        tensors = [access.tensor for access in self.main if isinstance(access, ops.Load)]
+        return self.rank > 1 and not self.found.wholes and len(tensors) > len(set(tensors)) + 1
 
     def grow(self, axes: list[str], most: int, room: int) -> None:
         """Double the axes in turn, up to `most`, while no tile has more than `room` elements."""
