@@ -75,3 +75,8 @@ def test_bad_values(make, message):
 def test_bad_json(text, message):
     with pytest.raises(ScheduleError, match=message):
         Schedule.from_json(text)
+
+
+def test_a_count_too_large_for_a_blocks_arithmetic_is_refused():
+    with pytest.raises(ScheduleError, match="at most 1,073,741,824"):
+        Schedule().tile(m=2**70)

@@ -13,6 +13,7 @@ from warploom.errors import ScheduleError
 
 FORMAT_VERSION = 1
 MAX_WARPS = 32
+MAX_COUNT = 2**30
 MAX_JSON_CHARACTERS = 65536
 
 AxisSizes = tuple[tuple[str, int], ...]
@@ -132,9 +133,11 @@ class Schedule:
 
 def _count(what: str, value: Any, most: int | None = None) -> int:
     is_integer = hasattr(value, "__index__") and not isinstance(value, bool)
-    if is_integer and value >= 1 and (most is None or value <= most):
+    if is_integer and 1 <= value <= (most or MAX_COUNT):
         return operator.index(value)
     wanted = "a positive integer" if most is None else f"an integer from 1 to {most}"
+    if is_integer and value > MAX_COUNT and most is None:
+        wanted = f"at most {MAX_COUNT:,}"
     raise ScheduleError(f"{what} must be {wanted}, not {reprlib.repr(value)}")
 
 

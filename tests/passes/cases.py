@@ -52,6 +52,12 @@ def clusters_of_other_shapes():
 
 
 @case
+def bands_of_tiles():
+    small = S.tile(m=16, n=16)
+    return product(72, 64, 16, small.band(2), small.band(2**30))
+
+
+@case
 def transposed_operands():
     schedules = S.tile(m=128, n=48, k=16), S.tile(m=64, n=128, k=128).warps(8).stages(1)
     return product(72, 136, 200, *schedules, flip_a=True, flip_b=True)

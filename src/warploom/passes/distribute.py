@@ -77,7 +77,9 @@ class _Tiles:
             *counts, rows, columns = counts
             plane = builder.mul(rows, columns)
             number, within = _divide(builder, number, plane, last=not counts)
-            band, within = _divide(builder, within, builder.mul(columns, depth))
+            # Kept within the plane, a band's count of tiles cannot overflow.
+            deepest = builder.apply("min", rows, depth)
+            band, within = _divide(builder, within, builder.mul(columns, deepest))
             top = builder.mul(band, depth)
             height = builder.apply("min", builder.sub(rows, top), depth)
             column, row = _divide(builder, within, height)
