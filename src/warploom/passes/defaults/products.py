@@ -76,12 +76,11 @@ class Products:
 
     def choose(self) -> Choice:
         found, rows = self.found, self.rows
-        sizes, warps = min(self.options(), key=lambda option: self.cycles(option[0]))
+        tiled = found.parallel + found.serial
         if self.is_short_and_light():
-            return Choice(
-                {x: self.sizes(64, 64)[x] for x in found.parallel + found.serial}, 4, stages=2
-            )
-        choice = Choice({axis: sizes[axis] for axis in found.parallel + found.serial}, warps)
+            return Choice({axis: self.sizes(64, 64)[axis] for axis in tiled}, warps=4, stages=2)
+        sizes, warps = min(self.options(), key=lambda option: self.cycles(option[0]))
+        choice = Choice({axis: sizes[axis] for axis in tiled}, warps)
         if {rows, self.columns} == set(found.parallel[-2:]):
             choice.band = max(_BAND_ROWS // sizes[found.parallel[-2]], 1)
         if self.unit is _WARPGROUPS:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
 
-from warploom.ir import Block, Builder, Op, Tile, Value, ops
+from warploom.ir import Block, Builder, Op, Tile, Value, constant_of, ops
 from warploom.ir.dtypes import int32
 from warploom.ir.rewrite import blocks_in, clone_block, substitute
 from warploom.passes.analysis.affine import Affine, affine, conjuncts, shortfall
@@ -69,12 +68,10 @@ def _is_common(launch: ops.Launch, feed: Feed, load: ops.Load) -> bool:
 
 
 def _is_cluster_number(op: ops.Apply, launch: ops.Launch) -> bool:
-    match op:
-        case ops.Apply(
-            "floordiv", (Value(op=ops.Apply("cast", (block,))), Value(op=ops.Constant(size)))
-        ):
-            return block is launch.body.arguments[0] and size == launch.cluster
-    return False
+    if op.function != "floordiv" or constant_of(op.arguments[1]) != launch.cluster:
+        return False
+    cast = op.arguments[0].op
+    return isinstance(cast, ops.Apply) and cast.arguments == launch.body.arguments[:1]
 
 
 def _clear_overhang(
@@ -89,23 +86,17 @@ def _clear_overhang(
     dimensions = {index.steps[0][0]: d for d, index in enumerate(load.indices) if index.steps}
     for mask in conjuncts(load.mask):
         sum_ = shortfall(mask)
-        if (
-            not sum_
-            or list(sum_.steps.values()) != [1]
-            or next(iter(sum_.steps)).name not in summed
-        ):
+        if not sum_ or list(sum_.steps.values()) != [1] or not isinstance(mask.op, ops.Apply):
             continue
-        (axis,) = sum_.steps
+        (axis,), limit = sum_.steps, mask.op.arguments[1]
         dimension = dimensions[axis.name]
-        size = facts.size(builder, load.tensor, dimension)
-        live = Affine() - sum_.origin
-        end = affine(load.indices[dimension].origin) + live
-        if isinstance(mask.op, ops.Apply) and facts.is_size(
-            mask.op.arguments[1], load.tensor, dimension
-        ):
+        if axis.name not in summed or facts.is_size(limit, load.tensor, dimension):
             continue
-        tests = builder.less(live.build(builder), axis.size), builder.less(end.build(builder), size)
-        with builder.when(reduce(lambda a, b: builder.apply("and", a, b), tests)):
+        size, live = facts.size(builder, load.tensor, dimension), Affine() - sum_.origin
+        end = affine(load.indices[dimension].origin) + live
+        ends_in_tile = builder.less(live.build(builder), axis.size)
+        ends_in_tensor = builder.less(end.build(builder), size)
+        with builder.when(builder.apply("and", ends_in_tile, ends_in_tensor)):
             zeros = builder.broadcast(builder.constant(0, load.tile.dtype), load.tile)
             builder.emit(ops.Write(slot, zeros, builder.apply("not", mask)))
             builder.emit(ops.Fence("proxy"))
