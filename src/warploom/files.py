@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import linecache
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 from warploom.errors import ArgumentError
 
@@ -70,3 +73,14 @@ def _reason(error: Exception) -> str:
     if isinstance(error, FileExistsError):
         return f"{error.filename} is not a directory"
     return (getattr(error, "strerror", None) or str(error)).lower()
+
+
+def run_as_module(name: str, file: str, text: str) -> ModuleType:
+    """Run Python text as the module `name`, as if it were in `file`."""
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = file
+    # The language and the error messages read source from here, whatever is on disk.
+    lines = [f"{line}\n" for line in text.split("\n")]
+    linecache.cache[file] = (len(text), None, lines, file)
+    exec(compile(text, file, "exec", dont_inherit=True), vars(module))
+    return module

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from warploom.errors import UNKNOWN, KernelError, Location, WarploomError
-from warploom.files import read_text
+from warploom.files import read_text, run_as_module
 
 _NOT_THE_USERS = (
     "<",
@@ -40,16 +40,9 @@ def running(what: str) -> Iterator[None]:
 def load_module(file: str) -> ModuleType:
     """Run a file as a module. It can import its neighbours, as a script can."""
     text, path = read_text(file), Path(file).absolute()
-    module = ModuleType(f"warploom_user_{path.stem}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
     sys.path.insert(0, str(path.parent))
-    # The language and the error messages read source from here, whatever its encoding on disk.
-    lines = [f"{line}\n" for line in text.split("\n")]
-    linecache.cache[module.__file__] = (len(text), None, lines, module.__file__)
     with running(path.name):
-        exec(compile(text, module.__file__, "exec", dont_inherit=True), vars(module))
-    return module
+        return run_as_module(f"warploom_user_{path.stem}", str(path), text)
 
 
 def place_of(function: object) -> Location:

@@ -16,6 +16,7 @@ from typing import Any
 
 from warploom.codegen.binary import Route
 from warploom.errors import ArgumentError, KernelError, Location, WarploomError
+from warploom.files import run_as_module
 from warploom.ir.dtypes import DTYPES
 from warploom.jit import Compiled, Kernel
 from warploom.listing import Resources
@@ -127,14 +128,10 @@ def _arguments(kernel: Kernel, request: Request, found: Translation) -> tuple[An
 @contextmanager
 def _as_script(request: Request) -> Iterator[ModuleType]:
     """Run the source as a module. Whatever goes wrong is reported at its innermost line."""
-    file, module = request.file, ModuleType(_MODULE)
-    module.__file__, sys.modules[_MODULE] = file, module
-    lines = [f"{line}\n" for line in request.source.split("\n")]
-    linecache.cache[file] = (len(request.source), None, lines, file)
+    file = request.file
     try:
         with _neighbours(Path(file).parent):
-            exec(compile(request.source, file, "exec", dont_inherit=True), vars(module))
-            yield module
+            yield run_as_module(_MODULE, file, request.source)
     except WarploomError:
         raise
     except SyntaxError as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from warploom.ir import Tile, Value, constant_of, ops
 from warploom.ir.dtypes import int64
-from warploom.ir.rewrite import written_tensors
 from warploom.passes.analysis.facts import read_only
 from warploom.passes.lower import shared_memory
 from warploom.passes.lower.registers import heads
@@ -45,7 +44,7 @@ def mask_of(b: Threads, mask: Value | None, vector: ops.Vector | None) -> Value 
 def load(b: Threads, op: ops.Load) -> Value:
     # A kernel that starts early lives while the one before it writes, and ptxas may move a load of
     # constant memory ahead of the wait for that one.
-    constant = not b.target.early_launch and read_only(op.tensor, written_tensors(b.launch.body))
+    constant = not b.target.early_launch and read_only(op.tensor, b.written)
     offset, mask = offsets(b, op, op.tile, op.vector), mask_of(b, op.mask, op.vector)
     fill = b.get(op.fill) if op.fill and mask else None
     return b.value(

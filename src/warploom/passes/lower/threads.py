@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from warploom.ir import Axis, Block, Builder, Digit, Layout, Tile, Value, ops
 from warploom.ir.dtypes import DType, bool_, int32
 from warploom.ir.layout import compress, expand
+from warploom.ir.rewrite import written_tensors
 from warploom.passes.analysis.facts import Facts
 from warploom.targets import Target
 
@@ -30,6 +31,7 @@ class Threads(Builder):
         super().__init__(Block(launch.body.arguments), launch.location)
         self.launch, self.facts, self.target = launch, facts, target
         self.has_roles = bool(launch.body.find(ops.Roles))
+        self.written = written_tensors(launch.body)
         self.lowered: dict[Value, Value] = {}
         self.thread = self.named("thread", self.value(ops.ThreadId(), Tile(int32)))
         self.lane = self.named("lane", self.apply("and", self.thread, target.lanes - 1))
