@@ -1,4 +1,4 @@
-"""Reading text files in any common encoding, and writing files whole or not at all."""
+"""Reading text files in any common encoding, running them, and writing files whole."""
 
 from __future__ import annotations
 
