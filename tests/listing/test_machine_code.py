@@ -12,7 +12,7 @@ from warploom.kernels.catalog import KERNELS
 from warploom.listing import Options, decoding, sass
 from warploom.listing.model import Control
 from warploom.listing.sass_operands import registers_of
-from warploom.toolchain import find_tool
+from warploom.toolchain import disassemble, find_tool
 
 
 def library_kernel(name: str, target: str, **options):
@@ -62,7 +62,7 @@ def test_operands_span_registers(text: str, reads: str, writes: str) -> None:
 def test_sass_has_lines_labels_and_control_fields() -> None:
     source = "__global__ void k(float* x, int n) {\n#pragma unroll 1\nwhile (n--)\n x[n] /= 3;\n}"
     ptx = listing.translate(source, Options()).ptx
-    result = listing.read_sass(sass.disassemble_in_full(listing.assemble(ptx, Options()).cubin))
+    result = listing.read("sass", disassemble(listing.assemble(ptx, Options()).cubin, in_full=True))
     lines = result.only("_Z1kPfi").lines
     assert lines[0].text == "k:" and "NOP" not in [line.opcode for line in lines]
     load = next(line for line in lines if line.opcode.startswith("LDG"))
@@ -122,7 +122,7 @@ def test_our_decoder_gives_nvdisasms_listing() -> None:
     source += "__global__ void divide(float* x) { x[0] /= x[1]; }"
     ptx = listing.translate(source, Options()).ptx
     cubin = listing.assemble(ptx, Options()).cubin
-    texts = decoding.decode_quickly(cubin, "sm_90a", ptx), sass.disassemble_in_full(cubin)
+    texts = decoding.decode_quickly(cubin, "sm_90a", ptx), disassemble(cubin, in_full=True)
     # Only our text has the payload of a NaN.
     ours, theirs = (listing.read_sass(re.sub(r"NAN\(\w+\)", "NAN", x)).lines for x in texts)
     assert [(x.text, x.control, x.ptx_line) for x in ours] == [

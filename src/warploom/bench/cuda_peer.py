@@ -6,12 +6,12 @@ from collections.abc import Callable
 from ctypes import addressof, c_float, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from warploom import runtime
 from warploom.bench.cases import Case
 from warploom.errors import ArgumentError
+from warploom.files import scratch_directory
 from warploom.ir.dtypes import DTYPES
 from warploom.kernels.layernorm import EPSILON
 from warploom.runtime.device import BlockShape
@@ -24,15 +24,14 @@ SCAN_BLOCKS = 2048
 
 @cache
 def build(dtype: str, width: int, target: str) -> bytes:
-    with TemporaryDirectory(prefix="warploom-") as directory:
-        cubin = Path(directory, "references.cubin")
+    with scratch_directory({SOURCE.name: SOURCE.read_bytes()}) as directory:
+        cubin = directory / "references.cubin"
         compiler, options = "nvcc", ["-cubin", f"-arch={target}"]
         if target.startswith("gfx"):
             compiler, options = "hipcc", ["--genco", "-O3", f"--offload-arch={target}"]
         options += ["-std=c++17", "-o", cubin.name]
         macros = [f"-DELEMENT={dtype}", f"-DWIDTH={width}"]
-        (cubin.parent / SOURCE.name).write_bytes(SOURCE.read_bytes())
-        find_tool(compiler).run(*options, *macros, SOURCE.name, directory=cubin.parent)
+        find_tool(compiler).run(*options, *macros, SOURCE.name, directory=directory)
         return cubin.read_bytes()
 
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from statistics import geometric_mean
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from warploom.bench import charts
@@ -22,6 +20,7 @@ from warploom.bench.points import (
 )
 from warploom.bench.results import Row, to_csv
 from warploom.errors import ToolError
+from warploom.files import scratch_directory
 from warploom.toolchain import Tool
 
 _CAPTIONS = {
@@ -81,12 +80,7 @@ def make_report(rows: Sequence[Row]) -> dict[str, str | bytes]:
 
 def typeset(files: Mapping[str, str | bytes], pdflatex: Tool) -> bytes:
     """The PDF of `make_report`'s files."""
-    with TemporaryDirectory(prefix="warploom-") as name:
-        directory = Path(name)
-        for file, contents in files.items():
-            (directory / file).write_bytes(
-                contents.encode() if isinstance(contents, str) else contents
-            )
+    with scratch_directory(files) as directory:
         options = ["-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", "report.tex"]
         for _ in range(2):  # The first run finds the widths of tables that span pages.
             finished = pdflatex.run(*options, directory=directory, timeout=120, check=False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -18,7 +17,7 @@ from warploom.cli import output
 from warploom.cli.options import DEFAULT_TARGET, JsonOption, split_list
 from warploom.cli.workloads import load_workload
 from warploom.errors import ArgumentError
-from warploom.files import write_whole
+from warploom.files import read_stream, write_whole
 from warploom.scheduling import config, plots
 from warploom.targets import Target, get_target
 from warploom.trace import Trace, read_traces, write_trace
@@ -162,11 +161,8 @@ def _compare(comparison: scheduling.Comparison, at_least: float, as_json: bool) 
 def _read(configuration: str) -> scheduling.Scenario:
     if configuration != "-":
         return scheduling.read_scenario(configuration)
-    # Through a file, it gets the one reader's encodings and limit.
-    with tempfile.TemporaryDirectory(prefix="warploom-") as directory:
-        path = Path(directory, "standard input")
-        path.write_bytes(sys.stdin.buffer.read(config.MOST_BYTES + 1))
-        return scheduling.read_scenario(path, path.name)
+    name = "standard input"
+    return scheduling.parse_scenario(read_stream(sys.stdin.buffer, name, config.MOST_BYTES), name)
 
 
 def _pairs(predicted: str, recorded: str) -> tuple[list[Trace], list[Trace]]:

@@ -10,10 +10,11 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory, gettempdir
+from tempfile import gettempdir
 from typing import NamedTuple
 
 from warploom.errors import ArgumentError, ToolError
+from warploom.files import scratch_directory
 from warploom.listing.declarations import Definition, definitions
 from warploom.listing.diagnostics import Diagnostic, read_log
 from warploom.listing.options import Options
@@ -68,9 +69,8 @@ def assemble(ptx: str, options: Options) -> Assembled:
     flags = [f"-arch={options.target}", f"-O{options.optimisation}", "-v", "-o", "kernel.cubin"]
     flags += ["-g" if re.search(r"^\.target.*debug", ptx, re.M) else "-lineinfo"]
     flags += [f"-maxrregcount={options.max_registers}"] if options.max_registers else []
-    with TemporaryDirectory(prefix="warploom-") as name:
-        directory, ptxas = Path(name), find_tool("ptxas")
-        (directory / PTX).write_text(ptx, encoding="ascii", errors="replace")
+    ptxas = find_tool("ptxas")
+    with scratch_directory({PTX: ptx.encode("ascii", "replace")}) as directory:
         linkable = [] if ".entry" in ptx else ["-c"]
         finished = ptxas.run(*flags, *linkable, PTX, directory=directory, check=False)
         if "Unresolved extern" in finished.stderr:
@@ -157,10 +157,8 @@ class _Job(NamedTuple):
             for number, instance in enumerate(options.instances)
         )
         links = {f"include-{number}": path for number, path in enumerate(options.includes)}
-        with TemporaryDirectory(prefix="warploom-") as name:
-            directory = Path(name).resolve()
-            (directory / "defines.h").write_text(header, "utf-8", "replace")
-            (directory / SOURCE).write_text(f"{self.source}\n{uses}\n", "utf-8", "replace")
+        with scratch_directory({"defines.h": header, SOURCE: f"{self.source}\n{uses}\n"}) as made:
+            directory = made.resolve()
             for link, path in links.items():
                 (directory / link).symlink_to(Path(path).absolute())
             flags = [*flags, "--extended-lambda", "--expt-relaxed-constexpr", "-ptx", "-o", PTX]

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from warploom.errors import Location
 from warploom.listing.model import Control, Frames, Function, Line, Listing, split_lines
 from warploom.listing.sass_operands import registers_of
 from warploom.sass.encoding import control
-from warploom.toolchain import find_tool
 from warploom.toolchain.demangling import short_name
 
 PTX_SECTION = ".nv_debug_ptx_txt"
@@ -27,14 +24,6 @@ _ANNOTATION = re.compile(r'\(\*"(.*?)"\*\)')
 _BRANCHES = ("BRA", "BRX", "BRXU", "JMP", "JMX")
 _ENDINGS = (*_BRANCHES, "EXIT", "RET", "KILL")
 _WIDTHS = {f"R{number}": 1 for number in range(255)}
-
-
-def disassemble_in_full(cubin: bytes) -> str:
-    """nvdisasm's text, with the source and PTX lines and the encoding of each instruction."""
-    with TemporaryDirectory(prefix="warploom-") as directory:
-        Path(directory, "kernel.cubin").write_bytes(cubin)
-        options = "-c", "-gi", "-gp", "-hex", "kernel.cubin"
-        return find_tool("nvdisasm").run(*options, directory=Path(directory)).stdout
 
 
 def read_sass(text: str, clean: bool = True) -> Listing:

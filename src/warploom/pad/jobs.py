@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from warploom import listing
+from warploom import listing, toolchain
 from warploom.errors import ArgumentError
-from warploom.listing import decoding, resources, sass
+from warploom.listing import decoding, resources
 from warploom.pad import python_kernels, sass_sources
 from warploom.pad.request import Assembly, Request, Translation
 from warploom.targets import get_target
@@ -48,7 +48,7 @@ def disassemble(request: Request, translation: Translation, assembly: Assembly) 
     ptx, text = translation.texts.get("ptx", ""), None
     if request.language != "cubin":
         text = decoding.decode_quickly(assembly.cubin, assembly.target, ptx)
-    return text or sass.disassemble_in_full(assembly.cubin)
+    return text or toolchain.disassemble(assembly.cubin, in_full=True)
 
 
 def stage_text(request: Request, stage: str) -> str:

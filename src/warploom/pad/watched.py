@@ -5,16 +5,13 @@ from __future__ import annotations
 import hashlib
 import stat
 from contextlib import suppress
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from warploom import elf
 from warploom.errors import ArgumentError
-from warploom.files import read_text, write_whole
+from warploom.files import encode_like, read_text, write_whole
 from warploom.pad.request import MAX_SOURCE_BYTES, language_of
-
-_ENCODINGS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "latin-1")
 
 
 class Contents(NamedTuple):
@@ -52,27 +49,16 @@ class WatchedFile:
         """
         if self.language == "cubin":
             raise ArgumentError("a cubin cannot be saved from the pad")
-        old = self.read()
-        if old.version != version:
+        if self.read().version != version:
             return None
         if not version:
             write_whole(self.path, text.encode(errors="replace"))
             return _version(text)
-        mode = stat.S_IMODE(self.path.stat().st_mode)
-        if not mode & stat.S_IWUSR:
+        if not self.path.stat().st_mode & stat.S_IWUSR:
             raise ArgumentError(f"cannot write {self.path}: it is read-only")
-        write_whole(self.path, _encoded_like(text, old.text, self.path.read_bytes()))
-        self.path.chmod(mode)
+        write_whole(self.path, encode_like(text, self.path.read_bytes()))
         return _version(text)
 
 
 def _version(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
-
-
-def _encoded_like(text: str, old_text: str, old_data: bytes) -> bytes:
-    for encoding, mark, line_end in product(_ENCODINGS, ("", "\ufeff"), ("\n", "\r\n")):
-        with suppress(UnicodeEncodeError):
-            if (mark + old_text).replace("\n", line_end).encode(encoding) == old_data:
-                return (mark + text).replace("\n", line_end).encode(encoding)
-    return text.encode(errors="replace")

@@ -88,19 +88,20 @@ class Scenario:
     def log_paths(self, directory: str | os.PathLike[str] | None = None) -> dict[str, Path]:
         """Each benchmark's log, by its place. `directory` stands in for every result directory."""
         owners: dict[Path, str] = {}
+        paths = {}
         for scenario, benchmark in self.walk():
             base = scenario.directory if directory is None else directory
             path = Path(os.path.normpath(Path(base, benchmark.log_name)))
-            if path in owners:
+            if path in owners and path != Path(os.devnull):
                 problem = f"would write its log over that of {owners[path]}, at {path}"
                 benchmark.node.refuse(problem, "give each a log_name of its own")
-            owners[path] = benchmark.node.path
-        return {place: path for path, place in owners.items()}
+            owners[path], paths[benchmark.node.path] = benchmark.node.path, path
+        return paths
 
 
-def read_scenario(path: str | os.PathLike[str], name: str | None = None) -> Scenario:
-    """A configuration file. Messages call it `name`, or else by its path."""
-    return parse_scenario(read_text(path, MOST_BYTES), name or str(path))
+def read_scenario(path: str | os.PathLike[str]) -> Scenario:
+    """A configuration file."""
+    return parse_scenario(read_text(path, MOST_BYTES), str(path))
 
 
 def parse_scenario(text: str, name: str = "the configuration") -> Scenario:

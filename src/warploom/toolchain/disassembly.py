@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
+from warploom.files import scratch_directory
 from warploom.toolchain.locator import find_tool
 
 
-def disassemble(cubin: bytes) -> str:
-    """The SASS of a cubin, with its source lines. nvdisasm is slow to start, whatever the size."""
+def disassemble(cubin: bytes, in_full: bool = False) -> str:
+    """The SASS of a cubin, with its source lines. nvdisasm is slow to start, whatever the size.
+
+    `in_full` adds each instruction's line of PTX and its encoding.
+    """
     nvdisasm = find_tool("nvdisasm")
-    with TemporaryDirectory(prefix="warploom-") as directory:
-        path = Path(directory, "kernel.cubin")
-        path.write_bytes(cubin)
-        return nvdisasm.run("--print-code", "--print-line-info-inline", path).stdout
+    options = ["--print-code", "--print-line-info-inline"]
+    options += ["--print-line-info-ptx", "--print-instruction-encoding"] if in_full else []
+    with scratch_directory({"kernel.cubin": cubin}) as directory:
+        return nvdisasm.run(*options, "kernel.cubin", directory=directory).stdout

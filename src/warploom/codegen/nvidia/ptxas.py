@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from warploom.errors import LimitError, ToolError
+from warploom.files import scratch_directory
 from warploom.toolchain import find_tool
 
 _TOO_FEW_REGISTERS = re.compile(r"(?:Insufficient registers \(|register count of ')(\d+)")
@@ -34,10 +33,8 @@ class Assembled(NamedTuple):
 
 def assemble(ptx: str, architecture: str) -> Assembled:
     ptxas = find_tool("ptxas")
-    with TemporaryDirectory(prefix="warploom-") as name:
+    with scratch_directory({"kernel.ptx": ptx}) as directory:
         # The cubin records the command line, so relative names keep it the same from run to run.
-        directory = Path(name)
-        (directory / "kernel.ptx").write_text(ptx, encoding="utf-8")
         options = [f"-arch={architecture}", "-lineinfo", "-v", "-o", "kernel.cubin"]
         try:
             finished = ptxas.run(*options, "kernel.ptx", directory=directory)

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from warploom.errors import LimitError, WarploomError
+from warploom.files import can_write
 from warploom.scheduling.actions import MOST_BLOCKS
 from warploom.scheduling.config import Scenario
 from warploom.scheduling.custom import Loader
@@ -108,7 +109,8 @@ def run(
     """
     paths, setting = scenario.log_paths(directory), check(scenario, loader)
     for path in paths.values():
-        _check_writable(path)
+        if not can_write(path):  # An experiment may take hours, so this must show before it.
+            raise WarploomError(f"cannot write the log {path}", hint="choose another directory")
     recorder, stopped = Recorder(scenario, note), ""
     with _interruptions() as interrupted:
         try:
@@ -132,13 +134,6 @@ def check(scenario: Scenario, loader: Loader | None) -> Setting:
             allowed = ", ".join(map(str, cores))
             benchmark.node.get("cpu_core").expected(f"a CPU that this process may use ({allowed})")
     return Setting(cores, loader)
-
-
-def _check_writable(path: Path) -> None:
-    """An experiment may take hours, so a bad directory must show before it."""
-    nearest = next(parent for parent in path.absolute().parents if os.path.exists(parent))  # noqa: PTH110
-    if os.path.isdir(path) or not (nearest.is_dir() and os.access(nearest, os.W_OK)):  # noqa: PTH112
-        raise WarploomError(f"cannot write the log {path}", hint="choose another directory")
 
 
 @contextmanager

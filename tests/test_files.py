@@ -1,10 +1,12 @@
 import codecs
+import os
+import resource
 from pathlib import Path
 
 import pytest
 
 from warploom.errors import ArgumentError
-from warploom.files import read_text, write_whole
+from warploom.files import encode_like, read_text, write_whole
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -52,18 +54,45 @@ def test_writing_follows_a_link(tmp_path: Path) -> None:
     assert (tmp_path / "real").read_bytes() == b"data"
 
 
-def test_a_failed_write_leaves_the_old_file(
-    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    def fill_the_disk(path: Path, data: bytes) -> None:
-        path.write_text("ha")
-        raise OSError(28, "No space left on device")
-
+def test_a_failed_write_leaves_the_old_file(tmp_path: Path) -> None:
     write_whole(tmp_path / "file", b"old")
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
-    with pytest.raises(ArgumentError, match=r"cannot write .*file: no space left"):
-        write_whole(tmp_path / "file", b"half and more")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(ArgumentError, match=r"cannot write .*file: file too large"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4, limits[1]))
+        try:
+            write_whole(tmp_path / "file", b"half and more")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_private_file_stays_private(tmp_path: Path) -> None:
+    (tmp_path / "file").touch(0o600)
+    write_whole(tmp_path / "file", b"new")
+    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_pipe_is_written_and_not_replaced(tmp_path: Path) -> None:
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        write_whole(pipe, b"through")
+        assert (reader.read(), pipe.is_fifo()) == (b"through", True)
+
+
+@pytest.mark.parametrize("name", ["a\0b", "\ud800", "n" * 300])
+def test_a_name_that_no_file_can_have_is_refused(tmp_path: Path, name: str) -> None:
+    with pytest.raises(ArgumentError, match="cannot write"):
+        write_whole(tmp_path / name, b"")
+
+
+def test_windows_punctuation_is_not_read_as_control_codes(tmp_path: Path) -> None:
+    (tmp_path / "file").write_bytes("“5 €”…".encode("cp1252"))
+    assert read_text(tmp_path / "file") == "“5 €”…"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_text_is_encoded_like_a_file_with_mixed_line_ends(encoding: str) -> None:
+    assert encode_like("é\n", "größe\r\nb\n".encode(encoding)) == "é\r\n".encode(encoding)
 
 
 def test_a_file_in_place_of_a_directory_is_named(tmp_path: Path) -> None:
