@@ -128,7 +128,9 @@ def measure(
     kernels |= {
         repr(x).removeprefix("Schedule()."): case.kernel.with_schedule(x) for x in schedules
     }
-    contenders = {who: [partial(launch, x, one) for one in sets] for who, x in kernels.items()}
+    contenders: dict[str, list[Callable[[], Results]]] = {
+        who: [partial(launch, x, one) for one in sets] for who, x in kernels.items()
+    }
     contenders |= {
         peer: [one.peers[peer] for one in sets] for peer in first.peers if peer not in skipped
     }

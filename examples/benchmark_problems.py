@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from cross_entropy import cross_entropy
@@ -24,7 +24,7 @@ from two_pass_scan import two_pass_scan
 from warploom.jit import Kernel
 
 COMPILE = "torch.compile"
-Results = Tensor | tuple[Tensor, ...]
+Results: TypeAlias = Tensor | tuple[Tensor, ...]
 
 
 class Problem(NamedTuple):
@@ -69,7 +69,8 @@ def _compiled(function: Callable[..., Results]) -> Callable[..., Results]:
     # A choice that Inductor made while other processes used the GPU must not be kept.
     config.autotune_local_cache = False
     config.compile_threads = 1
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    compiled: Callable[..., Results] = torch.compile(function, dynamic=False, fullgraph=True)
+    return compiled
 
 
 def _in_pytorch(function: Callable[..., Results], *inputs: Any) -> dict[str, Callable[[], Results]]:
@@ -151,7 +152,7 @@ def grouped_query_attention_problem(
         mask = _causal_mask(length, data.device) if causal else None
         return _compiled(flex_attention)(q, k, v, block_mask=mask, enable_gqa=True)
 
-    peers = {
+    peers: dict[str, Callable[[], Results]] = {
         "cudnn": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
         "flash-attention-2": partial(sdpa, SDPBackend.FLASH_ATTENTION),
         COMPILE: flex,
@@ -238,7 +239,7 @@ def _index_add(values: Tensor, bins: int) -> Tensor:
 
 def histogram_problem(data: Data, n: int, bins: int) -> Problem:
     values, counts = data.integers(bins, n, dtype=data.dtype), data.empty(bins)
-    peers = {
+    peers: dict[str, Callable[[], Results]] = {
         "histc": partial(torch.histc, values, bins, 0, bins),
         "bincount": partial(torch.bincount, values, minlength=bins),
         COMPILE: lambda: _compiled(_index_add)(values, bins),

@@ -30,4 +30,4 @@ def inputs(dtype: DTypeLike, m: int = 4, n: int = 131_072) -> tuple[Host, ...]:
 @cross_entropy.reference
 def reference(logits: Host, labels: Host, loss: Host) -> Host:
     (logits,) = widened(logits)
-    return np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels]
+    return np.asarray(np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels])

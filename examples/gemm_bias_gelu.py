@@ -37,4 +37,4 @@ def inputs(dtype: DTypeLike, m: int = 256, n: int = 256, k: int = 256) -> tuple[
 def reference(a: Host, b: Host, bias: Host, out: Host) -> Host:
     a, b, bias = widened(a, b, bias)
     x = a @ b + bias
-    return 0.5 * x * np.vectorize(math.erfc, otypes=[np.float64])(-x * math.sqrt(0.5))
+    return np.asarray(0.5 * x * np.vectorize(math.erfc, otypes=[np.float64])(-x * math.sqrt(0.5)))

@@ -58,4 +58,4 @@ def reference(q: Host, k: Host, v: Host, out: Host, scale: float, causal: bool) 
     if causal:
         scores = np.where(np.tri(q.shape[2], k.shape[2], dtype=bool), scores, -np.inf)
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return weights / weights.sum(axis=-1, keepdims=True) @ v
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True) @ v)

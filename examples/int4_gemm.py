@@ -40,4 +40,4 @@ def reference(x: Host, packed: Host, scales: Host, out: Host, group: int) -> Hos
     x, scales = widened(x, scales)
     k = x.shape[1]
     q = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
-    return x @ ((q.T[:k] - 8.0) * np.repeat(scales, group, axis=0)[:k])
+    return np.asarray(x @ ((q.T[:k] - 8.0) * np.repeat(scales, group, axis=0)[:k]))

@@ -22,7 +22,7 @@ def two_pass_scan(x: wl.Tensor, y: wl.Tensor) -> None:
     for c in wl.parallel(chunks):
         totals[c] = wl.sum(x[c * CHUNK + i], i)
     for _ in wl.grid(1):
-        carry = 0.0
+        carry: wl.Tile | float = 0.0
         for c in wl.serial(chunks):
             previous = totals[c - 1]
             before[c] = carry + wl.cumsum(previous, c)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from warploom import runtime
 from warploom.codegen import Route
@@ -24,7 +24,15 @@ from warploom.targets import Target, get_target
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from typing_extensions import ParamSpec
+
     from warploom.jit.tuning.search import Tuning
+
+    Parameters = ParamSpec("Parameters", default=...)
+else:
+    from typing import ParamSpec  # It takes a default only from Python 3.13 on.
+
+    Parameters = ParamSpec("Parameters")
 
 MAX_CANDIDATES = 150
 TUNING_SECONDS = 40.0
@@ -41,7 +49,7 @@ class _Companions:
     compute_reference: Function | None = None
 
 
-class Kernel(Dispatcher):
+class Kernel(Dispatcher, Generic[Parameters]):
     """What `@wl.kernel` makes of a function. Call it as you would the function."""
 
     _follows_source = True
@@ -51,6 +59,10 @@ class Kernel(Dispatcher):
         super().__init__(source)
         self._schedule, self._companions = schedule, companions
         functools.update_wrapper(self, source.function, updated=())
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> None: ...
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__} with {self.schedule}>"
@@ -83,7 +95,7 @@ class Kernel(Dispatcher):
         self._companions.compute_reference = function
         return function
 
-    def with_schedule(self, schedule: Schedule) -> Kernel:
+    def with_schedule(self, schedule: Schedule) -> Kernel[Parameters]:
         """The same function under another schedule. This kernel is unchanged."""
         if not isinstance(schedule, Schedule):
             raise ScheduleError(f"with_schedule takes a Schedule, not {type(schedule).__name__}")
@@ -172,6 +184,6 @@ class Kernel(Dispatcher):
         emulation.emulate(program, call, code.target)
 
 
-def kernel(function: Function) -> Kernel:
+def kernel(function: Callable[Parameters, object]) -> Kernel[Parameters]:
     """Makes a kernel of a function in Warploom's language, with the default schedule."""
     return Kernel(Source(function), Schedule(), _Companions())

@@ -94,8 +94,8 @@ def scan(x: Array, *, out: Array | None = None) -> Array:
     if shape[-1] <= CHUNK:
         scan_rows_kernel(*arguments.merged((x, out), shape, kept=1))
     else:
-        rows = (x, out) if len(shape) == 1 else arguments.merged((x, out), shape, kept=1)
-        scan_kernel(*rows, CHUNK)
+        x, y = (x, out) if len(shape) == 1 else arguments.merged((x, out), shape, kept=1)
+        scan_kernel(x, y, CHUNK)
     return out
 
 

@@ -36,8 +36,8 @@ from warploom.language.operations import (
     where,
     zeros,
 )
-from warploom.language.parameters import Const, Parameter, signature
-from warploom.language.tensors import Tensor, load, store, temporary
+from warploom.language.parameters import Const, Parameter, Tensor, signature
+from warploom.language.tensors import load, store, temporary
 from warploom.language.tiles import Axis, Tile
 from warploom.language.tracing import TensorArgument, Traced, trace
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, Union
 
 from warploom.errors import KernelError, Location
+from warploom.language import tensors
 from warploom.language.source import remember
-from warploom.language.tensors import Tensor
 from warploom.language.tiles import describe
 
 if TYPE_CHECKING:
+    # A kernel's body is checked against our class, and its caller may pass any array.
+    Tensor: TypeAlias = Union[tensors.Tensor, Any]  # noqa: UP007 (Jedi sees nothing through `|`.)
     Const: TypeAlias = Any
 else:
+    Tensor = tensors.Tensor
 
     class Const:
         """Marks a parameter that is known at compile time. Each value gets code of its own."""
