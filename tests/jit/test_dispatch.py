@@ -12,7 +12,7 @@ import warploom as wl
 from warploom import passes, runtime
 from warploom.ir import Handle, Tensor, ops
 from warploom.ir.rewrite import parameters
-from warploom.jit import dispatch
+from warploom.jit import dispatch, plans
 from warploom.runtime.dlpack import DeviceArray
 
 from ..runtime import stand_in
@@ -139,7 +139,7 @@ def test_a_float_that_steers_the_host_gets_a_plan_for_each_value(driver, streams
 
 
 def test_the_plans_in_memory_are_bounded(driver, streams, slow_calls, monkeypatch):
-    monkeypatch.setattr(dispatch, "MOST_KEYS", 2)
+    monkeypatch.setattr(plans, "MOST_KEYS", 2)
     kernel, (x, y) = wl.kernel(examples.affine), tensors(2)
     for shift in (1, 2, 3, 3, 2, 1):
         kernel(x, y, 1.0, shift)

@@ -129,6 +129,15 @@ class TorchTensor:
     def is_neg(self) -> bool:
         return False
 
+    def is_contiguous(self) -> bool:
+        return self.array.flags.c_contiguous
+
+    def reshape(self, shape) -> "TorchTensor":
+        return TorchTensor(self.array.reshape(shape), self.device.index)
+
+    def new_empty(self, shape, dtype) -> "TorchTensor":
+        return TorchTensor(aligned(shape, dtype), self.device.index)
+
 
 class CupyArray:
     """As much of a `cupy.ndarray` as Warploom uses, over a NumPy array."""
@@ -144,6 +153,8 @@ def install_frameworks(monkeypatch: pytest.MonkeyPatch) -> SimpleNamespace:
     streams = SimpleNamespace(torch=0, cupy=0)
     torch = SimpleNamespace(
         Tensor=TorchTensor,
+        float16=np.float16,
+        float32=np.float32,
         cuda=SimpleNamespace(is_initialized=lambda: True),
         _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda device: streams.torch),
     )

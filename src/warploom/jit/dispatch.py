@@ -5,59 +5,24 @@ A warm call with PyTorch or CuPy arrays is one lookup in `Dispatcher.__call__`, 
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
 from warploom import runtime
-from warploom.errors import DeviceError
-from warploom.ir import host
 from warploom.jit import emulation
 from warploom.jit.arguments import Call, bind, exact_key
 from warploom.jit.compiler import Code, Source, Variant
-from warploom.jit.facts import Overlaps
-from warploom.jit.recent import remember
+from warploom.jit.plans import Prepared, Shelf
 from warploom.runtime import Device, copies
 from warploom.runtime.frameworks import GLANCES, stream_source
 from warploom.runtime.plan import Plan
 from warploom.targets import Target
 
-MOST_KEYS = 4096
-MOST_PLANS_A_KEY = 8
+UNGLANCED = (LookupError, AttributeError, TypeError, ValueError, OverflowError, RuntimeError)
+"""What a glance and a lookup raise where a call is new, has no warm path, or is wrong."""
 
-
-class Prepared:
-    """A plan, and the conditions beyond its key under which it may be used again."""
-
-    stream: Callable[[], int]
-    """Gives the current stream. It is set when the plan joins the warm path."""
-
-    def __init__(
-        self, device: Device, call: Call, variant: Variant, code: Code, watch_source: bool
-    ) -> None:
-        if not device.runs(code.target):
-            hint = f"compile it for {device.target.name}, or emulate it"
-            raise DeviceError(f"code for {code.target.name} does not run on {device}", hint=hint)
-        names = {op: kernel.name for op, kernel in code.kernels(device.target).items()}
-        work = host.run(code.program, call.host_values, code.launches)
-        self.plan = Plan(device, work, code.build().image, names, len(call.views))
-        self.written = [n for n, name in enumerate(call.views) if name in variant.outputs]
-
-        self._is_current = variant.traced.is_current if watch_source else None
-        self._floats = exact_key(tuple(call.floats)) if work.steered else None
-        overlaps = Overlaps(call.views, variant.outputs)
-        self._relations, self._relations_at = overlaps.at(call.addresses), overlaps.at
-        self._last_fit = call.addresses
-
-    def serves(self, addresses: list[int], floats: Sequence[float]) -> bool:
-        if addresses != self._last_fit:
-            if self._relations_at(addresses) != self._relations:
-                return False
-            self._last_fit = addresses
-        if self._floats is not None and exact_key(tuple(floats)) != self._floats:
-            return False
-        return self._is_current is None or self._is_current()
+Glanced = tuple[Hashable, list[int], Sequence[float]]
 
 
 class Dispatcher(ABC):
@@ -72,9 +37,9 @@ class Dispatcher(ABC):
         self._tensors = [place for place, kind in kinds if kind == "tensor"]
         self._floats = [place for place, kind in kinds if kind == "float"]
         self._exact = [place for place, kind in kinds if kind in ("int", "const")]
-        self._warm: dict[Hashable, tuple[Prepared, ...]] = {}
-        self._by_views: dict[Hashable, tuple[Prepared, ...]] = {}
-        self._lock = threading.Lock()
+        self._only_tensors = len(self._tensors) == self._count
+        self._warm, self._by_views = Shelf[Prepared](), Shelf[Prepared]()
+        self._borrowers: set[Shelf[Any]] = set()
 
     @abstractmethod
     def _select(self, call: Call, target: Target) -> tuple[Variant, Code]:
@@ -88,11 +53,15 @@ class Dispatcher(ABC):
         """Run the kernel: on its arrays' GPU and current stream, or by copy for host arrays."""
         if kwargs or len(args) != self._count:
             args = self._bind(args, kwargs)
+        floats: Sequence[float] = ()
         try:
-            key, addresses, floats = self._glance(args)
-            candidates = self._warm[key]
-        except (KeyError, TypeError, ValueError, OverflowError, RuntimeError):
-            # The call is new, its arrays have no warm path, or the checks will find it wrong.
+            if self._only_tensors:
+                layouts, addresses = GLANCES[type(args[0])](args)
+                candidates = self._warm.items[layouts]
+            else:
+                key, addresses, floats = self._glance(args)
+                candidates = self._warm.items[key]
+        except UNGLANCED:
             candidates = ()
         for prepared in candidates:
             if prepared.serves(addresses, floats):
@@ -100,21 +69,22 @@ class Dispatcher(ABC):
                 return
         self._call_with_checks(args)
 
-    def _glance(self, args: Sequence[Any]) -> tuple[Hashable, list[int], list[float]]:
+    def _glance(self, args: Sequence[Any]) -> Glanced:
         """A key to all that a plan is fixed on, and the addresses and floats that it is not."""
-        key: list[Any] = []
-        addresses, floats = [], []
+        arrays, floats = [], []
         for place in self._tensors:
-            array = args[place]
-            address, layout = GLANCES[type(array)](array)
-            addresses.append(address)
-            key.append(layout)
+            arrays.append(args[place])
+        key, addresses = GLANCES[type(arrays[0])](arrays)
         for place in self._exact:
-            key.append(exact_key(args[place]))
+            key += (exact_key(args[place]),)
         for place in self._floats:
-            key.append(type(args[place]))
+            key += (type(args[place]),)
             floats.append(float(args[place]))
-        return tuple(key), addresses, floats
+        return key, addresses, floats
+
+    def _forget_plans(self) -> None:
+        for shelf in (self._warm, self._by_views, *self._borrowers):
+            shelf.clear()
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         return bind(self._source.function.__name__, self._source.parameters, args, kwargs)
@@ -134,26 +104,34 @@ class Dispatcher(ABC):
         one_framework = len({GLANCES.get(type(array)) for array in arrays}) == 1
         if one_framework and (stream := stream_source(arrays[0], device.index)):
             prepared.stream = stream
-            self._file(self._warm, self._glance(args)[0], prepared)
+            self._warm.file(self._glance(args)[0], prepared)
         _launch_in_order(device, prepared.plan, call)
 
     def _prepare(self, device: Device, call: Call) -> Prepared:
         # A warm plan knows one framework's stream, so frameworks do not share plans.
         key = call.key, tuple(GLANCES.get(type(view.owner)) for view in call.views.values())
-        for prepared in self._by_views.get(key, ()):
+        for prepared in self._by_views.items.get(key, ()):
             if prepared.serves(call.addresses, call.floats):
                 return prepared
         variant, code = self._select(call, device.target)
         prepared = Prepared(device, call, variant, code, self._follows_source)
-        self._file(self._by_views, key, prepared)
+        self._by_views.file(key, prepared)
         return prepared
 
-    def _file(
-        self, plans: dict[Hashable, tuple[Prepared, ...]], key: Hashable, prepared: Prepared
-    ) -> None:
-        with self._lock:
-            others = (other for other in plans.get(key, ()) if other is not prepared)
-            remember(plans, key, (prepared, *others)[:MOST_PLANS_A_KEY], MOST_KEYS)
+
+def borrow_plan(
+    dispatcher: Dispatcher, args: Sequence[Any], addresses: list[int], borrower: Shelf[Any]
+) -> tuple[Prepared, Sequence[float]] | None:
+    """The warm plan and the floats of a call, if its arrays are at these addresses.
+
+    `borrower` is cleared whenever the dispatcher forgets its plans.
+    """
+    dispatcher._borrowers.add(borrower)
+    key, own_addresses, floats = dispatcher._glance(args)
+    for prepared in dispatcher._warm.items.get(key, ()):
+        if addresses == own_addresses and prepared.serves(addresses, floats):
+            return prepared, floats
+    return None
 
 
 def _launch_in_order(device: Device, plan: Plan, call: Call) -> None:

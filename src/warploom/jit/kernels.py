@@ -140,9 +140,7 @@ class Kernel(Dispatcher, Generic[Parameters]):
         budget = Budget(max_candidates, seconds, workers)
         variant, call = self.trace(*args, **kwargs)
         tuning = search(variant, call, self._schedule, budget, executor, fresh, progress)
-        with self._lock:
-            self._warm.clear()
-            self._by_views.clear()
+        self._forget_plans()
         return tuning
 
     def schedule_for(self, /, *args: Any, **kwargs: Any) -> Schedule:

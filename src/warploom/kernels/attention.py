@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import warploom as wl
+from warploom.jit.shortcuts import Decision, shortcut
 from warploom.kernels import arguments
 from warploom.kernels.arguments import Array
 from warploom.kernels.samples import Host, normal, widened
@@ -50,6 +51,11 @@ def attention(
     There may be more or fewer keys than queries, and `v` may have another size. With `causal`,
     query i sees keys 0 to i.
     """
+    return _attention((q, k, v), out, bool(causal))
+
+
+@shortcut
+def _attention(q: Array, k: Array, v: Array, out: Array | None, causal: bool) -> Decision:
     q_shape, dtype = arguments.floats("attention", "q", q)
     v_shape, _ = arguments.describe("attention", "v", v)
     arguments.expect_rank("attention", "q", q_shape, "batch", "heads", "queries", "size")
@@ -59,8 +65,7 @@ def attention(
     arguments.expect("attention", "v", v, (batch, heads, keys, value_size), dtype)
     arguments.expect("attention", "k", k, (batch, heads, keys, size), dtype)
     out = arguments.output("attention", out, q, (batch, heads, queries, value_size), dtype)
-    attention_kernel(q, k, v, out, base2_scale(size), bool(causal))
-    return out
+    return out, attention_kernel, (q, k, v, out, base2_scale(size), causal)
 
 
 @attention_kernel.inputs

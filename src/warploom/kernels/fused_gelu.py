@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import warploom as wl
+from warploom.jit.shortcuts import Decision, shortcut
 from warploom.kernels import arguments
 from warploom.kernels.arguments import Array
 from warploom.kernels.samples import Host, normal, widened
@@ -27,11 +28,15 @@ def fused_gelu_kernel(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor) -> None:
 
 def fused_gelu(a: Array, b: Array, *, out: Array | None = None) -> Array:
     """The exact GELU of `a + b`, for two arrays of one shape and dtype."""
+    return _fused_gelu((a, b), out)
+
+
+@shortcut
+def _fused_gelu(a: Array, b: Array, out: Array | None) -> Decision:
     shape, dtype = arguments.floats("fused_gelu", "a", a)
     arguments.expect("fused_gelu", "b", b, shape, dtype)
     out = arguments.output("fused_gelu", out, a, shape, dtype)
-    fused_gelu_kernel(*arguments.merged((a, b, out), shape, kept=0))
-    return out
+    return out, fused_gelu_kernel, arguments.merged((a, b, out), shape, kept=0)
 
 
 @fused_gelu_kernel.inputs

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import warploom as wl
+from warploom.jit.shortcuts import Decision, shortcut
 from warploom.kernels import arguments
 from warploom.kernels.arguments import Array
 from warploom.kernels.samples import Host, normal, widened
@@ -22,14 +23,18 @@ def gemm_kernel(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor) -> None:
 
 def gemm(a: Array, b: Array, *, out: Array | None = None) -> Array:
     """`a @ b`, for two matrices of one dtype. The sums are formed in float32."""
+    return _gemm((a, b), out)
+
+
+@shortcut
+def _gemm(a: Array, b: Array, out: Array | None) -> Decision:
     a_shape, dtype = arguments.floats("gemm", "a", a)
     b_shape, _ = arguments.describe("gemm", "b", b)
     arguments.expect_rank("gemm", "a", a_shape, "m", "k")
     arguments.expect_rank("gemm", "b", b_shape, "k", "n")
     arguments.expect("gemm", "b", b, (a_shape[1], b_shape[1]), dtype)
     out = arguments.output("gemm", out, a, (a_shape[0], b_shape[1]), dtype)
-    gemm_kernel(a, b, out)
-    return out
+    return out, gemm_kernel, (a, b, out)
 
 
 @gemm_kernel.inputs

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import warploom as wl
+from warploom.jit.shortcuts import Decision, shortcut
 from warploom.kernels import arguments
 from warploom.kernels.arguments import Array
 from warploom.kernels.samples import Host, normal, widened
@@ -30,13 +31,17 @@ def layernorm(
     x: Array, weight: Array, bias: Array, eps: float = EPSILON, *, out: Array | None = None
 ) -> Array:
     """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis, in float32."""
+    return _layernorm((x, weight, bias), out, eps)
+
+
+@shortcut
+def _layernorm(x: Array, weight: Array, bias: Array, out: Array | None, eps: float) -> Decision:
     shape, dtype = arguments.rows("layernorm", x)
     arguments.expect("layernorm", "weight", weight, (shape[-1],), None)
     arguments.expect("layernorm", "bias", bias, (shape[-1],), None)
     out = arguments.output("layernorm", out, x, shape, dtype)
     x, y = arguments.merged((x, out), shape, kept=1)
-    layernorm_kernel(x, weight, bias, y, eps)
-    return out
+    return out, layernorm_kernel, (x, weight, bias, y, eps)
 
 
 @layernorm_kernel.inputs

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import warploom as wl
+from warploom.jit.shortcuts import Decision, shortcut
 from warploom.kernels import arguments
 from warploom.kernels.arguments import Array
 from warploom.kernels.samples import Host, normal, widened
@@ -89,14 +90,17 @@ def scan_rows_kernel(x: wl.Tensor, y: wl.Tensor) -> None:
 
 def scan(x: Array, *, out: Array | None = None) -> Array:
     """The inclusive running sum along the last axis, computed in float32."""
+    return _scan((x,), out)
+
+
+@shortcut
+def _scan(x: Array, out: Array | None) -> Decision:
     shape, dtype = arguments.rows("scan", x)
     out = arguments.output("scan", out, x, shape, dtype)
     if shape[-1] <= CHUNK:
-        scan_rows_kernel(*arguments.merged((x, out), shape, kept=1))
-    else:
-        x, y = (x, out) if len(shape) == 1 else arguments.merged((x, out), shape, kept=1)
-        scan_kernel(x, y, CHUNK)
-    return out
+        return out, scan_rows_kernel, arguments.merged((x, out), shape, kept=1)
+    rows = (x, out) if len(shape) == 1 else arguments.merged((x, out), shape, kept=1)
+    return out, scan_kernel, (*rows, CHUNK)
 
 
 @scan_kernel.inputs

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import warploom as wl
+from warploom.jit.shortcuts import Decision, shortcut
 from warploom.kernels import arguments
 from warploom.kernels.arguments import Array
 from warploom.kernels.samples import Host, normal, widened
@@ -41,11 +42,15 @@ def softmax_online_kernel(x: wl.Tensor, y: wl.Tensor) -> None:
 
 def softmax(x: Array, *, out: Array | None = None) -> Array:
     """Softmax along the last axis, computed in float32."""
+    return _softmax((x,), out)
+
+
+@shortcut
+def _softmax(x: Array, out: Array | None) -> Decision:
     shape, dtype = arguments.rows("softmax", x)
     out = arguments.output("softmax", out, x, shape, dtype)
     kernel = softmax_kernel if shape[-1] <= LONGEST_WHOLE_ROW else softmax_online_kernel
-    kernel(*arguments.merged((x, out), shape, kept=1))
-    return out
+    return out, kernel, arguments.merged((x, out), shape, kept=1)
 
 
 @softmax_kernel.inputs

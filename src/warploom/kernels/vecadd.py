@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import warploom as wl
+from warploom.jit.shortcuts import Decision, shortcut
 from warploom.kernels import arguments
 from warploom.kernels.arguments import Array
 from warploom.kernels.samples import Host, normal, widened
@@ -19,11 +20,15 @@ def vecadd_kernel(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor) -> None:
 
 def vecadd(a: Array, b: Array, *, out: Array | None = None) -> Array:
     """`a + b`, for two arrays of one shape and dtype. Integers and float64 work too."""
+    return _vecadd((a, b), out)
+
+
+@shortcut
+def _vecadd(a: Array, b: Array, out: Array | None) -> Decision:
     shape, dtype = arguments.describe("vecadd", "a", a)
     arguments.expect("vecadd", "b", b, shape, dtype)
     out = arguments.output("vecadd", out, a, shape, dtype)
-    vecadd_kernel(*arguments.merged((a, b, out), shape, kept=0))
-    return out
+    return out, vecadd_kernel, arguments.merged((a, b, out), shape, kept=0)
 
 
 @vecadd_kernel.inputs

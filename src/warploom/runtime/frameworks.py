@@ -6,7 +6,7 @@ No framework is imported here: whoever holds one of its arrays has imported it a
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -19,25 +19,34 @@ from warploom.runtime import dlpack
 from warploom.runtime.arrays import View, as_dtype, in_elements, misaligned, row_major
 from warploom.runtime.discovery import device_holding, get_device
 
-GLANCES: dict[type, Callable[[Any], tuple[int, Hashable]]] = {}
-"""For the classes of device arrays seen so far, the quickest way to an array's address and to a
-key that settles the rest of its view, alignment included."""
+Glance = tuple[tuple[object, ...], list[int]]
+
+GLANCES: dict[type, Callable[[Sequence[Any]], Glance]] = {}
+"""For the classes of device arrays seen so far, the quickest way to a key that settles some arrays'
+views but for their addresses, and to those. The keys of two lists add up to that of both."""
 
 
 def _is(array: object, module: str, class_name: str) -> bool:
     return isinstance(array, getattr(sys.modules.get(module), class_name, ()))
 
 
-def _torch_glance(tensor: Any) -> tuple[int, Hashable]:
-    address, negated = tensor.data_ptr(), tensor.is_neg()
-    key = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, negated, address & 15
-    return address, key
+def _torch_glance(tensors: Sequence[Any]) -> Glance:
+    key: tuple[object, ...] = ()
+    addresses = []
+    for x in tensors:
+        addresses.append(address := x.data_ptr())
+        key += type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg(), address & 15
+    return key, addresses
 
 
-def _cupy_glance(array: Any) -> tuple[int, Hashable]:
-    memory = array.data
-    address = memory.ptr
-    return address, (array.shape, array.strides, array.dtype, memory.device_id, address & 15)
+def _cupy_glance(arrays: Sequence[Any]) -> Glance:
+    key: tuple[object, ...] = ()
+    addresses = []
+    for x in arrays:
+        memory = x.data
+        addresses.append(address := memory.ptr)
+        key += type(x), x.shape, x.strides, x.dtype, memory.device_id, address & 15
+    return key, addresses
 
 
 def _torch_stream(device: int) -> Callable[[], int]:

@@ -1,0 +1,92 @@
+"""Plans that are kept for later calls, and the conditions under which each serves again."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
+
+from warploom.errors import DeviceError
+from warploom.ir import host
+from warploom.jit.arguments import Call, exact_key
+from warploom.jit.compiler import Code, Variant
+from warploom.jit.facts import Overlaps
+from warploom.jit.locks import Lock
+from warploom.jit.recent import remember
+from warploom.runtime import Device
+from warploom.runtime.plan import Plan
+
+MOST_KEYS = 4096
+MOST_PLANS_A_KEY = 8
+
+Item = TypeVar("Item")
+
+
+class Prepared:
+    """A plan, and the conditions beyond its key under which it may be used again."""
+
+    stream: Callable[[], int]
+    """Gives the current stream. It is set when the plan joins the warm path."""
+
+    def __init__(
+        self, device: Device, call: Call, variant: Variant, code: Code, watch_source: bool
+    ) -> None:
+        if not device.runs(code.target):
+            hint = f"compile it for {device.target.name}, or emulate it"
+            raise DeviceError(f"code for {code.target.name} does not run on {device}", hint=hint)
+        names = {op: kernel.name for op, kernel in code.kernels(device.target).items()}
+        work = host.run(code.program, call.host_values, code.launches)
+        self.plan = Plan(device, work, code.build().image, names, len(call.views))
+        self.written = [n for n, name in enumerate(call.views) if name in variant.outputs]
+
+        self._is_current = variant.traced.is_current if watch_source else None
+        self._floats = exact_key(tuple(call.floats)) if work.steered else None
+        overlaps = Overlaps(call.views, variant.outputs)
+        self._relations, self._relations_at = overlaps.at(call.addresses), overlaps.at
+        self._last_fit = call.addresses
+
+    def fits(self, addresses: list[int]) -> bool:
+        """Whether arrays at these addresses overlap as the code assumes."""
+        if addresses != self._last_fit:
+            if self._relations_at(addresses) != self._relations:
+                return False
+            self._last_fit = addresses
+        return True
+
+    def serves(self, addresses: list[int], floats: Sequence[float]) -> bool:
+        return (
+            (addresses == self._last_fit or self.fits(addresses))
+            and (self._floats is None or exact_key(tuple(floats)) == self._floats)
+            and (self._is_current is None or self._is_current())
+        )
+
+
+class Shelf(Generic[Item]):
+    """A few items under each of the newest keys. Readers take no lock."""
+
+    def __init__(self) -> None:
+        self.items: dict[Hashable, tuple[Item, ...]] = {}
+        self._lock = Lock()
+        _shelves.add(self)
+
+    def file(self, key: Hashable, item: Item) -> None:
+        with self._lock:
+            others = (other for other in self.items.get(key, ()) if other != item)
+            remember(self.items, key, (item, *others)[:MOST_PLANS_A_KEY], MOST_KEYS)
+
+    def clear(self) -> None:
+        with self._lock:
+            self.items.clear()
+
+
+_shelves: WeakSet[Shelf[Any]] = WeakSet()
+
+
+def forget_all() -> None:
+    """A fork's child starts with no plans: they are its parent's, whose threads may hold them."""
+    for shelf in _shelves:
+        shelf.items.clear()
+
+
+os.register_at_fork(after_in_child=forget_all)

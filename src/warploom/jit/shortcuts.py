@@ -1,0 +1,69 @@
+"""The warm path of a function that checks its arrays, makes its result and calls one kernel.
+
+What such a function does follows from its arrays' shapes, strides and dtypes, and a plan's key
+holds those anyway. So a call like an earlier one goes straight to that one's plan.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from warploom.ir import DType
+from warploom.jit.arguments import exact_key
+from warploom.jit.dispatch import UNGLANCED, Dispatcher, borrow_plan
+from warploom.jit.plans import Prepared, Shelf
+from warploom.runtime.arrays import as_dtype
+from warploom.runtime.frameworks import GLANCES, empty_like
+
+Decision = tuple[Any, Dispatcher, tuple[Any, ...]]
+"""A call's result, and the kernel and arguments that compute it."""
+
+
+def shortcut(decide: Callable[..., Decision]) -> Callable[..., Any]:
+    """Makes `call(inputs, out, *options)` of `decide(*inputs, out, *options)`, and its launch.
+
+    `out` is None where `decide` is to make the result, like the first input and whatever the
+    options. The kernel's tensors are views of the inputs and the result, in that order, and its
+    source never changes.
+    """
+    plans: Shelf[tuple[Prepared, Sequence[float]]] = Shelf()
+    results: Shelf[tuple[tuple[int, ...], DType]] = Shelf()
+
+    def call(inputs: tuple[Any, ...], out: Any, *options: Any) -> Any:
+        try:
+            glance, result = GLANCES[type(inputs[0])], out
+            if out is not None:
+                key, addresses = glance((*inputs, out))
+            else:
+                key, addresses = glance(inputs)
+                result = empty_like(inputs[0], *results.items[key][0])
+                layout, address = glance((result,))
+                key, addresses = key + layout, addresses + address
+            candidates = plans.items[_with_options(key, options) if options else key]
+        except UNGLANCED:
+            candidates = ()
+        for prepared, floats in candidates:
+            if prepared.fits(addresses):
+                prepared.plan.launch(addresses, floats, prepared.stream())
+                return result
+        result = None  # Its memory is free for the one that `decide` makes.
+        return call_with_checks(inputs, out, options)
+
+    def call_with_checks(inputs: tuple[Any, ...], out: Any, options: tuple[Any, ...]) -> Any:
+        result, kernel, arguments = decide(*inputs, out, *options)
+        kernel(*arguments)
+        with suppress(*UNGLANCED):
+            glance = GLANCES[type(inputs[0])]
+            key, addresses = glance((*inputs, result))
+            if plan := borrow_plan(kernel, arguments, addresses, plans):
+                plans.file(_with_options(key, options), plan)
+                results.file(glance(inputs)[0], (tuple(result.shape), as_dtype(result.dtype)))
+        return result
+
+    return call
+
+
+def _with_options(key: tuple[object, ...], options: tuple[Any, ...]) -> Hashable:
+    return *key, *map(exact_key, options)
