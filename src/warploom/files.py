@@ -133,6 +133,8 @@ def scratch_directory(contents: Mapping[str, bytes | str]) -> Iterator[Path]:
                 encoded = data.encode(errors="replace") if isinstance(data, str) else data
                 Path(name, file).write_bytes(encoded)
             yield Path(name)
+            # On a full disk, NVIDIA's tools write part of their output and report success.
+            Path(name, "room").write_bytes(b"?")
     except OSError as error:
         raise no_scratch(error) from None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from warploom import elf
 from warploom.errors import LimitError, ToolError
 from warploom.files import scratch_directory
 from warploom.toolchain import find_tool
@@ -44,6 +45,11 @@ def assemble(ptx: str, architecture: str) -> Assembled:
                 raise LimitError(message, hint="use smaller tiles or fewer warps") from None
             raise
         cubin = (directory / "kernel.cubin").read_bytes()
+    try:
+        elf.read(cubin)  # ptxas ignores a failed write, and the cubin is about to be cached.
+    except elf.ElfError as error:
+        hint = "see that the temporary directory has room"
+        raise ToolError(f"ptxas wrote a damaged cubin: {error.message}", hint=hint) from None
     log = finished.stdout + finished.stderr
     usage = {
         found["name"]: Usage(*map(int, found.group("registers", "spills", "stack")))
