@@ -7,7 +7,6 @@ Code      the variant with a schedule chosen for a target; lowered and built on 
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -19,6 +18,7 @@ from warploom.ir import Program, Tensor, Value, host, ops, to_text
 from warploom.ir.rewrite import clone_program, parameters, written_tensors
 from warploom.jit import disk, facts
 from warploom.jit.arguments import Call
+from warploom.jit.locks import Lock
 from warploom.jit.recent import remember
 from warploom.schedule import Schedule
 from warploom.targets import Target, limits
@@ -40,7 +40,7 @@ class Code:
         self._program: Program | None = None
         self._binary: codegen.Binary | None = None
         self._routes = {via: self}
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     def through(self, via: codegen.Route) -> Code:
         """The same program, built by another route."""
@@ -137,7 +137,7 @@ class Variant:
         self._read: set[str] = set()
         self._choices: dict[Hashable, Code] = {}
         self._codes: dict[tuple[str, Target], Code] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     @cached_property
     def outputs(self) -> tuple[str, ...]:
@@ -201,7 +201,7 @@ class Source:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.parameters = function, language.signature(function)
         self._variants: dict[Hashable, list[Variant]] = {}
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     def variant(self, call: Call) -> Variant:
         """The trace that fits a call, whose arguments it checks."""

@@ -6,6 +6,7 @@ It is called through ctypes, which takes no time to import and launches from pre
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from enum import IntEnum
@@ -139,7 +140,7 @@ class Driver:
             self._library = ctypes.CDLL(LIBRARY)
         except OSError:
             raise NoDeviceError(f"the NVIDIA driver ({LIBRARY}) is not installed") from None
-        self._functions = {}
+        self._functions, self._process = {}, os.getpid()
         for name, parameters in SIGNATURES.items():
             if not hasattr(self._library, name):
                 raise NoDeviceError(f"the NVIDIA driver is too old: it has no {name}")
@@ -163,6 +164,11 @@ class Driver:
         return self._library[name]
 
     def error(self, name: str, status: int) -> DeviceError:
+        if os.getpid() != self._process:
+            return DeviceError(
+                f"{name} failed, as this process was forked after its parent had used CUDA",
+                hint="use multiprocessing's 'spawn' method, or fork before the first kernel",
+            )
         label, meaning = c_char_p(), c_char_p()
         self._functions["cuGetErrorName"](status, label)
         self._functions["cuGetErrorString"](status, meaning)
