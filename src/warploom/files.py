@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import linecache
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -17,8 +18,8 @@ from typing import BinaryIO
 from warploom.errors import ArgumentError, ToolError
 
 MAX_TEXT_BYTES = 32 * 2**20
-DRAFTS = f".{'[0-9a-f]' * 16}.part"
-"""The names of the files that a process leaves if it is killed within `write_whole`."""
+DRAFT = re.compile(r"\.[0-9a-f]{16}\.part")
+"""The name of the file that a process leaves if it is killed within `write_whole`."""
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -139,11 +140,14 @@ def scratch_directory(contents: Mapping[str, bytes | str]) -> Iterator[Path]:
         raise no_scratch(error) from None
 
 
-def no_scratch(error: OSError) -> ToolError:
-    """The error for a temporary file that cannot be made."""
+class ScratchError(ToolError):
+    """A temporary file cannot be made, which is no fault of the work that needed it."""
+
+
+def no_scratch(error: OSError) -> ScratchError:
     hint = "make room there, or set TMPDIR to another directory"
     place = tempfile.tempdir or "any directory"
-    return ToolError(f"cannot keep temporary files in {place}: {reason(error)}", hint=hint)
+    return ScratchError(f"cannot keep temporary files in {place}: {reason(error)}", hint=hint)
 
 
 def reason(error: Exception) -> str:

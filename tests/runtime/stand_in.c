@@ -1,6 +1,7 @@
 /* A stand-in for libcuda. It is compiled against the real cuda.h, so its symbols, signatures,
  * structs and enums are the driver's. Device memory is host memory, and each call is logged. */
 #include <cuda.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -9,7 +10,8 @@
 
 #define CONTEXT(device) ((CUcontext)(0x7c0000000000 + (device)))
 #define REQUIRE(condition, status) if (!(condition)) return CUDA_ERROR_##status
-#define NEEDS_CONTEXT REQUIRE(depth > 0, INVALID_CONTEXT)
+#define NOT_FORKED REQUIRE(!forked, NOT_INITIALIZED)
+#define NEEDS_CONTEXT NOT_FORKED; REQUIRE(depth > 0, INVALID_CONTEXT)
 #define UNSAFE_IN_CAPTURE \
   REQUIRE(!capturing || mode == CU_STREAM_CAPTURE_MODE_RELAXED, STREAM_CAPTURE_UNSUPPORTED)
 
@@ -40,7 +42,15 @@ static CUresult done(const char *format, ...) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : (CUresult)init_status; }
+/* The driver does not work in a process that was forked after it had started. */
+static int forked;
+static void after_fork(void) { forked = 1; }
+
+CUresult cuInit(unsigned flags) {
+  pthread_atfork(NULL, NULL, after_fork);
+  return flags ? CUDA_ERROR_INVALID_VALUE : (CUresult)init_status;
+}
+
 CUresult cuDriverGetVersion(int *version) { *version = 13000; return CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int *count) { *count = device_count; return CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { *device = ordinal; return CUDA_SUCCESS; }
@@ -92,6 +102,7 @@ CUresult cuCtxGetCurrent(CUcontext *context) {
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {
+  NOT_FORKED;
   REQUIRE(depth < 16 && (context == CONTEXT(0) || context == CONTEXT(1)), INVALID_CONTEXT);
   stack[depth++] = context;
   return CUDA_SUCCESS;

@@ -24,6 +24,8 @@ def in_process(monkeypatch):
     """No process is started, which is quicker where none needs to die."""
 
     class Here:
+        alive = True
+
         def call(self, function, *arguments, timeout):
             return function(*arguments)
 

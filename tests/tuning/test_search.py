@@ -7,7 +7,8 @@ import pytest
 
 import warploom as wl
 from warploom import runtime
-from warploom.errors import ArgumentError, DeviceError, KernelError, NoDeviceError
+from warploom.errors import ArgumentError, DeviceError, KernelError, NoDeviceError, ToolError
+from warploom.files import no_scratch
 
 from . import kernels
 
@@ -87,6 +88,15 @@ class TestInOneProcess:
         monkeypatch.setenv("STAND_IN_FAULTS", "4:fault")
         with pytest.raises(DeviceError, match="illegal memory access"):
             double.tune(*arrays, workers=1)
+
+    def test_a_full_disk_is_not_held_against_a_candidate(self, double, arrays, monkeypatch):
+        def build(*_):
+            raise no_scratch(OSError(28, "No space left on device"))
+
+        with monkeypatch.context() as patch, pytest.raises(ToolError, match="no space left"):
+            patch.setattr("warploom.jit.tuning.station.build", build)
+            double.tune(*arrays, workers=1)
+        assert double.tune(*arrays, max_candidates=1).resumed == 0
 
     def test_empty_tensors_are_refused(self, double):
         with pytest.raises(KernelError, match="nothing to time"):

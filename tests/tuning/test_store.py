@@ -67,6 +67,7 @@ def test_another_cards_winner_and_one_that_no_longer_compiles_are_passed_over(dr
         lambda text: "[]",
         lambda text: json.dumps(json.loads(text) | {"version": 2}),
         lambda text: text.replace("1e-06", '"quick"'),
+        lambda text: text.replace('"ok"', '"wrong"'),
     ],
 )
 def test_a_damaged_record_is_ignored_with_a_warning(driver, damage):

@@ -5,15 +5,21 @@ from __future__ import annotations
 import atexit
 import marshal
 import os
+import select
+import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from warploom.errors import ToolError
+from warploom.files import reason
+from warploom.toolchain.processes import ending, open_log, read_log
+
+PATIENCE_SECONDS = 300.0
+"""How long a process may be silent while it has work."""
 
 _PACKAGES = {
     "LLVM": ("llvmlite", "run `pip install 'llvmlite>=0.50'`"),
@@ -37,36 +43,46 @@ class _Process:
     def __init__(self, tool: str) -> None:
         script = Path(__file__).with_name("worker_main.py")
         command = [sys.executable, "-I", "-S", str(script), tool, str(find_package(tool).parent)]
-        self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self.child = subprocess.Popen(
-            command,
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.log,
-            start_new_session=True,  # Ctrl-C is for the parent to handle.
-        )
+        self.log = open_log()
+        try:
+            self.child = subprocess.Popen(
+                command,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self.log,
+                start_new_session=True,  # Ctrl-C is for the parent to handle.
+            )
+        except OSError as error:
+            self.log.close()
+            raise ToolError(f"cannot start a process for {tool}: {reason(error)}") from None
         assert self.child.stdin and self.child.stdout
         self.requests, self.replies = self.child.stdin, self.child.stdout
+        os.set_blocking(self.requests.fileno(), False)
 
     def ask(self, request: tuple[Any, ...]) -> tuple[bool, Any]:
         """Whether the tool succeeded, and its answer or its complaint."""
         unsent = memoryview(marshal.dumps(request))
         try:
             while unsent:
-                unsent = unsent[self.requests.write(unsent) :]
+                _await(self.requests, select.POLLOUT)
+                unsent = unsent[self.requests.write(unsent) or 0 :]
             length = int.from_bytes(self._receive(8))
             reply: tuple[bool, Any] = marshal.loads(self._receive(length))
         except (EOFError, BrokenPipeError):
             status = self.child.wait()
-            self.log.seek(0)
-            last_words = self.log.read().decode(errors="replace").strip()
-            return False, last_words or f"its process ended with status {status}"
+            return False, read_log(self.log) or f"its process ended ({ending(status)})"
         return reply
+
+    @property
+    def was_killed(self) -> bool:
+        """By someone else, which is no fault of the request's."""
+        return self.child.returncode in (-signal.SIGKILL, -signal.SIGTERM)
 
     def _receive(self, length: int) -> bytearray:
         data = bytearray()
         while len(data) < length:
+            _await(self.replies, select.POLLIN)
             if not (piece := self.replies.read(length - len(data))):
                 raise EOFError
             data += piece
@@ -75,6 +91,13 @@ class _Process:
     def close(self) -> None:
         for file in (self.requests, self.replies, self.log):
             file.close()
+
+
+def _await(pipe: IO[bytes], event: int) -> None:
+    poll = select.poll()
+    poll.register(pipe, event)
+    if not poll.poll(1000 * PATIENCE_SECONDS):
+        raise TimeoutError
 
 
 class Worker:
@@ -100,6 +123,11 @@ class Worker:
             process = self._running()
             try:
                 succeeded, answer = process.ask(request)
+                if process.was_killed:
+                    succeeded, answer = self._running().ask(request)
+            except TimeoutError:
+                self.stop()
+                succeeded, answer = False, f"it did not answer within {PATIENCE_SECONDS:g} s"
             except BaseException:
                 self.stop()  # Or the next request would get this one's reply.
                 raise

@@ -10,7 +10,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +17,8 @@ from multiprocessing.connection import Connection, Pipe
 from typing import TypeVar
 
 from warploom.errors import ToolError, WarploomError
+from warploom.files import reason
+from warploom.toolchain.processes import ending, open_log, python_environment, read_log
 
 Result = TypeVar("Result")
 _START = f"import sys; from {__name__} import serve; serve(int(sys.argv[1]))"
@@ -38,17 +39,25 @@ class Child:
 
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
-            stdin=subprocess.PIPE,
-            stdout=self._log,
-            stderr=self._log,
-            pass_fds=[theirs.fileno()],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is for the parent to handle.
-        )
-        theirs.close()
+        self._log, self._parent = open_log(), os.getpid()
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                env=python_environment(OMP_NUM_THREADS="1"),
+                start_new_session=True,  # Ctrl-C is for the parent to handle.
+            )
+        except OSError as error:
+            raise ToolError(f"cannot start a process: {reason(error)}") from None
+        finally:
+            theirs.close()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
 
     def call(self, function: Callable[..., Result], *arguments: object, timeout: float) -> Result:
         """Call an importable function there. A `WarploomError` that it raises is raised here."""
@@ -62,13 +71,16 @@ class Child:
             answer: Result | WarploomError = self._connection.recv()
         except (EOFError, OSError):
             raise ChildLostError(self._last_words()) from None
+        except KeyboardInterrupt:
+            self.stop()  # Or the next call would get this one's answer.
+            raise
         if isinstance(answer, WarploomError):
             raise answer
         return answer
 
     def stop(self) -> None:
-        """End the process and the tools that it runs. Any thread may do this."""
-        if self._process.returncode is None:
+        """End the process and the tools that it runs. Any thread may do this, but no fork."""
+        if self._process.returncode is None and os.getpid() == self._parent:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
@@ -84,9 +96,8 @@ class Child:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=2)
         self.stop()
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return ": ".join([f"its process ended with status {self._process.returncode}", *lines[-1:]])
+        cause = f"its process ended ({ending(self._process.returncode)})"
+        return ": ".join([cause, *read_log(self._log).splitlines()[-1:]])
 
 
 class Children:
@@ -98,23 +109,21 @@ class Children:
         self._lock, self._closed = threading.Lock(), False
 
     def call(self, function: Callable[..., Result], *arguments: object, timeout: float) -> Result:
-        child, lost = self.take(), False
+        child = self.take()
         try:
             return child.call(function, *arguments, timeout=timeout)
-        except ChildLostError:
-            lost = True
-            raise
         finally:
-            if not lost:
-                self._idle.append(child)
+            self._idle.append(child)
 
     def take(self) -> Child:
         """A process that no other thread will be given."""
         with self._lock:
             if self._closed:
                 raise ChildLostError("the work was called off")
-            if self._idle:
-                return self._idle.pop()
+            while self._idle:
+                if (child := self._idle.pop()).alive:
+                    return child
+                self._all.remove(child)
             self._all.append(Child())
             return self._all[-1]
 

@@ -11,6 +11,8 @@ import base64
 import hashlib
 import json
 import os
+import re
+import time
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
@@ -26,6 +28,12 @@ from warploom.targets import Target
 HEADER = b"warploom-cache 2"
 MOST_BYTES = 64 << 20
 """Larger entries are neither written nor read."""
+TOTAL_BYTES, MOST_ENTRIES = 1 << 30, 8192
+"""Beyond either, the entries that were used longest ago are deleted."""
+DRAFT_SECONDS = 3600
+"""A draft of this age was left by a writer that was killed."""
+
+_ENTRY = re.compile(r"[0-9a-f]{64}\.kernel")
 _COMPILER_PACKAGES = ("ir", "targets", "passes", "codegen", "elf")
 
 
@@ -75,6 +83,8 @@ def load(key: str) -> tuple[Program, codegen.Binary] | None:
         body = data.split(b"\n", 2)[-1]
         if data != _sealed(key, body):
             return None
+        with suppress(OSError):
+            os.utime(path)  # It is now the last to be evicted.
         entry = json.loads(body)
         kernels = tuple(codegen.Resources(**kernel) for kernel in entry["kernels"])
         image, notices = base64.b64decode(entry["image"]), tuple(entry["notices"])
@@ -97,3 +107,23 @@ def store(key: str, program: Program, binary: codegen.Binary) -> None:
     if path and len(data) <= MOST_BYTES:
         with suppress(WarploomError):
             files.write_whole(path, data)
+        with suppress(OSError):
+            _evict(path.parent)
+
+
+def _evict(root: Path) -> None:
+    """It touches only files of its own naming, and other processes may be deleting them too."""
+    entries = []
+    for file in list(os.scandir(root)):
+        with suppress(OSError):
+            status = file.stat()
+            if _ENTRY.fullmatch(file.name):
+                entries.append((status.st_mtime_ns, status.st_size, file.name))
+            elif files.DRAFT.fullmatch(file.name) and time.time() > status.st_mtime + DRAFT_SECONDS:
+                (root / file.name).unlink()
+    total = 0
+    for count, (_, size, name) in enumerate(sorted(entries, reverse=True), 1):
+        total += size
+        if total > TOTAL_BYTES or count > MOST_ENTRIES:
+            with suppress(OSError):
+                (root / name).unlink()

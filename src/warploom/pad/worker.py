@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from warploom.errors import ToolError
+from warploom.files import no_scratch
+from warploom.toolchain.processes import ending, python_environment
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -86,26 +88,23 @@ class Worker:
             problem = f"stopped after the limit of {self._limits.seconds:g} s"
             return False, ToolError(problem, hint="look for a loop that never ends")
         except (asyncio.IncompleteReadError, ConnectionError):
-            status = await self._end_process()
-            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            return False, ToolError(
-                f"the worker crashed ({cause})", hint="a new one takes its place"
-            )
+            problem = f"the worker crashed ({ending(await self._end_process())})"
+            return False, ToolError(problem, hint="a new one takes its place")
 
     async def _start(self) -> asyncio.subprocess.Process:
-        self._directory = tempfile.mkdtemp(prefix="warploom-pad-")
-        environment = {
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            "TMPDIR": self._directory,
-            "WARPLOOM_CACHE_DIR": self._directory,
-            "OPENBLAS_NUM_THREADS": "1",
-        }
+        try:
+            self._directory = tempfile.mkdtemp(prefix="warploom-pad-")
+        except OSError as error:
+            raise no_scratch(error) from None
+        environment = python_environment(
+            TMPDIR=self._directory, WARPLOOM_CACHE_DIR=self._directory, OPENBLAS_NUM_THREADS="1"
+        )
         return await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "warploom.pad.worker_main"),
             *(str(self._limits.memory_bytes), str(self._limits.seconds)),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            env=os.environ | environment,
+            env=environment,
             start_new_session=True,
         )
 

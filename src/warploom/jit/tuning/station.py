@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 
 from warploom.errors import DeviceError, WarploomError
+from warploom.files import ScratchError
 from warploom.jit.children import Child, ChildLostError, Children
 from warploom.jit.tuning import judge
 from warploom.jit.tuning.judge import Outcome
@@ -34,7 +35,7 @@ class Station:
         self._baseline_seconds = 0.0
 
     def contest(self, texts: Sequence[str], repeats: int = REPEATS) -> list[Outcome]:
-        """Compile, check and time candidates. It raises only if the baseline itself cannot run."""
+        """Compile, check and time candidates. A candidate's own failure is an outcome."""
         builts = [self._compiled(text) for text in texts]
         ready = [built for built in builts if isinstance(built, Built)]
         judged = iter(self.judged(ready, repeats) if ready else ())
@@ -60,6 +61,8 @@ class Station:
     def _compiled(self, text: str) -> Built | Outcome:
         try:
             return self._children.call(build, text, self._target, timeout=COMPILE_SECONDS)
+        except ScratchError:
+            raise  # As a trial, it would keep a resumed search from the candidate.
         except WarploomError as error:
             return _failure(error)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 import os
 import re
 import warnings
@@ -107,7 +106,11 @@ class Entry:
             "winner": record.winner and record.winner.to_json(),
             "trials": [trial.to_json() for trial in record.trials],
         }
-        files.write_whole(self.path, json.dumps(document, indent=1) + "\n")
+        try:
+            files.write_whole(self.path, json.dumps(document, indent=1) + "\n")
+        except ArgumentError as error:
+            hint = "make room, or set WARPLOOM_TUNING_DIR to a directory that you can write"
+            raise ArgumentError(error.message, hint=hint) from None
 
 
 def _record(document: Any) -> Record:
@@ -122,8 +125,10 @@ def _trial(item: Any) -> Trial:
     times = trial.seconds, trial.speedup
     if trial.status not in get_args(Status):
         raise ValueError("a trial has an unknown status")
-    if trial.status == "ok" and not all(time and 0 < time < math.inf for time in times):
+    if trial.status == "ok" and not all(time and 1e-12 < time < 1e12 for time in times):
         raise ValueError("a trial has no time")
+    if trial.status != "ok" and times != (None, None):
+        raise ValueError("a trial that failed has a time")
     return trial
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import signal
 import subprocess
 import sys
 import threading
@@ -18,6 +16,7 @@ from warploom.scheduling.config import Scenario
 from warploom.scheduling.running import native
 from warploom.scheduling.running.clock import Alignment
 from warploom.scheduling.running.messages import Failed, Go, Job, Report, Setting, Signal
+from warploom.toolchain.processes import ending, python_environment
 
 GRACE_SECONDS = 3.0
 """After a failure, how long running iterations have to finish before their processes are ended."""
@@ -158,9 +157,7 @@ class Conductor:
         if member.process:
             with suppress(subprocess.TimeoutExpired):
                 status = member.process.wait(1)
-        cause = "" if status is None else f" with status {status}"
-        if status is not None and status < 0:
-            cause = f": {signal.strsignal(-status)}"
+        cause = "" if status is None else f": {ending(status)}"
         team = [x.job.benchmark.title for x in self._members if x.process is member.process]
         return WarploomError(f"the process of {' and '.join(team)} ended{cause}")
 
@@ -200,7 +197,7 @@ def _cores(scenario: Scenario, allowed: tuple[int, ...]) -> list[int | None]:
 def _spawn(ends: Iterable[Connection], mps_percentage: float) -> subprocess.Popen[bytes]:
     """A child with a worker for each pipe. What it prints goes to standard error."""
     descriptors = [end.fileno() for end in ends]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    environment = python_environment()
     if mps_percentage < 100:
         environment["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = f"{mps_percentage:.4f}"
     try:
