@@ -131,7 +131,7 @@ def test_is_short_and_carries_no_schedule(name):
 
 
 def test_every_example_is_tested_and_listed(examples):
-    names = {path.stem for path in examples.glob("*.py") if "\n@wl.kernel" in path.read_text()}
+    names = {path.stem for path in examples.glob("*.py") if ".inputs\n" in path.read_text()}
     assert names == set(SHAPES) == set(LARGE_SHAPES)
     readme = (examples / "README.md").read_text()
     assert [name for name in names if f"({name}.py)" not in readme] == []
