@@ -17,6 +17,14 @@ MAX_SOURCE_CHARACTERS = 4_000_000
 Definition = ast.FunctionDef | ast.Lambda
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
+_IN_A_FILE = "put it in a file, or use IPython or a notebook"
+_EXECUTED = "register text that is given to exec in linecache.cache"
+_WITHOUT_SOURCE = {
+    "<stdin>": f"Python does not keep what it reads from its prompt: {_IN_A_FILE}",
+    "<string>": f"Python does not keep the text after -c: {_IN_A_FILE}; {_EXECUTED}",
+    "<timed exec>": "IPython does not keep the text under %%time: define it in a cell of its own",
+}
+
 
 class Source:
     """One parsed file."""
@@ -89,7 +97,7 @@ def _text(file: str, code: CodeType) -> str:
     if not text:
         raise KernelError(
             f"cannot find the source of {code.co_name}, which was defined in {file}",
-            hint="define it in a file or a notebook, or register exec'd text in linecache.cache",
+            hint=_WITHOUT_SOURCE.get(file, f"{_IN_A_FILE}; {_EXECUTED}"),
         )
     if len(text) > MAX_SOURCE_CHARACTERS:
         raise KernelError(
