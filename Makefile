@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 DEMO := gemm --shape m=256,n=256,k=256 --dtype bfloat16
 
-.PHONY: demo test lint setup clean
+.PHONY: demo test lint installed setup clean
 
 demo: .venv/.installed
 	$(BIN)/warploom compile $(DEMO) --target sm_90a --stages --out build/demo
@@ -18,6 +18,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Installs from a wheel and from a git URL, and runs the demo and the pad there.
+installed: setup
+	$(BIN)/python .ci/installed.py
 
 setup: .venv/.tools
 

@@ -16,7 +16,9 @@ def test_help_lists_the_commands_without_loading_the_compiler() -> None:
     assert all(summary in finished.stdout for summary in COMMANDS.values())
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "warploom.cli" in imported
-    assert not imported & {"numpy", "warploom.ir"}
+    assert not imported & {"numpy", "rich", "asyncio", "importlib.metadata", "torch"}
+    ours = {name for name in imported if name.startswith("warploom.")}
+    assert ours == {"warploom.cli", "warploom.cli.output", "warploom.errors"}
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from warploom.bench import cuda_peer
 from warploom.bench.cases import Case
 from warploom.bench.workloads import Call, in_pytorch
+from warploom.errors import ToolError
 
 Variants = dict[str, Call]
 """The ways in which a peer can be set up, by description. The fastest one competes."""
@@ -34,6 +36,8 @@ def label(peer: str) -> str:
 def variants(peer: str, case: Case) -> Variants:
     """Raises ImportError or ToolError if the peer is not installed."""
     if peer == "triton":
+        if not find_spec("triton"):
+            raise ToolError("Triton is not installed: run `pip install triton`")
         from warploom.bench import triton_peer
 
         return triton_peer.variants(case)

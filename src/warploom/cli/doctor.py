@@ -42,8 +42,11 @@ def command(as_json: JsonOption = False) -> None:
         _llvmlite(),
         _tool("ptxas", "assemble PTX", lacking="problem"),
         _tool("nvdisasm", "show machine code", lacking="absent"),
+        _tool("nvcc", "compile CUDA C++", lacking="absent"),
         _mlir(),
-        _package("torch", "run `warploom bench`"),
+        _package("torch", "make PyTorch operators and use `warploom bench`"),
+        _package("triton", "time kernels beside Triton's"),
+        _package("distributed", "tune on a Dask cluster"),
         *_devices(),
         _cache(),
     ]
@@ -76,7 +79,7 @@ def _llvmlite() -> Finding:
 
 def _mlir() -> Finding:
     found = _package("xtc-mlir-python-bindings", "")._replace(name="mlir")
-    advice = "To compile with `--via mlir`, run `pip install 'warploom[mlir]'`."
+    advice = "To compile with `--via mlir`, run `pip install '.[mlir]'` in Warploom's checkout."
     return found._replace(advice=advice) if found.advice else found
 
 
