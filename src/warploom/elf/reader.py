@@ -26,6 +26,9 @@ MAX_BYTES = 256 * 2**20
 MAX_SEGMENTS = 1024
 MAX_ALIGNMENT = 2**16
 
+_CUDA, _CUDA_WITHOUT_DATA = 190, (0x70000007, 0x70000009, 0x7000000A)
+"""A relocatable cubin has kinds of its own for global, local and shared memory."""
+
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
     """A file's bytes, or enough of them for `read` to refuse it as too large."""
@@ -56,7 +59,7 @@ def read(data: bytes) -> Elf:
 
     rows = _table(data, sections_at, section_count, SECTION_HEADER[bits], "the section table")
     file = Elf(machine, bits, kind, flags, os_abi, abi_version, version, entry, names=names)
-    file.sections = _sections(data, rows, names)
+    file.sections = _sections(data, rows, names, machine)
 
     spans: dict[int | Part, tuple[int, int]] = {
         index: (row[4], len(section.data))
@@ -87,7 +90,7 @@ def _table(data: bytes, start: int, count: int, shape: Struct, what: str) -> lis
     return list(shape.iter_unpack(_slice(data, start, count * shape.size, what)))
 
 
-def _sections(data: bytes, rows: list[tuple[int, ...]], names: int) -> list[Section]:
+def _sections(data: bytes, rows: list[tuple[int, ...]], names: int, machine: int) -> list[Section]:
     strings = Strings(_slice(data, rows[names][4], rows[names][5], "the section of names"))
     sections, total = [], 0
     for name, kind, flags, address, start, size, link, info, alignment, entry_size in rows:
@@ -97,7 +100,7 @@ def _sections(data: bytes, rows: list[tuple[int, ...]], names: int) -> list[Sect
         section.offset = start
         if alignment > MAX_ALIGNMENT:
             raise ElfError(f"{section.name} is aligned beyond the limit of {MAX_ALIGNMENT:,} bytes")
-        if kind == Kind.NOBITS:
+        if kind == Kind.NOBITS or (machine == _CUDA and kind in _CUDA_WITHOUT_DATA):
             section.reserved = size
         else:
             section.data = _slice(data, start, size, f"the section {section.name}")
