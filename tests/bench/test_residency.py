@@ -4,8 +4,8 @@ import pytest
 
 from warploom import runtime
 from warploom.bench import residency
-from warploom.bench.footprints import Footprint, read_footprints
 from warploom.codegen.nvidia import ptxas
+from warploom.listing.resources import read_resources, target_of
 from warploom.targets.occupancy import Demand, occupancy
 
 STAGED = """\
@@ -29,17 +29,18 @@ STAGED = """\
 @pytest.mark.parametrize("target", ["sm_75", "sm_86", "sm_90", "sm_100", "sm_120"])
 def test_a_cubin_tells_what_its_source_and_ptxas_say(target):
     assembled = ptxas.assemble(STAGED, target)
-    found_target, (found,) = read_footprints(assembled.cubin)
+    (found,) = read_resources(assembled.cubin)
     registers = assembled.usage["staged"].registers
-    assert found_target == target
-    assert found == Footprint("staged", 192, registers, 5000, 3, found.constant_bytes)
-    assert 8 < found.constant_bytes < 1024
+    assert target_of(assembled.cubin) == target
+    assert (found.symbol, found.threads, found.registers) == ("staged", 192, registers)
+    assert (found.shared, found.barriers, found.constant) == (5000, 3, 0)
+    assert 8 < found.parameter_bank < 1024
 
 
 @pytest.mark.parametrize("registers", [33, 168])
 def test_the_probe_has_the_footprint_that_it_stands_for(registers):
     cubin, reported = residency.build_probe(Demand(128, registers, barriers=5), "sm_90a")
-    (found,) = read_footprints(cubin)[1]
+    (found,) = read_resources(cubin)
     assert (found.registers, reported, found.barriers) == (registers, registers, 5)
 
 

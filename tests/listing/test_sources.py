@@ -152,3 +152,22 @@ def test_resources_are_read_from_the_cubin(target: str) -> None:
     assert (found.stack, found.shared, found.constant, found.global_memory) == (80, 200, 40, 12)
     assert (found.threads, found.barriers, found.spill_stores) == (96, 1, 0)
     assert found.parameter_sizes == (8, 1, 4)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_resources_are_read_from_a_cubin_that_is_yet_to_be_linked(target: str) -> None:
+    source = """
+    __device__ int counts[5000];
+    __device__ float elsewhere(float);
+    struct Large { int places[1200]; };
+    __global__ void k(float* x, Large large) {
+        __shared__ float staged[2000];
+        staged[threadIdx.x] = counts[large.places[9]];
+        __syncthreads();
+        *x = elsewhere(staged[5]);
+    }"""
+    options = Options(target)
+    (found,) = listing.read_resources(
+        listing.assemble(listing.translate(source, options).ptx, options).cubin
+    )
+    assert (found.shared, found.global_memory, found.parameter_sizes) == (8000, 20000, (8, 4800))

@@ -17,7 +17,7 @@ from warploom.errors import IRError, ToolError
 from warploom.ir import to_text
 from warploom.ir.parser import parse
 from warploom.jit import Compiled
-from warploom.targets.occupancy import Occupancy, occupancy
+from warploom.targets.occupancy import Occupancy
 
 FORMAT_VERSION = 1
 _SUFFIXES = {"source": "py", "llvm": "ll", "amdgcn": "s"}
@@ -56,17 +56,11 @@ def explore(built: Compiled, title: str) -> Exploration:
 
     target, launches, occupancies = built.target, [], []
     for launch, footprint in zip(built.launches, launch_footprints(built), strict=True):
-        shared_bytes = launch.shared_bytes + footprint.static_shared_bytes
-        found = occupancy(
-            target,
-            launch.threads,
-            launch.registers,
-            shared_bytes,
-            footprint.barriers,
-            launch.scalar_registers,
-        )
+        found = footprint.occupancy(target, launch.threads, launch.shared_bytes)
         occupancies.append(found)
-        extra = {"constant_bytes": footprint.constant_bytes, "occupancy": found.to_json()}
+        bank = footprint.parameter_bank
+        constants = None if bank is None else bank + footprint.constant
+        extra = {"constant_bytes": constants, "occupancy": found.to_json()}
         launches.append(asdict(launch) | extra)
     resources = {
         "version": FORMAT_VERSION,

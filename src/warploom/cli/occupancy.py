@@ -9,7 +9,7 @@ import typer
 
 from warploom import elf, runtime
 from warploom.bench import residency
-from warploom.bench.footprints import Footprint, launch_footprints, read_footprints
+from warploom.bench.footprints import launch_footprints
 from warploom.cli import output
 from warploom.cli.options import (
     DEFAULT_DTYPE,
@@ -21,8 +21,9 @@ from warploom.cli.options import (
 )
 from warploom.cli.subject import Subject, load_subject
 from warploom.errors import ArgumentError, KernelError
+from warploom.listing.resources import Resources, read_resources, target_of
 from warploom.targets import Target, get_target
-from warploom.targets.occupancy import Demand, Occupancy, occupancy
+from warploom.targets.occupancy import Occupancy, occupancy
 
 Source = Annotated[
     str | None,
@@ -46,20 +47,9 @@ Barriers = Annotated[int | None, typer.Option("--barriers", metavar="N", help="B
 class _Question:
     """A kernel, or plain numbers with no name and no binary."""
 
-    footprint: Footprint
+    kernel: Resources
     dynamic_bytes: int = 0
     binary: bytes | None = None
-    scalar_registers: int = 0
-
-    @property
-    def demand(self) -> Demand:
-        name, threads, registers, static_bytes, barriers, _ = self.footprint
-        if threads is None:
-            raise ArgumentError(
-                f"{name} does not say how large its blocks are", hint="add --threads"
-            )
-        shared_bytes = static_bytes + self.dynamic_bytes
-        return Demand(threads, registers, shared_bytes, barriers, self.scalar_registers)
 
 
 def command(
@@ -90,7 +80,7 @@ def command(
     else:
         chip = device.target if device and not target else get_target(target or DEFAULT_TARGET)
         subject = load_subject(source, shape, dtype, schedule) if source else None
-        plain = _Question(Footprint("", threads, 0, 0, 1, 0))
+        plain = _Question(Resources("", barriers=1))
         questions = _from_kernel(subject, chip) if subject else [plain]
 
     numbers = {"threads": threads, "registers": registers, "barriers": barriers}
@@ -99,11 +89,15 @@ def command(
     for question in questions:
         question = replace(
             question,
-            footprint=question.footprint._replace(**given),  # type: ignore[arg-type]
+            kernel=replace(question.kernel, **given),  # type: ignore[arg-type]
             dynamic_bytes=question.dynamic_bytes if shared is None else shared,
             binary=None if given or (target and source and _is_binary(source)) else question.binary,
         )
-        found, name = occupancy(chip, *question.demand), question.footprint.name
+        kernel, name = question.kernel, question.kernel.symbol
+        if not kernel.threads and threads is None:
+            problem = f"{name} does not say how large its blocks are"
+            raise ArgumentError(problem, hint="add --threads")
+        found = kernel.occupancy(chip, kernel.threads, question.dynamic_bytes)
         seen = _measured(device, found, question) if device and device.runs(chip) else None
         reports.append({"kernel": name or None, **found.to_json(), "gpu": seen and seen._asdict()})
         if not as_json:
@@ -121,13 +115,13 @@ def _is_binary(source: str) -> bool:
 def _from_binary(path: str) -> tuple[str, list[_Question]]:
     binary = elf.read_bytes(path)
     try:
-        target, footprints = read_footprints(binary)
+        footprints = [each for each in read_resources(binary) if each.is_kernel]
     except elf.ElfError as error:
         raise elf.ElfError(f"{path}: {error.message}", hint=error.hint) from None
     if not footprints:
         raise ArgumentError(f"{path} holds no kernel")
     output.note("a cubin does not say how much dynamic shared memory it gets: use --shared")
-    return target, [_Question(footprint, 0, binary) for footprint in footprints]
+    return target_of(binary), [_Question(footprint, 0, binary) for footprint in footprints]
 
 
 def _from_kernel(subject: Subject, chip: Target) -> list[_Question]:
@@ -135,10 +129,7 @@ def _from_kernel(subject: Subject, chip: Target) -> list[_Question]:
     if not built.launches:
         raise KernelError(f"{subject.name} writes nothing, so has no launch")
     pairs = zip(launch_footprints(built), built.launches, strict=True)
-    return [
-        _Question(footprint, launch.shared_bytes, built.binary, launch.scalar_registers)
-        for footprint, launch in pairs
-    ]
+    return [_Question(footprint, launch.shared_bytes, built.binary) for footprint, launch in pairs]
 
 
 def _measured(
@@ -146,7 +137,7 @@ def _measured(
 ) -> residency.Residency | None:
     if device.target.vendor != "nvidia" or not occupancy(device.target, *found.demand).blocks:
         return None
-    binary, name = question.binary, question.footprint.name
+    binary, name = question.binary, question.kernel.symbol
     kernel = (binary, name, question.dynamic_bytes) if binary else None
     return residency.measure(device, found.demand, kernel)
 

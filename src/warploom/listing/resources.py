@@ -9,13 +9,17 @@ from dataclasses import dataclass
 from math import prod
 
 from warploom import elf
-from warploom.targets import TARGETS, Target
+from warploom.targets import Target
 from warploom.targets.occupancy import Occupancy, occupancy
 
 _CUDA_MACHINE = 190
 _FUNCTION, _ENTRY = 2, 0x10
 _MAX_THREADS, _REQUIRED_THREADS, _FRAME, _STACK = 0x05, 0x10, 0x11, 0x12
-_PARAMETER, _REGISTERS, _BARRIERS = 0x17, 0x2F, 0x4C
+_PARAMETER, _LARGE_PARAMETER, _REGISTERS, _BARRIERS = 0x17, 0x45, 0x2F, 0x4C
+_SIZED = 4
+"""The format of an attribute whose value is the length of what follows."""
+_LINKED, _FIRST_WITH_RESERVE, _RESERVE_BYTES = 2, 90, 1024
+"""From sm_90 on, a linked kernel's shared section starts with the system's part."""
 _SPILLS = re.compile(
     r"properties for (\S+)\s+\d+ bytes stack frame, (\d+) bytes spill stores, (\d+)"
 )
@@ -41,15 +45,18 @@ class Resources:
     parameter_sizes: tuple[int, ...] = ()
     scalar_registers: int | None = None
     """AMD's SGPRs, for each wave."""
+    parameter_bank: int | None = None
+    """On NVIDIA's chips, the constants that hold its parameters and the driver's."""
 
     def occupancy(self, target: Target, threads: int, dynamic_shared: int = 0) -> Occupancy:
         shared = self.shared + dynamic_shared
-        return occupancy(target, threads, self.registers, shared, self.barriers)
+        scalars = self.scalar_registers or 0
+        return occupancy(target, threads, self.registers, shared, self.barriers, scalars)
 
 
 def target_of(cubin: bytes) -> str:
     """The name of the chip that a cubin is for."""
-    return _target(_read(cubin))
+    return f"sm_{_architecture(_read(cubin))}"
 
 
 def read_resources(cubin: bytes, log: str = "") -> list[Resources]:
@@ -64,9 +71,8 @@ def read_resources(cubin: bytes, log: str = "") -> list[Resources]:
         for kind, words in _attributes(sections.get(".nv.info"))
         if len(words) == 2
     }
-    # Where the system's part of shared memory has a section, each kernel's section counts it too.
-    chip = TARGETS.get(_target(file))
-    reserved = chip.shared_reserved if chip and ".nv.shared.reserved.0" in sections else 0
+    has_reserve = file.kind == _LINKED and _architecture(file) >= _FIRST_WITH_RESERVE
+    reserved = _RESERVE_BYTES * has_reserve
 
     def size(*names: str) -> int:
         return sum(sections[name].size for name in names if name in sections)
@@ -77,26 +83,30 @@ def read_resources(cubin: bytes, log: str = "") -> list[Resources]:
         if symbol.info & 15 != _FUNCTION or f".text.{name}" not in sections:
             continue
         own = list(_attributes(sections.get(f".nv.info.{name}")))
-        values = dict(own)
+        values, code = dict(own), sections[f".text.{name}"]
         parameters = sorted(
-            words[1:] for kind, words in own if kind == _PARAMETER and len(words) == 3
+            (words[1], words[2] >> 18 if kind == _PARAMETER else words[2] & 0xFFFF)
+            for kind, words in own
+            if kind in (_PARAMETER, _LARGE_PARAMETER) and len(words) == 3
         )
         stack = max(by_symbol.get((kind, index), 0) % 0xFFFFFFFF for kind in (_FRAME, _STACK))
+        block = values.get(_REQUIRED_THREADS) or values.get(_MAX_THREADS) or (0,)
         stores, loads = spills.get(name, (None, None))
         found.append(
             Resources(
                 name,
                 bool(symbol.other & _ENTRY),
-                by_symbol.get((_REGISTERS, index), sections[f".text.{name}"].info >> 24),
+                by_symbol.get((_REGISTERS, index), code.info >> 24),
                 spill_stores=stores,
                 spill_loads=loads,
                 stack=stack,
                 shared=max(size(f".nv.shared.{name}") - reserved, 0),
                 constant=size(".nv.constant3", f".nv.constant2.{name}"),
                 global_memory=size(".nv.global", ".nv.global.init"),
-                barriers=sum(values.get(_BARRIERS, ())),
-                threads=prod(values.get(_REQUIRED_THREADS) or values.get(_MAX_THREADS) or (0,)),
-                parameter_sizes=tuple(flags >> 18 for _, flags in parameters),
+                barriers=sum(values.get(_BARRIERS, ())) or code.flags >> 20 & 0x1F,
+                threads=prod(block[:3]),
+                parameter_sizes=tuple(size for _, size in parameters),
+                parameter_bank=size(f".nv.constant0.{name}"),
             )
         )
     return found
@@ -111,15 +121,20 @@ def _read(cubin: bytes) -> elf.Elf:
     return file
 
 
-def _target(file: elf.Elf) -> str:
-    return f"sm_{(file.flags >> 8 if file.abi_version >= 8 else file.flags) & 255}"
+def _architecture(file: elf.Elf) -> int:
+    return (file.flags >> 8 if file.abi_version >= 8 else file.flags) & 255
 
 
 def _attributes(section: elf.Section | None) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """Each has a format, a kind, and a value that in format 4 is the size of what follows."""
-    data, position = section.data if section else b"", 0
-    while position + 4 <= len(data):
-        form, kind, value = struct.unpack_from("<BBH", data, position)
-        body = data[position + 4 : position + 4 + value] if form == 4 else b""
-        position += 4 + len(body)
-        yield kind, struct.unpack_from(f"<{len(body) // 4}I", body) if form == 4 else (value,)
+    """The records of a `.nv.info` section: each one's kind, and its numbers."""
+    data, place = section.data if section else b"", 0
+    while place + 4 <= len(data):
+        form, kind, value = struct.unpack_from("<BBH", data, place)
+        place += 4
+        if form != _SIZED:
+            yield kind, (value,)
+            continue
+        if place + value > len(data):
+            raise elf.ElfError(f"the attribute at byte {place - 4} of .nv.info runs past its end")
+        yield kind, struct.unpack_from(f"<{value // 4}I", data, place)
+        place += value

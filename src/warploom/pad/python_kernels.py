@@ -14,12 +14,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from warploom.bench.footprints import launch_footprints
 from warploom.codegen.binary import Route
 from warploom.errors import ArgumentError, KernelError, Location, WarploomError
 from warploom.files import run_as_module
 from warploom.ir.dtypes import DTYPES
 from warploom.jit import Compiled, Kernel
-from warploom.listing import Resources
 from warploom.listing.diagnostics import Diagnostic, from_error
 from warploom.pad.request import Assembly, Request, Translation
 from warploom.schedule import Schedule
@@ -57,23 +57,9 @@ def compiled(request: Request) -> Subject:
 
 
 def _describe(built: Compiled, result: Translation) -> None:
-    if "ptx" in built.stages:
-        result.launches = {each.name: (each.threads, each.shared_bytes) for each in built.launches}
-    else:
-        used = [
-            Resources(
-                each.name,
-                registers=each.registers,
-                scalar_registers=each.scalar_registers,
-                spill_stores=each.spill_bytes,
-                stack=each.stack_bytes,
-                shared=each.shared_bytes,
-                barriers=1,
-                threads=each.threads,
-            )
-            for each in built.launches
-        ]
-        result.assembly = Assembly(built.binary, built.target.name, used)
+    result.launches = {each.name: (each.threads, each.shared_bytes) for each in built.launches}
+    if "ptx" not in built.stages:
+        result.assembly = Assembly(built.binary, built.target.name, launch_footprints(built))
     result.texts = {name: built.stages[name] for name in ("ptx", "amdgcn") if name in built.stages}
     result.stages = ["stripped", *(name for name in built.stages if name != "source")]
 
