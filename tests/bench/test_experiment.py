@@ -10,6 +10,7 @@ import pytest
 import warploom as wl
 from warploom import bench, cli, runtime
 from warploom.bench import Case
+from warploom.bench.cases import PEERS, SUITES
 from warploom.errors import ArgumentError
 from warploom.kernels.accuracy import compare
 from warploom.runtime import Timing
@@ -177,7 +178,7 @@ def run_command(*arguments):
 
 def test_the_command_writes_the_same_rows_as_json_and_csv(gpu, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr("warploom.cli.bench.open_gpu", lambda: gpu)
-    monkeypatch.setitem(bench.SUITES, "headline", [VECADD, SMALL[1]])
+    monkeypatch.setitem(SUITES, "headline", [VECADD, SMALL[1]])
     monkeypatch.setattr("warploom.kernels.vecadd", lambda a, b, out: add(a, b, out))
     options = ["--suite", "headline", "--kernel", "vecadd", "--peers", "pytorch"]
     assert run_command(*options, "--json", "--out", str(tmp_path / "results.csv")) == 0
@@ -205,12 +206,12 @@ def test_without_a_gpu_the_command_exits_77(capsys):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [*RAGGED, *bench.SUITES["host"]], ids=str)
+@pytest.mark.parametrize("case", [*RAGGED, *SUITES["host"]], ids=str)
 def test_every_contender_runs_right_on_the_gpu(case):
     pytest.importorskip("torch")
     experiment = bench.Experiment(case)
     experiment.add_library()
-    experiment.add_peers(set(bench.PEERS) - {"torch.compile"})
+    experiment.add_peers(set(PEERS) - {"torch.compile"})
     rows = experiment.measure()
     assert [row for row in rows if row.status not in ("ok", "missing")] == []
     assert 0 < rows[0].low_us <= rows[0].median_us <= rows[0].high_us

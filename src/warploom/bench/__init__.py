@@ -9,19 +9,9 @@
 PyTorch is imported when the first `Experiment` is made.
 """
 
-from warploom.bench.cases import PEERS, SUITES, Case, select
+from warploom.bench.cases import Case, select
 from warploom.bench.experiment import Experiment
 from warploom.bench.reading import read_csv
 from warploom.bench.results import Row, table, write_csv
 
-__all__ = [
-    "PEERS",
-    "SUITES",
-    "Case",
-    "Experiment",
-    "Row",
-    "read_csv",
-    "select",
-    "table",
-    "write_csv",
-]
+__all__ = ["Case", "Experiment", "Row", "read_csv", "select", "table", "write_csv"]

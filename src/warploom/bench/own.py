@@ -10,6 +10,7 @@ from warploom import passes
 from warploom.bench.results import Row
 from warploom.ir import Program, ops
 from warploom.jit import Kernel
+from warploom.jit.checking import tensors_read
 from warploom.jit.tuning.rig import Rig
 from warploom.jit.tuning.search import problem_for
 from warploom.jit.tuning.space import prepare, surveys
@@ -32,10 +33,8 @@ def measure_kernel(kernel: Kernel, arguments: Sequence[Any], row: Row) -> Row:
     program, median = variant.traced.program, outcome.timing.median
     products, others = count_operations(program, passes.Context(target, schedule, call.sizes))
     moved = sum(buffer.size for buffer in problem.buffers)
-    read = {op.tensor.hint for op in program.body.find(ops.Access) if not isinstance(op, ops.Store)}
-    updated = {x.buffer for x in problem.tensors if x.name in read} & {
-        x.buffer for x in problem.tensors if x.written
-    }
+    read = {x.buffer for x in problem.tensors if x.name in tensors_read(program)}
+    updated = read & {x.buffer for x in problem.tensors if x.written}
     moved += sum(problem.buffers[number].size for number in updated)
     return row._replace(
         median_us=median * 1e6,

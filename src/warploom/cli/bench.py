@@ -9,7 +9,7 @@ import typer
 
 from warploom import bench, runtime
 from warploom.bench.ahead import compile_ahead
-from warploom.bench.cases import LIBRARY, check_peers, fitted
+from warploom.bench.cases import LIBRARY, PEERS, SUITES, check_peers, fitted
 from warploom.bench.gpu import open_gpu, software
 from warploom.bench.own import measure_kernel
 from warploom.bench.results import FORMAT_VERSION, today
@@ -21,13 +21,13 @@ from warploom.cli.options import (
     ScheduleOption,
     ShapeOption,
     read_schedule,
-    read_shape,
     split_list,
 )
 from warploom.cli.progress import progress_bar
 from warploom.cli.subject import Subject, load_subject
-from warploom.cli.tune import verify_on_gpu
+from warploom.cli.verification import verify_on_gpu
 from warploom.schedule import Schedule
+from warploom.user_code.inputs import read_shape
 
 OneKernel = Annotated[
     str | None,
@@ -35,7 +35,7 @@ OneKernel = Annotated[
 ]
 SuiteOption = Annotated[
     str | None,
-    typer.Option("--suite", metavar="|".join(bench.SUITES), help="The cases; kernels if none."),
+    typer.Option("--suite", metavar="|".join(SUITES), help="The cases; kernels if none."),
 ]
 KernelOption = Annotated[
     list[str] | None,
@@ -43,7 +43,7 @@ KernelOption = Annotated[
 ]
 PeersOption = Annotated[
     str,
-    typer.Option("--peers", metavar="NAMES", help=f"all, none, or of {', '.join(bench.PEERS)}."),
+    typer.Option("--peers", metavar="NAMES", help=f"all, none, or of {', '.join(PEERS)}."),
 ]
 OutOption = Annotated[
     str | None, typer.Option("--out", metavar="FILE.csv", help="Also write the results here.")
@@ -70,7 +70,7 @@ def command(
         raise typer.BadParameter("give either a KERNEL, or --suite and --kernel")
     if not one and (shape or schedule or dtype != DEFAULT_DTYPE):
         raise typer.BadParameter("--shape, --dtype and --schedule need a KERNEL")
-    chosen = {"all": list(bench.PEERS), "none": []}.get(peers, split_list(peers))
+    chosen = {"all": list(PEERS), "none": []}.get(peers, split_list(peers))
     check_peers(chosen)
     if one is None:
         names = split_list(",".join(kernel or ()))

@@ -3,35 +3,27 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from warploom.bench.exploration import by_line, explore
 from warploom.cli import output
 from warploom.cli.options import (
     DEFAULT_DTYPE,
-    DEFAULT_TARGET,
+    DirectoryOption,
     DTypeOption,
     JsonOption,
     KernelArgument,
     ScheduleOption,
     ShapeOption,
+    TargetOption,
     ViaOption,
 )
 from warploom.cli.subject import load_subject
 from warploom.files import write_whole
 
-OutOption = Annotated[str, typer.Option("--out", metavar="DIR", help="Where the files go.")]
-TargetOption = Annotated[
-    str | None,
-    typer.Option("--target", metavar="T", help=f"The chip; else the GPU's, or {DEFAULT_TARGET}."),
-]
-
 
 def command(
     kernel: KernelArgument,
-    out: OutOption,
+    out: DirectoryOption,
     target: TargetOption = None,
     shape: ShapeOption = "",
     dtype: DTypeOption = DEFAULT_DTYPE,

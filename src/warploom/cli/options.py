@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from typing import Annotated, Literal
 
 import typer
 
-from warploom.errors import ArgumentError, ScheduleError
+from warploom.errors import ScheduleError
 from warploom.files import read_text
-from warploom.ir.dtypes import DTYPES, DType
 from warploom.schedule import Schedule
 
 KernelArgument = Annotated[
@@ -38,29 +36,16 @@ DEFAULT_DTYPE = "float32"
 DEFAULT_TARGET = "sm_90a"
 """Where neither the user nor a GPU names one."""
 
+TargetOption = Annotated[
+    str | None,
+    typer.Option("--target", metavar="T", help=f"The chip; else the GPU's, or {DEFAULT_TARGET}."),
+]
+DirectoryOption = Annotated[str, typer.Option("--out", metavar="DIR", help="Where the files go.")]
+
 
 def split_list(text: str) -> list[str]:
     """The items of `a,b, c`."""
     return [item.strip() for item in text.split(",") if item.strip()]
-
-
-def read_shape(text: str) -> dict[str, int]:
-    sizes: dict[str, int] = {}
-    for item in split_list(text):
-        name, _, number = (part.strip() for part in item.partition("="))
-        if not name.isidentifier() or not re.fullmatch(r"[0-9]{1,18}", number):
-            hint = "give each size a name and a whole number of 0 or more: --shape m=512,n=512"
-            raise ArgumentError(f"cannot read {item[:60]!r} as a size", hint=hint)
-        if name in sizes:
-            raise ArgumentError(f"--shape gives {name} twice")
-        sizes[name] = int(number)
-    return sizes
-
-
-def read_dtype(name: str) -> DType:
-    if name not in DTYPES:
-        raise ArgumentError(f"unknown dtype {name!r}", hint=f"use one of {', '.join(DTYPES)}")
-    return DTYPES[name]
 
 
 def read_schedule(text: str | None) -> Schedule | None:

@@ -10,7 +10,7 @@ import typer
 from warploom.bench import read_csv
 from warploom.bench.report import make_report, matches_in, typeset
 from warploom.cli import output
-from warploom.cli.options import JsonOption
+from warploom.cli.options import DirectoryOption, JsonOption
 from warploom.errors import ArgumentError, ToolError
 from warploom.files import write_whole
 from warploom.toolchain import find_tool
@@ -18,12 +18,11 @@ from warploom.toolchain import find_tool
 Results = Annotated[
     str, typer.Argument(metavar="RESULTS.csv", help="What `warploom bench --out` wrote.")
 ]
-OutOption = Annotated[str, typer.Option("--out", metavar="DIR", help="Where the files go.")]
 PdfOption = Annotated[bool, typer.Option("--pdf/--no-pdf", help="Run pdflatex, if it is there.")]
 
 
 def command(
-    results: Results, out: OutOption, pdf: PdfOption = True, as_json: JsonOption = False
+    results: Results, out: DirectoryOption, pdf: PdfOption = True, as_json: JsonOption = False
 ) -> None:
     """Write charts, their figures as CSV, and a report as Markdown, LaTeX and PDF.
 

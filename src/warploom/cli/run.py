@@ -16,6 +16,7 @@ from warploom.cli.options import (
     KernelArgument,
     ScheduleOption,
     ShapeOption,
+    TargetOption,
     ViaOption,
 )
 from warploom.cli.subject import load_subject
@@ -25,10 +26,6 @@ from warploom.jit import emulation
 from warploom.targets import Target, get_target
 from warploom.trace import summarise, write_trace
 
-TargetOption = Annotated[
-    str | None,
-    typer.Option("--target", metavar="T", help=f"The chip; else the GPU's, or {DEFAULT_TARGET}."),
-]
 EmulateOption = Annotated[bool, typer.Option("--emulate", help="Use the emulator, not a GPU.")]
 GpuOption = Annotated[bool, typer.Option("--gpu", help="Exit with 77 if no GPU can run it.")]
 TraceOption = Annotated[

@@ -22,9 +22,8 @@ from warploom.cli.options import (
     ShapeOption,
 )
 from warploom.cli.progress import progress_bar
-from warploom.cli.subject import Subject, load_subject
-from warploom.cli.verification import Verdict, verify_run
-from warploom.errors import KernelError
+from warploom.cli.subject import load_subject
+from warploom.cli.verification import verify_on_gpu
 from warploom.jit.kernels import MAX_CANDIDATES, TUNING_SECONDS
 from warploom.jit.tuning import cluster
 from warploom.jit.tuning.search import Budget, Tuning
@@ -91,23 +90,6 @@ def command(
     else:
         output.say(f"tuned {subject} on the {tuning.device} in {elapsed:.1f} s")
         _describe(tuning)
-
-
-def verify_on_gpu(subject: Subject) -> list[Verdict]:
-    """Refuse a kernel that is wrong as it stands. Its arguments keep their contents."""
-    built = subject.kernel.compile(*subject.arguments, target=runtime.get_device().target)
-    before = [(x, x.copy()) for x in subject.arguments if hasattr(x, "flags") and x.flags.writeable]
-    verdicts = verify_run(subject, built, built)
-    for array, contents in before:
-        array[...] = contents
-    for verdict in verdicts:
-        if not verdict.passed:
-            raise KernelError(
-                f"{subject} is wrong: {verdict.name} has error {verdict.error:.3g}, and the "
-                f"tolerance is {verdict.tolerance:.3g}",
-                hint="`warploom run` tells more",
-            )
-    return verdicts
 
 
 def _describe(tuning: Tuning) -> None:

@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warploom.cli import user_code
+from warploom import runtime
 from warploom.cli.subject import Subject
 from warploom.errors import ArgumentError, KernelError
-from warploom.ir import Effect
 from warploom.ir.arithmetic import Array
 from warploom.jit import Compiled
+from warploom.jit.checking import tensors_read
 from warploom.jit.stages import TRACED
 from warploom.kernels.accuracy import compare
 from warploom.language import signature
+from warploom.user_code import scripts
 
 
 class Verdict(NamedTuple):
@@ -39,6 +40,23 @@ def verify_run(subject: Subject, built: Compiled, run: Callable[..., None]) -> l
     references = trial.references()
     results = trial.outputs_after(run)
     return [trial.judge(name, results[name], references[name]) for name in built.outputs]
+
+
+def verify_on_gpu(subject: Subject) -> list[Verdict]:
+    """Refuse a kernel that is wrong as it stands. Its arguments keep their contents."""
+    built = subject.kernel.compile(*subject.arguments, target=runtime.get_device().target)
+    before = [(x, x.copy()) for x in subject.arguments if hasattr(x, "flags") and x.flags.writeable]
+    verdicts = verify_run(subject, built, built)
+    for array, contents in before:
+        array[...] = contents
+    for verdict in verdicts:
+        if not verdict.passed:
+            raise KernelError(
+                f"{subject} is wrong: {verdict.name} has error {verdict.error:.3g}, and the "
+                f"tolerance is {verdict.tolerance:.3g}",
+                hint="`warploom run` tells more",
+            )
+    return verdicts
 
 
 class _Trial:
@@ -66,12 +84,12 @@ class _Trial:
         if compute is None:
             return {name: self.restored(name, array) for name, array in self.unoptimised.items()}
         copies = [x.copy() if isinstance(x, np.ndarray) else x for x in self.subject.arguments]
-        with user_code.running(f"the reference function of {self.subject.name}"):
+        with scripts.running(f"the reference function of {self.subject.name}"):
             answer = compute(*copies)
             answers = [np.asarray(x) for x in (answer if isinstance(answer, tuple) else [answer])]
         if problem := self.misfit(answers):
             hint = f"return an array for each tensor that is written: {', '.join(self.arrays)}"
-            raise KernelError(problem, user_code.place_of(compute), hint)
+            raise KernelError(problem, scripts.place_of(compute), hint)
         return dict(zip(self.arrays, answers, strict=True))
 
     def misfit(self, answers: list[Array]) -> str | None:
@@ -110,16 +128,15 @@ def _tensors(subject: Subject) -> dict[str, Array]:
     for name, given in tensors.items():
         if not isinstance(given, np.ndarray):
             problem = f"{name} must be a NumPy array, not {type(given).__name__}"
-            raise ArgumentError(problem, user_code.place_of(subject.kernel.make_inputs))
+            raise ArgumentError(problem, scripts.place_of(subject.kernel.make_inputs))
     return tensors
 
 
 def _pure_outputs(built: Compiled) -> set[str]:
     """Those that nothing reads or overlaps, and that are wide enough to have an unlikely value."""
-    body = built.stages.program(TRACED).body
-    read = {op.operands[0] for op in body.walk() if Effect.READ in op.effects}
-    outputs = [value for value in body.arguments if value.hint in built.outputs]
-    unread = [value for value in outputs if value not in read and not value.tensor.overlap]
+    traced = built.stages.program(TRACED)
+    pure = set(built.outputs) - tensors_read(traced)
+    unread = [x for x in traced.body.arguments if x.hint in pure and not x.tensor.overlap]
     return {value.hint for value in unread if value.dtype.bytes > 1}
 
 

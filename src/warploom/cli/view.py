@@ -20,7 +20,6 @@ from warploom.cli.options import (
     ShapeOption,
     ViaOption,
     read_schedule,
-    read_shape,
 )
 from warploom.errors import ArgumentError, KernelError, Location
 from warploom.files import read_text
@@ -30,6 +29,7 @@ from warploom.pad.build import Build
 from warploom.pad.documents import Document, Shown, View
 from warploom.pad.request import MAX_SOURCE_BYTES, Request, language_of
 from warploom.toolchain.demangling import demangle, short_name
+from warploom.user_code.inputs import read_shape
 
 _SIGNS = {"added": ("+", "green"), "removed": ("-", "red"), "same": (" ", None)}
 

@@ -6,14 +6,14 @@ import json
 import threading
 from functools import cache
 
-from warploom.cli import user_code
 from warploom.cli.options import DEFAULT_DTYPE
 from warploom.cli.subject import load_subject
 from warploom.scheduling.config import Benchmark
 from warploom.scheduling.custom import KernelCall, WorkloadClass
+from warploom.user_code import scripts
 
 _loading = threading.Lock()
-_load_module = cache(user_code.load_module)
+_load_module = cache(scripts.load_module)
 
 
 def load_workload(benchmark: Benchmark) -> KernelCall | WorkloadClass:
@@ -21,7 +21,7 @@ def load_workload(benchmark: Benchmark) -> KernelCall | WorkloadClass:
     file, _, name = benchmark.filename.rpartition(":")
     with _loading:
         if file and isinstance(found := getattr(_load_module(file), name, None), type):
-            return WorkloadClass(found, user_code.running)
+            return WorkloadClass(found, scripts.running)
         info = benchmark.node.get("additional_info", {})
         info.allow(("shape", "dtype", "schedule"))
         sizes = info.get("shape", {})

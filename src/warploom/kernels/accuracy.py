@@ -13,17 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from warploom.errors import ArgumentError
+from warploom.jit.checking import TOLERANCES as TOLERANCES
 from warploom.kernels.samples import Host
-
-TOLERANCES = {
-    # Four roundings to the dtype. Attention needs more than one, as it narrows its weights too.
-    "bfloat16": 2.0**-6,
-    "float16": 2.0**-9,
-    # Room for sums of many thousands of terms, and a sixteenth of one rounding to tf32.
-    "float32": 2.0**-15,
-    "float64": 2.0**-44,
-}
-"""By the result's dtype. Integers and bools must be exact."""
 
 
 class Comparison(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import binascii
 import json
 import re
 from pathlib import Path
@@ -15,6 +14,7 @@ from warploom.pad.documents import View
 from warploom.pad.request import Request
 from warploom.pad.running import Argument, Launch
 from warploom.runtime.shaped import Size
+from warploom.user_code.inputs import read_shape
 
 MAX_MESSAGE_BYTES = 32 * 2**20
 
@@ -65,8 +65,8 @@ class Message:
             self.get("compiler", Options.compiler),
         )
         try:
-            cubin = base64.b64decode(self.get("cubin", "").encode(), validate=True)
-        except binascii.Error:
+            cubin = base64.b64decode(self.get("cubin", ""), validate=True)
+        except ValueError:
             raise ArgumentError("a cubin must be in base 64") from None
         return Request(
             self.get("language", ""),
@@ -75,7 +75,7 @@ class Message:
             path,
             options,
             self.get("kernel", ""),
-            self._sizes(),
+            tuple(read_shape(self.get("shape", "")).items()),
             self.get("dtype", Request.dtype),
             self.get("schedule", ""),
             self.get("through_mlir", False),
@@ -108,9 +108,3 @@ class Message:
             raise ArgumentError(f"cannot read {text[:40]!r} as a {name}", hint=hint)
         x, y, z, *_ = *map(int, re.findall("[0-9]+", text)), 1, 1
         return x, y, z
-
-    def _sizes(self) -> tuple[tuple[str, int], ...]:
-        text, size = self.get("shape", ""), r"(\w+)\s*=\s*([0-9]{1,18})\b"
-        if len(text) > 1000 or re.sub(size, "", text).strip(", "):
-            raise ArgumentError(f"cannot read {text[:60]!r} as a shape", hint="write m=512, n=512")
-        return tuple((name, int(number)) for name, number in re.findall(size, text))

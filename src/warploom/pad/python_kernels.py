@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
 import io
 import linecache
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from warploom.bench.footprints import launch_footprints
 from warploom.codegen.binary import Route
-from warploom.errors import ArgumentError, KernelError, Location, WarploomError
+from warploom.errors import KernelError, WarploomError
 from warploom.files import run_as_module
-from warploom.ir.dtypes import DTYPES
 from warploom.jit import Compiled, Kernel
 from warploom.listing.diagnostics import Diagnostic, from_error
 from warploom.pad.request import Assembly, Request, Translation
 from warploom.schedule import Schedule
+from warploom.user_code.inputs import Inputs, read_dtype
+from warploom.user_code.scripts import blaming
 
 _MODULE = "warploom_pad_source"
 _MOST_PRINTED = 2000
@@ -65,10 +63,10 @@ def _describe(built: Compiled, result: Translation) -> None:
 
 
 def _compile(request: Request, found: Translation) -> Subject:
-    if request.dtype not in DTYPES:
-        raise ArgumentError(f"unknown dtype {request.dtype!r}", hint=f"use {', '.join(DTYPES)}")
+    dtype = read_dtype(request.dtype)
     _latest.clear()
-    with _as_script(request) as module:
+    with blaming("the source"), _neighbours(Path(request.file).parent):
+        module = run_as_module(_MODULE, request.file, request.source)
         kernels = {name: item for name, item in vars(module).items() if isinstance(item, Kernel)}
         if not kernels:
             raise KernelError("the source has no kernel", hint="mark a function with @wl.kernel")
@@ -80,54 +78,13 @@ def _compile(request: Request, found: Translation) -> Subject:
         kernel = kernels[found.kernel]
         if request.schedule.strip():
             kernel = kernel.with_schedule(Schedule.from_json(request.schedule))
-        arguments = _arguments(kernel, request, found)
+        inputs = Inputs(found.kernel, kernel, dict(request.sizes))
+        found.sizes = {name: size for name, size in inputs.sizes.items() if type(size) is int}
+        arguments = inputs.make(dtype)
         via: Route = "mlir" if request.through_mlir else "llvm"
         built = kernel.compile(*arguments, target=request.options.target, via=via)
     _latest[request] = Subject(kernel, arguments, built)
     return _latest[request]
-
-
-def _arguments(kernel: Kernel, request: Request, found: Translation) -> tuple[Any, ...]:
-    if kernel.make_inputs is None:
-        code = kernel.function.__code__
-        raise KernelError(
-            f"the shapes of {found.kernel}'s arguments are unknown",
-            Location(code.co_filename, code.co_firstlineno),
-            f"return them from a function (dtype, n=1024) that is marked @{found.kernel}.inputs",
-        )
-    signature = inspect.signature(kernel.make_inputs)
-    given: dict[str, Any] = dict(request.sizes)
-    if "dtype" in signature.parameters:
-        given["dtype"] = DTYPES[request.dtype].numpy
-    try:
-        bound = signature.bind(**given)
-    except TypeError as error:
-        sizes = ", ".join(name for name in signature.parameters if name != "dtype") or "none"
-        problem = f"the shape does not suit {found.kernel}: {error}"
-        raise ArgumentError(problem, hint=f"its sizes are {sizes}") from None
-    bound.apply_defaults()
-    found.sizes = {name: size for name, size in bound.arguments.items() if type(size) is int}
-    arguments = kernel.make_inputs(**given)
-    return tuple(arguments) if isinstance(arguments, tuple | list) else (arguments,)
-
-
-@contextmanager
-def _as_script(request: Request) -> Iterator[ModuleType]:
-    """Run the source as a module. Whatever goes wrong is reported at its innermost line."""
-    file = request.file
-    try:
-        with _neighbours(Path(file).parent):
-            yield run_as_module(_MODULE, file, request.source)
-    except WarploomError:
-        raise
-    except SyntaxError as error:
-        place = Location(error.filename or file, error.lineno or 1, error.offset or 1)
-        raise KernelError(error.msg, place) from None
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        line = next((each.lineno for each in reversed(frames) if each.filename == file), 0)
-        message = traceback.format_exception_only(error)[0].strip()
-        raise KernelError(message, Location(file, line or 0, 0)) from None
 
 
 @contextmanager

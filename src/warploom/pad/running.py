@@ -16,8 +16,6 @@ from warploom import runtime
 from warploom.errors import ArgumentError, DeviceError, LimitError
 from warploom.ir import host
 from warploom.ir.dtypes import DTYPES
-from warploom.jit.arguments import Call
-from warploom.jit.compiler import Source
 from warploom.listing import Resources
 from warploom.pad import python_kernels
 from warploom.pad.request import Assembly, Request
@@ -101,10 +99,8 @@ def suggest(name: str, declared: str, size: int) -> Argument:
 
 def run(request: Request, assembly: Assembly, symbol: str, launch: Launch) -> Outcome:
     """Edited SASS takes turns with its original, each on its own copy of the same inputs."""
-    device, python = (
-        _device_for(assembly),
-        request if request.language == "python" else request.origin,
-    )
+    device = _device_for(assembly)
+    python = request if request.language == "python" else request.origin
     cubins = {"own": assembly.cubin}
     if request.language == "sass" and request.cubin:
         cubins["original"] = request.cubin
@@ -191,12 +187,10 @@ def _form_launch(
 def _python_launch(device: runtime.Device, cubin: bytes, request: Request) -> Iterator[_Ready]:
     """The arguments are those that the kernel's `inputs` function makes."""
     subject = python_kernels.compiled(request)
-    source = Source(subject.kernel.function)
-    defaults = [each.default for each in source.parameters[len(subject.arguments) :]]
-    call = Call(source.parameters, (*subject.arguments, *defaults))
+    variant, call = subject.kernel.trace(*subject.arguments)
     if call.device is not None:
         raise ArgumentError("the pad runs a kernel on NumPy arrays, which it copies to the GPU")
-    code = source.variant(call).code(call, subject.kernel.schedule, subject.built.target)
+    code = variant.code(call, subject.kernel.schedule, subject.built.target)
     names = {op: kernel.name for op, kernel in code.kernels(device.target).items()}
     work = host.run(code.program, call.host_values, code.launches)
     plan = Plan(device, work, cubin, names, len(call.views))

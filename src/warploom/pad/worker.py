@@ -97,7 +97,10 @@ class Worker:
         except OSError as error:
             raise no_scratch(error) from None
         environment = python_environment(
-            TMPDIR=self._directory, WARPLOOM_CACHE_DIR=self._directory, OPENBLAS_NUM_THREADS="1"
+            TMPDIR=self._directory,
+            WARPLOOM_CACHE_DIR=self._directory,
+            WARPLOOM_TUNING_DIR=self._directory,  # What is shown and run has the page's schedule.
+            OPENBLAS_NUM_THREADS="1",
         )
         return await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "warploom.pad.worker_main"),

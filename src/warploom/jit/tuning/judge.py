@@ -13,18 +13,12 @@ import numpy as np
 from warploom.errors import DeviceError
 from warploom.ir import DType
 from warploom.ir.arithmetic import Array
+from warploom.jit.checking import TOLERANCES
 from warploom.jit.tuning.problem import Built, Problem
 from warploom.jit.tuning.rig import Rig
 from warploom.jit.tuning.store import Status
 from warploom.runtime import Timing
 
-_SLACK: dict[str, float] = {
-    "bfloat16": 2.0**-5,
-    "float16": 2.0**-8,
-    "float32": 2.0**-14,
-    "float64": 2.0**-43,
-}
-"""How far two right results may differ: twice what either may differ from the exact one."""
 _PIECE = 1 << 18
 """Elements compared at once, so that they stay in the CPU's cache."""
 
@@ -71,8 +65,11 @@ class Judge:
 
 
 def _slack(dtype: DType, roundings: Iterable[DType]) -> float:
-    """A float is only as exact as the narrowest type that it may have passed through."""
-    return max(_SLACK[each.name] for each in (dtype, *roundings)) if dtype.is_float else 0.0
+    """Two right results may differ by twice what either may from the exact one.
+
+    A float is only as exact as the narrowest type that it may have passed through.
+    """
+    return 2 * max(TOLERANCES[each.name] for each in (dtype, *roundings)) if dtype.is_float else 0.0
 
 
 def differences(got: Array, wanted: Array, slack: float) -> int:

@@ -15,10 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from warploom import passes, runtime
-from warploom.ir import DType, Effect, Program, host, ops, to_text
+from warploom.ir import DType, Program, host, ops, to_text
 from warploom.ir.arithmetic import Array, Number
 from warploom.ir.parser import parse
 from warploom.jit.arguments import Call
+from warploom.jit.checking import tensors_read
 from warploom.jit.compiler import Code, Variant
 from warploom.jit.facts import VECTOR_BYTES
 from warploom.runtime import View
@@ -84,7 +85,7 @@ def copy_call(call: Call, variant: Variant, baseline: Built, device_name: str) -
     for name, kind in variant.types.items():
         groups[kind.overlap or name].append(name)
     program, buffers, placed = variant.traced.program, [], {}
-    read = {op.operands[0].hint for op in program.body.walk() if Effect.READ in op.effects}
+    read = tensors_read(program)
     for number, names in enumerate(groups.values()):
         start, memory = _copy([call.views[name] for name in names], call)
         if read.isdisjoint(names):

@@ -21,12 +21,21 @@ _NOT_THE_USERS = (
 )
 
 
+_MOST_CALLERS = 8
+
+
 @contextmanager
 def running(what: str) -> Iterator[None]:
-    """Report any exception as `what`'s. What it prints goes to standard error, clear of JSON."""
+    """As `blaming`, and what it prints goes to standard error, clear of JSON."""
+    with blaming(what), redirect_stdout(sys.stderr):
+        yield
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Report any exception as `what`'s."""
     try:
-        with redirect_stdout(sys.stderr):
-            yield
+        yield
     except WarploomError:
         raise
     except SyntaxError as error:
@@ -52,9 +61,13 @@ def place_of(function: object) -> Location:
 
 
 def _users_line(error: BaseException) -> Location:
-    """The innermost place that is in neither Python's library nor an installed package."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+    """The innermost place outside Python's library and installed packages, with its callers."""
+    places = {}
+    for frame in traceback.extract_tb(error.__traceback__):
         if frame.lineno and not frame.filename.startswith(_NOT_THE_USERS):
             before = linecache.getline(frame.filename, frame.lineno).encode()[: frame.colno or 0]
-            return Location(frame.filename, frame.lineno, len(before.decode(errors="ignore")) + 1)
-    return UNKNOWN
+            places[frame.filename, frame.lineno] = len(before.decode(errors="ignore")) + 1
+    place = None
+    for (file, line), column in list(places.items())[-1 - _MOST_CALLERS :]:
+        place = Location(file, line, column, place)
+    return place or UNKNOWN
