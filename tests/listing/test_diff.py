@@ -4,17 +4,18 @@ import pytest
 
 from warploom import listing
 from warploom.listing import Options, diff
+from warploom.listing.cuda import assemble
+from warploom.listing.diff import compare, copied
+from warploom.listing.ptx import read_ptx
 
 
 def ptx_of(statements: str) -> listing.Listing:
     source = f"__global__ void k(float* a, float* b, int n) {{ {statements} }}"
-    return listing.read_ptx(listing.translate(source, Options()).ptx)
+    return read_ptx(listing.translate(source, Options()).ptx)
 
 
 def changes(old: listing.Listing, new: listing.Listing) -> list[tuple[str, str]]:
-    return [
-        (row.change, row.line.opcode) for row in listing.compare(old, new) if row.change != "same"
-    ]
+    return [(row.change, row.line.opcode) for row in compare(old, new) if row.change != "same"]
 
 
 def test_renumbered_registers_and_labels_are_no_change() -> None:
@@ -36,10 +37,10 @@ def test_swapped_operands_are_a_change() -> None:
 
 def test_a_copied_diff_is_marked_and_assembles_as_the_new_code() -> None:
     old, new = ptx_of("a[threadIdx.x] += 2;"), ptx_of("a[threadIdx.y] *= 3;")
-    text = "\n".join(map(listing.copied, listing.compare(old, new)))
+    text = "\n".join(map(copied, compare(old, new)))
     assert "//     add.f32" in text and "/*new*/     mul.f32" in text and "%tid.y" in text
-    assert listing.assemble(text, Options()).cubin
-    assert not changes(listing.read_ptx(text), new)
+    assert assemble(text, Options()).cubin
+    assert not changes(read_ptx(text), new)
 
 
 def longest(left: str, right: str) -> int:
@@ -58,7 +59,7 @@ def test_lines_are_aligned_in_order(halved: bool, monkeypatch: pytest.MonkeyPatc
     draw = random.Random(5)
     for _ in range(200):
         left, right = ("".join(draw.choices("abc", k=draw.randrange(25))) for _ in range(2))
-        rows = listing.compare(*(listing.read("llvm", "\n".join("-" + x)) for x in (left, right)))
+        rows = compare(*(listing.read("llvm", "\n".join("-" + x)) for x in (left, right)))
         assert "".join(row.line.text for row in rows if row.change != "added") == "-" + left
         assert "".join(row.line.text for row in rows if row.change != "removed") == "-" + right
         assert halved or sum(row.change == "same" for row in rows) == 1 + longest(left, right)

@@ -10,7 +10,11 @@ import pytest
 from warploom import listing
 from warploom.kernels.catalog import KERNELS
 from warploom.listing import Options, decoding, sass
+from warploom.listing.cuda import assemble
+from warploom.listing.flow import jumps
+from warploom.listing.help import explain
 from warploom.listing.model import Control
+from warploom.listing.sass import read_sass
 from warploom.listing.sass_operands import registers_of
 from warploom.toolchain import disassemble, find_tool
 
@@ -24,7 +28,7 @@ def agreement(cubin: bytes, directory: Path) -> list[bool]:
     (directory / "k.cubin").write_bytes(cubin)
     text = find_tool("nvdisasm").run("-c", "-lrm", "count", directory / "k.cubin").stdout
     theirs = re.findall(r"^ */\*[0-9a-f]{4,}\*/[^;]*;(?: *// \| *(\d+))?", text, re.M)
-    result = listing.read_sass(re.sub(r" *// [|+].*", "", text), clean=False)
+    result = read_sass(re.sub(r" *// [|+].*", "", text), clean=False)
     ours = [count for count in listing.live_registers(result) if count is not None]
     return [count == int(other) for count, other in zip(ours, theirs, strict=True) if other]
 
@@ -34,7 +38,7 @@ def test_live_registers_agree_with_nvdisasm(tmp_path: Path) -> None:
     for sample in files("warploom.pad").joinpath("samples").iterdir():
         if sample.name.endswith(".cu"):
             ptx = listing.translate(sample.read_text(), Options()).ptx
-            cubins.append(listing.assemble(ptx, Options()).cubin)
+            cubins.append(assemble(ptx, Options()).cubin)
     verdicts = [verdict for cubin in cubins for verdict in agreement(cubin, tmp_path)]
     print(f"{sum(verdicts):,} of {len(verdicts):,} instructions agree")
     assert len(verdicts) > 3000
@@ -62,14 +66,14 @@ def test_operands_span_registers(text: str, reads: str, writes: str) -> None:
 def test_sass_has_lines_labels_and_control_fields() -> None:
     source = "__global__ void k(float* x, int n) {\n#pragma unroll 1\nwhile (n--)\n x[n] /= 3;\n}"
     ptx = listing.translate(source, Options()).ptx
-    result = listing.read("sass", disassemble(listing.assemble(ptx, Options()).cubin, in_full=True))
+    result = listing.read("sass", disassemble(assemble(ptx, Options()).cubin, in_full=True))
     lines = result.only("_Z1kPfi").lines
     assert lines[0].text == "k:" and "NOP" not in [line.opcode for line in lines]
     load = next(line for line in lines if line.opcode.startswith("LDG"))
     assert load.source_line("source.cu") == 4 and "ld.global" in ptx.split("\n")[load.ptx_line - 1]
     user = next(line for line in lines[lines.index(load) + 1 :] if load.writes[0] in line.reads)
     assert load.control.write_barrier in user.control.waits_for
-    assert {source > target for source, target in listing.jumps(result)} == {True, False}
+    assert {source > target for source, target in jumps(result)} == {True, False}
     assert any("slowpath:" in line.text for line in lines)
 
 
@@ -80,7 +84,7 @@ def test_control_fields_are_where_the_hardware_has_them() -> None:
 
 def test_long_offsets_and_spill_notes_are_read() -> None:
     text = '  /*1a2b0*/  @!P0 STL [R1+0x4], R2  (*"SpillRefill"*);'
-    _, line = listing.read_sass(f'.section .text.k,"ax"\n{text}').lines
+    _, line = read_sass(f'.section .text.k,"ax"\n{text}').lines
     assert (line.address, line.reads, line.guard) == (0x1A2B0, ("R1", "R2", "P0"), "!P0")
     assert line.text.endswith("// SpillRefill")
 
@@ -92,10 +96,10 @@ def test_amdgcn_has_lines_jumps_and_a_peak_near_llvms_count(target: str) -> None
     product = next(line for line in result.lines if re.match("v_(mfma|wmma)", line.opcode))
     frame = product.frames[0]
     assert "wl.dot" in Path(frame.file).read_text().split("\n")[frame.line - 1]
-    assert any(source > target for source, target in listing.jumps(result))
+    assert any(source > target for source, target in jumps(result))
     peak = max(filter(None, listing.live_registers(result)))
     assert 0.6 * built.resources.registers <= peak <= built.resources.registers
-    assert "matrices" in listing.explain("amdgcn", product.opcode)
+    assert "matrices" in explain("amdgcn", product.opcode)
 
 
 @pytest.mark.parametrize("stage", ["tile-ir", "llvm"])
@@ -111,20 +115,20 @@ def test_stages_of_ir_link_to_the_source(stage: str) -> None:
 
 
 def test_help_takes_the_longest_match() -> None:
-    assert "register pair" in listing.explain("sass", "IMAD.WIDE.U32")
-    assert "whole warp" in listing.explain("sass", "UIADD3.X")
-    assert listing.explain("ptx", "cp.async.bulk.tensor") != listing.explain("ptx", "cp.async.ca")
-    assert listing.explain("sass", "UNHEARD") == ""
+    assert "register pair" in explain("sass", "IMAD.WIDE.U32")
+    assert "whole warp" in explain("sass", "UIADD3.X")
+    assert explain("ptx", "cp.async.bulk.tensor") != explain("ptx", "cp.async.ca")
+    assert explain("sass", "UNHEARD") == ""
 
 
 def test_our_decoder_gives_nvdisasms_listing() -> None:
     source = files("warploom.pad").joinpath("samples/reduce.cu").read_text()
     source += "__global__ void divide(float* x) { x[0] /= x[1]; }"
     ptx = listing.translate(source, Options()).ptx
-    cubin = listing.assemble(ptx, Options()).cubin
+    cubin = assemble(ptx, Options()).cubin
     texts = decoding.decode_quickly(cubin, "sm_90a", ptx), disassemble(cubin, in_full=True)
     # Only our text has the payload of a NaN.
-    ours, theirs = (listing.read_sass(re.sub(r"NAN\(\w+\)", "NAN", x)).lines for x in texts)
+    ours, theirs = (read_sass(re.sub(r"NAN\(\w+\)", "NAN", x)).lines for x in texts)
     assert [(x.text, x.control, x.ptx_line) for x in ours] == [
         (x.text, x.control, x.ptx_line) for x in theirs
     ]

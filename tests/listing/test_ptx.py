@@ -7,6 +7,10 @@ import pytest
 from warploom import elf, listing
 from warploom.errors import ArgumentError
 from warploom.listing import Options, cuda, model
+from warploom.listing.cuda import assemble
+from warploom.listing.diff import compare, copied
+from warploom.listing.flow import jumps, relatives
+from warploom.listing.ptx import read_ptx
 
 AWKWARD = """\
 #include <cuda_fp16.h>
@@ -33,11 +37,11 @@ def ptx() -> str:
 
 
 def text_of(result: listing.Listing, old: listing.Listing | None = None) -> str:
-    return "\n".join(map(listing.copied, listing.compare(old, result))) + "\n"
+    return "\n".join(map(copied, compare(old, result))) + "\n"
 
 
 def machine_code(ptx: str) -> list[bytes]:
-    cubin, log, _ = listing.assemble(ptx, Options())
+    cubin, log, _ = assemble(ptx, Options())
     assert cubin, log
     return sorted(each.data for each in elf.read(cubin).sections if each.name.startswith(".text."))
 
@@ -49,12 +53,12 @@ def body(*statements: str) -> str:
 
 @pytest.mark.parametrize("clean", [True, False])
 def test_a_listing_assembles_to_the_same_code(ptx: str, clean: bool) -> None:
-    assert machine_code(text_of(listing.read_ptx(ptx, clean))) == machine_code(ptx)
+    assert machine_code(text_of(read_ptx(ptx, clean))) == machine_code(ptx)
 
 
 @pytest.mark.parametrize("clean", [True, False])
 def test_one_kernel_comes_with_what_it_calls(ptx: str, clean: bool) -> None:
-    whole = listing.read_ptx(ptx, clean)
+    whole = read_ptx(ptx, clean)
     first, second = (
         (each.symbol for each in whole.functions if each.is_kernel and "first" in each.symbol),
         "_Z6secondPi",
@@ -66,7 +70,7 @@ def test_one_kernel_comes_with_what_it_calls(ptx: str, clean: bool) -> None:
 
 def test_cleaning_keeps_code_and_drops_the_rest(ptx: str) -> None:
     names = {"_Z6helperf": ["x"]}
-    lines = listing.read_ptx(ptx, parameters=lambda symbol: names.get(symbol, [])).lines
+    lines = read_ptx(ptx, parameters=lambda symbol: names.get(symbol, [])).lines
     text = "\n".join(line.text for line in lines)
     assert not re.search(r"\.loc\b|\.file|\.section|//|_Z|\$L|%[fp]\d|%tid", text)
     assert text.count("{") == text.count("}")
@@ -78,13 +82,13 @@ def test_cleaning_keeps_code_and_drops_the_rest(ptx: str) -> None:
 
 
 def test_a_register_keeps_its_sign_where_it_would_hide_a_variable(ptx: str) -> None:
-    texts = [line.text.strip() for line in listing.read_ptx(ptx).lines]
+    texts = [line.text.strip() for line in read_ptx(ptx).lines]
     assert any(re.fullmatch(r"\.reg \.b32 %r<\d+>;", text) for text in texts)
 
 
 def test_inlined_code_belongs_to_the_users_line() -> None:
     ptx = listing.translate(AWKWARD, Options(compiler="nvcc")).ptx
-    lines = listing.read_ptx(ptx).lines
+    lines = read_ptx(ptx).lines
     added = next(line for line in lines if line.opcode == "add.f16")
     assert added.frames[0].file.endswith("cuda_fp16.hpp")
     assert added.source_line(cuda.SOURCE) == 10
@@ -94,8 +98,8 @@ def test_inlined_code_belongs_to_the_users_line() -> None:
 def test_debug_code_is_cleaned_and_still_assembles() -> None:
     debug = listing.translate("__global__ void k(int* x) { *x += 1; }", Options(optimisation=0)).ptx
     assert ".debug_info" in debug
-    assert listing.assemble(debug, Options(optimisation=0)).diagnostics == []
-    text = text_of(listing.read_ptx(debug))
+    assert assemble(debug, Options(optimisation=0)).diagnostics == []
+    text = text_of(read_ptx(debug))
     assert "debug" not in text and machine_code(text)
 
 
@@ -112,7 +116,7 @@ def test_debug_code_is_cleaned_and_still_assembles() -> None:
     ],
 )
 def test_operands_are_read_or_written(statement: str, reads: str, writes: str) -> None:
-    (line,) = (line for line in listing.read_ptx(body(statement)).lines if line.opcode)
+    (line,) = (line for line in read_ptx(body(statement)).lines if line.opcode)
     assert (" ".join(line.reads), " ".join(line.writes)) == (reads, writes)
 
 
@@ -131,20 +135,20 @@ LOOP = body(
 
 
 def test_a_value_lives_round_its_loop_and_a_wide_one_counts_twice() -> None:
-    result = listing.read_ptx(LOOP)
+    result = read_ptx(LOOP)
     counts = [count for count in listing.live_registers(result) if count is not None]
     assert counts == [1, 3, 4, 5, 5, 4, 4, 3, 0]
-    ((source, target),) = listing.jumps(result)
+    ((source, target),) = jumps(result)
     assert (result.lines[source].opcode, result.lines[target].label) == ("bra", "again")
 
 
 def test_relatives_are_found_along_back_edges_with_their_distance() -> None:
-    result = listing.read_ptx(LOOP)
+    result = read_ptx(LOOP)
     texts = [line.text.strip() for line in result.lines]
-    found = listing.relatives(result, texts.index("add.s32 r2, r1, r5;"), "r1")
+    found = relatives(result, texts.index("add.s32 r2, r1, r5;"), "r1")
     named = [{texts[row].split(",")[0]: far for row, far in side.items()} for side in found]
     assert named[0] == {"mov.u32 r1": 1, "mul.lo.s32 r1": 1}
-    found = listing.relatives(result, texts.index("mov.u32 r5, 3;"))
+    found = relatives(result, texts.index("mov.u32 r5, 3;"))
     assert [found.dependents[row] for row in sorted(found.dependents)] == [1, 2, 3, 4, 3]
 
 
@@ -153,11 +157,11 @@ def test_relatives_are_found_along_back_edges_with_their_distance() -> None:
 )
 @pytest.mark.parametrize("clean", [True, False])
 def test_half_typed_text_is_read(text: str, clean: bool) -> None:
-    result = listing.read_ptx(f".entry k() {{ ret;\n{text}", clean)
+    result = read_ptx(f".entry k() {{ ret;\n{text}", clean)
     assert "ret" in [line.opcode for line in result.lines]
     assert len(listing.live_registers(result)) == len(result.lines)
 
 
 def test_too_many_lines_are_refused() -> None:
     with pytest.raises(ArgumentError, match="the limit is 400,000"):
-        listing.read_ptx("\n" * (model.MAX_LINES + 1))
+        read_ptx("\n" * (model.MAX_LINES + 1))

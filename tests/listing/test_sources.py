@@ -6,8 +6,12 @@ import pytest
 
 from warploom import listing
 from warploom.errors import ArgumentError
-from warploom.listing import Options, Stripped, cuda, diagnostics
+from warploom.listing import Options, cuda, diagnostics
+from warploom.listing.cuda import assemble
 from warploom.listing.idle import idle_lines
+from warploom.listing.ptx import read_ptx
+from warploom.listing.resources import read_resources
+from warploom.listing.stripping import Stripped
 from warploom.toolchain.demangling import short_name
 
 
@@ -51,8 +55,8 @@ def test_idle_lines_are_whole_statements_inside_device_functions() -> None:
 def names(source: str, options: Options) -> tuple[str, list[str]]:
     ptx, compiler, found = listing.translate(source, options)
     assert ptx, found
-    functions = listing.read_ptx(ptx).functions
-    assert listing.assemble(ptx, options).cubin
+    functions = read_ptx(ptx).functions
+    assert assemble(ptx, options).cubin
     return compiler, sorted(short_name(each.symbol) for each in functions if each.symbol)
 
 
@@ -146,8 +150,8 @@ def test_resources_are_read_from_the_cubin(target: str) -> None:
         *x = own[c] + staged[c];
     }"""
     options = Options(target)
-    cubin, log, _ = listing.assemble(listing.translate(source, options).ptx, options)
-    (found,) = listing.read_resources(cubin, log)
+    cubin, log, _ = assemble(listing.translate(source, options).ptx, options)
+    (found,) = read_resources(cubin, log)
     assert f"Used {found.registers} registers" in log
     assert (found.stack, found.shared, found.constant, found.global_memory) == (80, 200, 40, 12)
     assert (found.threads, found.barriers, found.spill_stores) == (96, 1, 0)
@@ -167,7 +171,5 @@ def test_resources_are_read_from_a_cubin_that_is_yet_to_be_linked(target: str) -
         *x = elsewhere(staged[5]);
     }"""
     options = Options(target)
-    (found,) = listing.read_resources(
-        listing.assemble(listing.translate(source, options).ptx, options).cubin
-    )
+    (found,) = read_resources(assemble(listing.translate(source, options).ptx, options).cubin)
     assert (found.shared, found.global_memory, found.parameter_sizes) == (8000, 20000, (8, 4800))

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from warploom import listing
+from warploom.listing.cuda import assemble
+from warploom.listing.resources import read_resources
 
 expect = pytest.importorskip("playwright.sync_api", reason="needs Playwright").expect
 
@@ -101,7 +103,7 @@ def test_edits_are_diffed_copied_and_kept(visit, url: str) -> None:
 
     copied = copy_all(page, "listing-0")
     assert re.search(r"^// +mul.*\n/\*new\*/ +div", copied, re.M)
-    assert listing.assemble(copied, listing.Options()).cubin
+    assert assemble(copied, listing.Options()).cubin
 
     page.reload()
     shown(page, "a / x[i]", "source")
@@ -193,14 +195,12 @@ def test_ptx_and_a_cubin_are_inputs(visit, url: str, tmp_path: Path) -> None:
     line(page, "listing-0", "FMUL").hover(position={"x": 9, "y": 9})
     styled(line(page, "source", "mul.f32"), "lit")
     options = listing.Options()
-    cubin = listing.assemble(listing.translate(SAXPY, options).ptx, options).cubin
+    cubin = assemble(listing.translate(SAXPY, options).ptx, options).cubin
     (tmp_path / "k.cubin").write_bytes(cubin)
     page.set_input_files("#upload", tmp_path / "k.cubin")
     shown(page, "saxpy:")
     expect(page.locator("#source")).to_be_hidden()
-    expect(page.locator(".registers .value")).to_have_text(
-        str(listing.read_resources(cubin)[0].registers)
-    )
+    expect(page.locator(".registers .value")).to_have_text(str(read_resources(cubin)[0].registers))
 
 
 def test_a_file_is_saved_followed_and_never_overwritten_unasked(

@@ -9,6 +9,8 @@ import pytest
 from warploom import scheduling, trace
 from warploom.scheduling import plots
 from warploom.scheduling.plots import figures
+from warploom.scheduling.plots.figures import FIGURES
+from warploom.scheduling.plots.scene import scenes
 from warploom.targets import get_target
 
 HOSTILE = "</script><b>$\\frac{$ & 漢"
@@ -40,7 +42,7 @@ def test_running_threads_add_up_to_the_blocks_work(scene):
     assert running @ np.diff(edges) == pytest.approx(work)
 
 
-@pytest.mark.parametrize("kind", plots.FIGURES)
+@pytest.mark.parametrize("kind", FIGURES)
 def test_each_figure_shows_labels_as_plain_text(scene, kind):
     texts = list(ElementTree.fromstring(plots.draw(scene, kind, "svg")).itertext())
     assert sum(HOSTILE in text for text in texts) == 2
@@ -48,7 +50,7 @@ def test_each_figure_shows_labels_as_plain_text(scene, kind):
 
 def test_logs_without_blocks_can_be_drawn():
     empty = plots.Scene([trace.Trace("s", "b", 0)])
-    assert all(plots.draw(empty, kind).startswith(b"\x89PNG") for kind in plots.FIGURES)
+    assert all(plots.draw(empty, kind).startswith(b"\x89PNG") for kind in FIGURES)
     assert json.loads(plots.to_perfetto(empty))["traceEvents"]
 
 
@@ -70,4 +72,4 @@ def test_perfetto_has_a_slice_for_each_block_on_its_sm(scene):
 
 def test_predictions_are_drawn_apart_from_recordings(scene):
     recorded = [replace(each, simulated=False) for each in scene.traces]
-    assert [len(each.traces) for each in plots.scenes([*scene.traces, *recorded])] == [3, 3]
+    assert [len(each.traces) for each in scenes([*scene.traces, *recorded])] == [3, 3]

@@ -18,6 +18,7 @@ from warploom.ir.rewrite import parameters
 from warploom.kernels.catalog import KERNELS
 from warploom.scheduling.running import conductor, kernels
 from warploom.scheduling.running.clock import Alignment, to_host
+from warploom.trace.logs import read_traces
 
 MILLISECOND = 1_000_000
 ENDLESS = {"max_iterations": 0, "additional_info": MILLISECOND}
@@ -66,7 +67,7 @@ def test_every_stock_plugin_logs_its_kernels(sms, run):
                 assert kernel.ends.max() <= iteration.copy_out[1] + 2 * log.clock_error
     assert len({log.process for log in logs}) == 1
     assert len({log.thread for log in logs}) == len(logs)
-    assert len(trace.read_traces([run.logs])) == len(logs)
+    assert len(read_traces([run.logs])) == len(logs)
 
 
 def test_with_more_benchmarks_than_cpus_each_still_waits_for_its_kernel(sms, run, monkeypatch):
@@ -242,7 +243,7 @@ def test_one_failure_stops_the_others_and_leaves_valid_logs(
     with pytest.raises(WarploomError, match=message) as caught:
         run(ENDLESS | failing, ENDLESS)
     assert "benchmarks[0] (bad)" in caught.value.message
-    bad, other = trace.read_traces([run.logs]).values()
+    bad, other = read_traces([run.logs]).values()
     assert (len(bad.iterations), other.stopped) == (2, caught.value.message)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from warploom import trace
 from warploom.errors import ArgumentError
+from warploom.trace.logs import read_traces, to_json
 
 ORIGINAL = Path(__file__).with_name("original")
 LOG = ORIGINAL / "priority_1_0.json"
@@ -19,7 +20,7 @@ def launch(starts, ends, sms, resident=0):
 
 
 def test_a_directory_of_the_originals_logs_is_read_without_its_configuration():
-    first, second = trace.read_traces([ORIGINAL]).values()
+    first, second = read_traces([ORIGINAL]).values()
     assert (first.title, first.multiprocessors, second.release_time) == ("K0", 132, 0.023)
     (kernel,) = first.kernels
     assert (kernel.blocks, kernel.threads, kernel.sms[0]) == (40, 1024, 128)
@@ -27,7 +28,7 @@ def test_a_directory_of_the_originals_logs_is_read_without_its_configuration():
 
 
 def test_a_log_is_written_with_the_originals_keys_in_their_order():
-    theirs, ours = json.loads(LOG.read_text()), json.loads(trace.to_json(trace.read_trace(LOG)))
+    theirs, ours = json.loads(LOG.read_text()), json.loads(to_json(trace.read_trace(LOG)))
     assert ours.pop("warploom")["version"] == 1
     assert json.dumps(ours) == json.dumps(theirs)
 

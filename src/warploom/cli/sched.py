@@ -19,10 +19,13 @@ from warploom.cli.workloads import load_workload
 from warploom.errors import ArgumentError
 from warploom.files import read_stream, write_whole
 from warploom.scheduling import config, plots
+from warploom.scheduling.plots.figures import FIGURES, TIME_KEYS
+from warploom.scheduling.plots.scene import scenes
 from warploom.targets import Target, get_target
-from warploom.trace import Trace, read_traces, write_trace
+from warploom.trace import Trace, write_trace
+from warploom.trace.logs import read_traces
 
-KINDS = (*plots.FIGURES, "html", "perfetto")
+KINDS = (*FIGURES, "html", "perfetto")
 
 _USAGE = {
     "run": ("CONFIG", "out"),
@@ -53,7 +56,7 @@ def command(
     start: Annotated[float | None, _option("--start", "S", "plot: from this second.")] = None,
     end: Annotated[float | None, _option("--end", "S", "plot: up to this second.")] = None,
     key: Annotated[
-        str | None, _option("--key", "NAME", f"plot: one of {', '.join(plots.TIME_KEYS)}.")
+        str | None, _option("--key", "NAME", f"plot: one of {', '.join(TIME_KEYS)}.")
     ] = None,
     at_least: Annotated[
         float, _option("--at-least", "PERCENT", "compare: fail if fewer starts are on time.")
@@ -120,7 +123,7 @@ def _plots(
     if unknown := [name for name in kinds if name not in KINDS]:
         raise ArgumentError(f"there is no plot {unknown[0]!r}", hint=f"use {', '.join(KINDS)}")
     uses = Counter[str]()
-    for scene in plots.scenes(read_traces(logs).values()):
+    for scene in scenes(read_traces(logs).values()):
         stem = re.sub(r"\W+", "-", scene.name).strip("-")[:50].lower() or "scenario"
         uses[stem] += 1
         stem = stem if uses[stem] == 1 else f"{stem}.{uses[stem]}"

@@ -6,39 +6,17 @@ A reader for each dialect gives a `Listing`, and every analysis works on that al
 from __future__ import annotations
 
 from warploom.listing.amdgcn import read_amdgcn
-from warploom.listing.cuda import assemble, translate
+from warploom.listing.cuda import translate
 from warploom.listing.diagnostics import Diagnostic
-from warploom.listing.diff import Row, compare, copied
-from warploom.listing.flow import jumps, live_registers, relatives
-from warploom.listing.help import explain
+from warploom.listing.flow import live_registers
 from warploom.listing.model import Line, Listing
 from warploom.listing.options import Options
 from warploom.listing.ptx import read_ptx
 from warploom.listing.ptx_cleanup import ParameterNames
-from warploom.listing.resources import Resources, read_resources
 from warploom.listing.sass import read_sass
 from warploom.listing.stages import read_stage
-from warploom.listing.stripping import Stripped
 
-__all__ = [
-    "Diagnostic",
-    "Line",
-    "Listing",
-    "Options",
-    "Resources",
-    "Row",
-    "Stripped",
-    "assemble",
-    "compare",
-    "copied",
-    "explain",
-    "jumps",
-    "live_registers",
-    "read",
-    "read_resources",
-    "relatives",
-    "translate",
-]
+__all__ = ["Diagnostic", "Line", "Listing", "Options", "live_registers", "read", "translate"]
 
 
 def read(

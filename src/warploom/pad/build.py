@@ -7,9 +7,11 @@ from functools import cached_property
 
 from warploom import listing
 from warploom.errors import ArgumentError, Location
-from warploom.listing import Diagnostic, Listing, Resources, Stripped
+from warploom.listing import Diagnostic, Listing
 from warploom.listing.declarations import Definition, definition_of, definitions
 from warploom.listing.idle import idle_lines
+from warploom.listing.resources import Resources
+from warploom.listing.stripping import Stripped
 from warploom.pad import jobs
 from warploom.pad.request import Assembly, Request, Translation
 

@@ -7,8 +7,12 @@ from pathlib import PurePath
 from typing import Any
 
 from warploom import listing
-from warploom.listing import Diagnostic, Resources, Row
+from warploom.listing import Diagnostic
 from warploom.listing.declarations import parameter_types
+from warploom.listing.diff import Row, compare, copied
+from warploom.listing.flow import jumps, relatives
+from warploom.listing.help import explain
+from warploom.listing.resources import Resources
 from warploom.pad.build import Build
 from warploom.pad.running import suggest
 from warploom.targets import TARGETS
@@ -52,7 +56,7 @@ class Shown:
         before = None
         if earlier:
             before = earlier.listing(stage, view.clean).only(_same(view.symbol, earlier))
-        self.rows = listing.compare(before, self.listing)
+        self.rows = compare(before, self.listing)
         self.places = [place for place, row in enumerate(self.rows) if row.change != "removed"]
 
     def document(self) -> Document:
@@ -62,18 +66,16 @@ class Shown:
             "stage": self.stage,
             "dialect": dialect,
             "rows": [self._row(row, live) for row in self.rows],
-            "jumps": [[self.places[end] for end in jump] for jump in listing.jumps(self.listing)],
+            "jumps": [[self.places[end] for end in jump] for jump in jumps(self.listing)],
             "peak": max(filter(None, live), default=0),
             "idle": self.build.idle_lines(self.stage, self.view.clean),
-            "help": {
-                name: text for name in sorted(opcodes) if (text := listing.explain(dialect, name))
-            },
+            "help": {name: text for name in sorted(opcodes) if (text := explain(dialect, name))},
         }
 
     def relatives(self, place: int, register: str) -> Document:
         """For the row at a place in the document, the places of others and how far they are."""
         known = 0 <= place < len(self.rows) and self.rows[place].change != "removed"
-        found = listing.relatives(self.listing, self.rows[place].origin if known else -1, register)
+        found = relatives(self.listing, self.rows[place].origin if known else -1, register)
         return {
             side: [[self.places[index], distance] for index, distance in rows.items()]
             for side, rows in found._asdict().items()
@@ -85,7 +87,7 @@ class Shown:
         fields: Document = {"text": line.text, "kind": line.kind}
         if row.change != "same":
             fields["change"] = row.change
-        if (copy := listing.copied(row)) != line.text:
+        if (copy := copied(row)) != line.text:
             fields["copy"] = copy
         if row.change == "removed":
             return fields

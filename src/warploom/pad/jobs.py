@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from warploom import listing, toolchain
 from warploom.errors import ArgumentError
-from warploom.listing import decoding, resources
+from warploom.listing import cuda, decoding, resources
+from warploom.listing.resources import read_resources
 from warploom.pad import python_kernels, sass_sources
 from warploom.pad.request import Assembly, Request, Translation
 from warploom.targets import get_target
@@ -20,7 +21,7 @@ def translate(request: Request, precompile: bool = False) -> Translation:
         return sass_sources.translate(request)
     if request.language == "cubin":
         cubin = request.cubin
-        assembly = Assembly(cubin, resources.target_of(cubin), listing.read_resources(cubin))
+        assembly = Assembly(cubin, resources.target_of(cubin), read_resources(cubin))
         return Translation("nvdisasm", stages=["sass"], assembly=assembly)
     options, stages = request.options, ["stripped", "ptx", "sass"]
     if get_target(options.target).vendor != "nvidia":
@@ -38,8 +39,8 @@ def translate(request: Request, precompile: bool = False) -> Translation:
 def assemble(request: Request, translation: Translation) -> Assembly:
     if translation.assembly:
         return translation.assembly
-    built, log, diagnostics = listing.assemble(translation.texts["ptx"], request.options)
-    used = listing.read_resources(built, log) if built else []
+    built, log, diagnostics = cuda.assemble(translation.texts["ptx"], request.options)
+    used = read_resources(built, log) if built else []
     return Assembly(built or b"", request.options.target, used, diagnostics)
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from warploom.errors import ArgumentError
-from warploom.listing import Diagnostic, Options, Resources, cuda
+from warploom.listing import Diagnostic, Options, cuda
+from warploom.listing.resources import Resources
 
 MAX_SOURCE_BYTES = 4 * 2**20
 MAX_CUBIN_BYTES = 16 * 2**20

@@ -16,7 +16,7 @@ from warploom import runtime
 from warploom.errors import ArgumentError, DeviceError, LimitError
 from warploom.ir import host
 from warploom.ir.dtypes import DTYPES
-from warploom.listing import Resources
+from warploom.listing.resources import Resources
 from warploom.pad import python_kernels
 from warploom.pad.request import Assembly, Request
 from warploom.runtime import copies, frameworks

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from warploom import listing, sass
+from warploom import sass
 from warploom.listing import Diagnostic
 from warploom.listing.diagnostics import from_error
+from warploom.listing.resources import read_resources
 from warploom.pad.request import Assembly, Request, Translation
 
 
@@ -26,6 +27,6 @@ def translate(request: Request) -> Translation:
         for message, place in built.warnings
     ]
     result = Translation("Assembler", warnings, ["sass"])
-    result.assembly = Assembly(built.cubin, built.target, listing.read_resources(built.cubin))
+    result.assembly = Assembly(built.cubin, built.target, read_resources(built.cubin))
     result.source_lines = {kernel.name: kernel.lines for kernel in built.kernels}
     return result

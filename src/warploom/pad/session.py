@@ -17,8 +17,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from warploom.errors import ArgumentError, WarploomError
-from warploom.listing import Stripped
 from warploom.listing.diagnostics import from_error
+from warploom.listing.stripping import Stripped
 from warploom.pad import documents, jobs, running, sass_sources
 from warploom.pad.build import Build
 from warploom.pad.documents import Document, Shown, View

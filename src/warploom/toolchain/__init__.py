@@ -1,6 +1,7 @@
 """Finding and running the vendor's tools."""
 
-from warploom.toolchain.disassembly import disassemble
-from warploom.toolchain.locator import PACKAGES, Tool, file_identity, find_tool
-
-__all__ = ["PACKAGES", "Tool", "disassemble", "file_identity", "find_tool"]
+from warploom.toolchain.disassembly import disassemble as disassemble
+from warploom.toolchain.locator import PACKAGES as PACKAGES
+from warploom.toolchain.locator import Tool as Tool
+from warploom.toolchain.locator import file_identity as file_identity
+from warploom.toolchain.locator import find_tool as find_tool

@@ -10,6 +10,8 @@ from typing import Any
 from warploom.errors import ToolError
 from warploom.jit.tuning.problem import Problem
 
+__all__ = ["Cluster"]
+
 CONNECT_SECONDS = 10
 
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from warploom.errors import ArgumentError
 from warploom.scheduling.plots.scene import Scene, printable
-from warploom.trace import Span, Trace
+from warploom.trace import Trace
+from warploom.trace.records import Span
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
