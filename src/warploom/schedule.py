@@ -24,8 +24,10 @@ _FIELD_OF_VERB = {
     "stages": "stage_count",
     "cluster": "clusters",
     "persistent": "is_persistent",
+    "dynamic": "is_dynamic",
     "band": "band_depth",
     "split": "splits",
+    "stream_k": "is_stream_k",
 }
 
 
@@ -45,12 +47,20 @@ class Schedule:
     is_persistent: bool | None = None
     band_depth: int | None = None
     splits: AxisSizes = ()
+    is_dynamic: bool | None = None
+    is_stream_k: bool | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.is_persistent, bool | None):
-            shown = reprlib.repr(self.is_persistent)
-            raise ScheduleError(f"persistent takes True or False, not {shown}")
+        for verb in ("persistent", "dynamic", "stream_k"):
+            if not isinstance(on := getattr(self, _FIELD_OF_VERB[verb]), bool | None):
+                raise ScheduleError(f"{verb} takes True or False, not {reprlib.repr(on)}")
+        if self.is_dynamic and not self.is_persistent:
+            raise ScheduleError(
+                "only persistent blocks take their tiles dynamically",
+                hint="use .persistent(dynamic=True)",
+            )
         checked = {
+            "is_dynamic": self.is_dynamic or None,
             "tiles": _axis_sizes("tile", self.tiles),
             "clusters": _axis_sizes("cluster", self.clusters),
             "splits": _axis_sizes("split", self.splits),
@@ -77,9 +87,13 @@ class Schedule:
         """Run this many blocks along each named axis as one cluster."""
         return replace(self, clusters=(*self.clusters, *blocks.items()))
 
-    def persistent(self, on: bool = True) -> Schedule:
-        """Start only as many blocks as can be resident, and let each loop over tiles."""
-        return replace(self, is_persistent=on)
+    def persistent(self, on: bool = True, *, dynamic: bool = False) -> Schedule:
+        """Start only as many blocks as can be resident, and let each loop over tiles.
+
+        `dynamic` blocks take each next tile from an atomic counter. A kernel's several parallel
+        loops become one cooperative launch.
+        """
+        return replace(self, is_persistent=on, is_dynamic=dynamic)
 
     def band(self, depth: int) -> Schedule:
         """Run tiles in bands this many deep along the second-last parallel axis."""
@@ -89,9 +103,15 @@ class Schedule:
         """Share the sum over each named serial axis among this many blocks."""
         return replace(self, splits=(*self.splits, *parts.items()))
 
+    def stream_k(self, on: bool = True) -> Schedule:
+        """Share all tiles' steps of a sum, such as a loop over `dot`, evenly among the blocks."""
+        return replace(self, is_stream_k=on)
+
     def __repr__(self) -> str:
-        calls = ["Schedule()"]
-        for verb, choice in self._choices().items():
+        calls, choices = ["Schedule()"], self._choices()
+        if choices.pop("dynamic", None):
+            choices["persistent"] = {"dynamic": True}
+        for verb, choice in choices.items():
             if isinstance(choice, dict):
                 choice = ", ".join(f"{axis}={size}" for axis, size in choice.items())
             calls.append(f"{verb}({'' if choice is True else choice})")

@@ -7,6 +7,7 @@
 #include <string.h>
 
 int device_count = 2, device, allocations, events, modules, launch_status, capturing, waits;
+int cooperative_launches;
 int argument_count, offsets[64], sizes[64];
 char chip[64] = "gfx942:sramecc+:xnack-";
 float clock_ms;
@@ -64,7 +65,16 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned gx, unsigned g
     on_launch((char *)function, (unsigned[]){gx, gy, gz, bx, by, bz, shared}, stream, packed);
     return hipSuccess;
 }
+hipError_t hipModuleLaunchCooperativeKernel(hipFunction_t function, unsigned gx, unsigned gy,
+                                            unsigned gz, unsigned bx, unsigned by, unsigned bz,
+                                            unsigned shared, hipStream_t stream, void **parameters) {
+    cooperative_launches++;
+    return hipModuleLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, 0);
+}
 
+hipError_t hipMemsetD8Async(hipDeviceptr_t to, unsigned char byte, size_t size, hipStream_t stream) {
+    return memset(to, byte, size), hipSuccess;
+}
 hipError_t hipMalloc(void **address, size_t size) {
     return allocations++, posix_memalign(address, 256, size) ? hipErrorOutOfMemory : hipSuccess;
 }

@@ -18,10 +18,10 @@ GOLDEN = Path(__file__).parent / "golden"
 def test_the_order_is_locked():
     assert [step.name for step in passes.PASSES] == [
         *("canonicalize", "cse", "fuse", "outline"),
-        *("reread", "orient", "split-sums", "tile"),
+        *("persist", "reread", "orient", "split-sums", "tile"),
         *("coarsen", "mask-edges", "distribute", "privatize", "hoist"),
         *("infer-layouts", "promote-shared", "pipeline", "overlap", "split-edges", "fold-scales"),
-        *("insert-awaits", "allocate-shared", "insert-barriers", "vectorize"),
+        *("draw-tickets", "insert-awaits", "allocate-shared", "insert-barriers", "vectorize"),
         *("lower-to-threads", "expand-math", "unroll"),
     ]
 

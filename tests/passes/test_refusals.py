@@ -63,14 +63,17 @@ def test_a_long_whole_axis_that_is_overwritten():
         stages(kernel, wl.spec((4, 10**6), "float32"))
 
 
-def test_the_host_cannot_see_a_tensor():
+def test_a_tile_cannot_be_carried_around_a_parallel_loop():
     @wl.kernel
     def kernel(x: T):
+        n = wl.whole(x.shape[0])
+        row = x[n]
         while x[0] < 5:
+            row *= 2
             for i in wl.parallel(x.shape[0]):
-                x[i] += 1
+                x[i] += wl.sum(row, n)
 
-    with pytest.raises(KernelError, match=r"runs on the host.*\n.*while x\[0\] < 5"):
+    with pytest.raises(KernelError, match=r"only scalars can change.*\n.*while x\[0\] < 5"):
         stages(kernel, wl.spec((4,), "float32"))
 
 

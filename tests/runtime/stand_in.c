@@ -20,6 +20,7 @@ typedef struct { uint64_t address, sizes[5], strides[4]; uint32_t box[5], rank, 
 
 /* What the tests set and read. */
 int init_status, device_count = 2, major = 9, minor = 0, capturing, allocations, events;
+int green_multiprocessors, most_cooperative_blocks = 1 << 30;
 double clock_ms;
 void (*on_call)(const char *line);
 int (*on_launch)(const char *name, unsigned grid, unsigned threads, unsigned shared_bytes,
@@ -175,7 +176,11 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction handle, void **par
   REQUIRE(function->context == stack[depth - 1], INVALID_HANDLE);
   REQUIRE(c->gridDimX && c->gridDimY * c->gridDimZ * c->blockDimY * c->blockDimZ == 1, INVALID_VALUE);
   REQUIRE(c->sharedMemBytes <= function->shared_bytes && c->numAttrs <= 1 && !extra, INVALID_VALUE);
-  if (c->numAttrs) {
+  if (c->numAttrs && c->attrs->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) {
+    REQUIRE(c->attrs->value.cooperative == 1, INVALID_VALUE);
+    REQUIRE(c->gridDimX <= most_cooperative_blocks, COOPERATIVE_LAUNCH_TOO_LARGE);
+    done("cooperative");
+  } else if (c->numAttrs) {
     REQUIRE(c->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, INVALID_VALUE);
     REQUIRE(c->attrs->value.programmaticStreamSerializationAllowed == 1, INVALID_VALUE);
   }
@@ -278,6 +283,12 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream on) {
   return done("free on %lu", (uintptr_t)on);
 }
 
+CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t bytes, CUstream on) {
+  NEEDS_CONTEXT;
+  memset((void *)address, byte, bytes);
+  return done("fill %zu on %lu", bytes, (uintptr_t)on);
+}
+
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {
   NEEDS_CONTEXT;
   memcpy((void *)to, from, bytes);
@@ -299,6 +310,19 @@ CUresult cuStreamSynchronize(CUstream stream) {
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
   NEEDS_CONTEXT;
   *status = capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
+/* Every stream but the default one is a green context's, if a test gives those any SMs. */
+CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx *green) {
+  NEEDS_CONTEXT;
+  *green = green_multiprocessors ? (CUgreenCtx)stream : NULL;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGreenCtxGetDevResource(CUgreenCtx green, CUdevResource *out, CUdevResourceType type) {
+  REQUIRE(green && type == CU_DEV_RESOURCE_TYPE_SM, INVALID_VALUE);
+  *out = (CUdevResource){.type = type, .sm.smCount = green_multiprocessors};
   return CUDA_SUCCESS;
 }
 

@@ -9,6 +9,7 @@
 #undef cuCtxPushCurrent
 #define cuCtxPushCurrent plain_push
 #define cuLaunchKernelEx plain_launch
+#define cuMemsetD8Async plain_fill
 #define cuStreamSynchronize plain_synchronize
 #define cuStreamWaitEvent plain_wait_event
 #define cuEventRecord plain_record
@@ -16,6 +17,7 @@
 #include "../runtime/stand_in.c"
 #undef cuCtxPushCurrent
 #undef cuLaunchKernelEx
+#undef cuMemsetD8Async
 #undef cuStreamSynchronize
 #undef cuStreamWaitEvent
 #undef cuEventRecord

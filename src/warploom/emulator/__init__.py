@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from random import Random
 
 import numpy as np
 
@@ -39,11 +40,13 @@ def run(
     lanes: int = 32,
     tile: int = 32,
     resident: int = 2,
+    block_order: int | None = None,
 ) -> None:
     """Run a program on NumPy arrays, which it updates in place, and numbers.
 
     A warp has `lanes` threads, an axis whose size is not chosen yet has tiles of `tile`, and a
-    persistent launch starts at most `resident` clusters. A fault raises `EmulationError`.
+    persistent launch starts at most `resident` clusters. `block_order` seeds a shuffle of the
+    blocks, and adds up to three to `resident`. A fault raises `EmulationError`.
     """
     parameters = program.body.arguments
     if len(arguments) != len(parameters):
@@ -51,6 +54,9 @@ def run(
             f"{program.name} takes {len(parameters)} arguments, and got {len(arguments)}"
         )
     call = Run(program.level, program.masked, lanes, tile, resident)
+    if block_order is not None:
+        call.chance = Random(block_order)
+        call.resident += call.chance.randrange(4)
     host = Frame(call, program.name, {})
     for parameter, argument in zip(parameters, arguments, strict=True):
         host.values[parameter] = accept(call, parameter, argument)

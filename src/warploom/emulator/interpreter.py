@@ -10,13 +10,14 @@ import copy
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
+from random import Random
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from warploom.emulator.waiting import Coroutine, Waiting
 from warploom.errors import EmulationError
-from warploom.ir import Axis, Block, Op, Value
+from warploom.ir import Axis, Block, Effect, Op, Value
 from warploom.ir.arithmetic import Array
 from warploom.ir.core import Level
 
@@ -38,6 +39,8 @@ class Run:
     lanes: int
     tile: int
     resident: int
+    chance: Random | None = None
+    """Shuffles the blocks, which then give way to one another at each global access."""
     changes: int = 0
     """How many writes have changed global memory. A spin-wait watches it."""
 
@@ -150,6 +153,8 @@ def execute(frame: Frame, block: Block) -> Coroutine:
     handlers, owner = HANDLERS[frame.run.level], frame.op
     for op in block.ops:
         frame.op = op
+        if frame.run.chance and op.effects & (Effect.READ | Effect.WRITE):
+            yield from frame.pause()
         try:
             if (rest := handlers.get(type(op), _misplaced)(frame, op)) is not None:
                 yield from rest

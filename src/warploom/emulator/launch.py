@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from warploom.emulator.interpreter import Frame
 from warploom.emulator.values import scalar
-from warploom.emulator.waiting import Coroutine, finish, interleave
+from warploom.emulator.waiting import Coroutine, finish, interleave, shuffle
 from warploom.ir import ops
 
 Starter = Callable[[int, int], Iterable[Coroutine]]
@@ -14,12 +14,19 @@ Starter = Callable[[int, int], Iterable[Coroutine]]
 
 
 def run_blocks(frame: Frame, op: ops.Launch, group: int, start: Starter) -> None:
-    """Run each `group` blocks to their end, in order. Persistent ones are all resident at once."""
-    count = frame.uniform(op.grid, "the grid")
+    """Run each `group` blocks to their end, in order. Persistent ones are all resident at once.
+
+    In a shuffled run, several groups are always resident, and overtake one another.
+    """
+    run, count = frame.run, frame.uniform(op.grid, "the grid")
     if op.persistent:
-        count = min(count, frame.run.resident * op.cluster)
+        count = min(count, run.resident * op.cluster)
+    together = op.persistent or op.cooperative
     groups = (interleave(start(first, count)) for first in range(0, count, group))
-    for coroutine in [interleave(groups)] if op.persistent else groups:
+    if run.chance:
+        finish(shuffle(groups, count if together else run.resident, run.chance))
+        return
+    for coroutine in [interleave(groups)] if together else groups:
         finish(coroutine)
 
 

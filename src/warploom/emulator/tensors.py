@@ -173,4 +173,4 @@ def _temporary(frame: Frame, op: ops.Temporary) -> None:
     space = np.zeros(size + _TEMPORARY_ALIGNMENT, np.uint8)
     start = -space.ctypes.data % _TEMPORARY_ALIGNMENT
     array = space[start : start + size].view(op.result.dtype.numpy).reshape(shape)
-    frame.give(Memory(frame.run, op.result, array, written=False))
+    frame.give(Memory(frame.run, op.result, array, written=op.zeroed))

@@ -8,9 +8,12 @@ from warploom.emulator import tensors
 from warploom.emulator.interpreter import Fault, Frame, execute, handles
 from warploom.emulator.launch import enter_block, run_blocks
 from warploom.emulator.tensors import Memory
+from warploom.emulator.values import scalar
 from warploom.emulator.waiting import Coroutine
 from warploom.ir import Axis, Index, Value, ops
 from warploom.ir.arithmetic import Array
+
+_FIRST = np.zeros(1, np.int64)
 
 
 @handles(ops.Launch, level="tiles")
@@ -80,3 +83,27 @@ def _copy_out(frame: Frame, op: ops.CopyOut) -> None:
 @handles(ops.Atomic)
 def _atomic(frame: Frame, op: ops.Atomic) -> None:
     tensors.atomic(frame, op, *locate(frame, op, op.mask))
+
+
+@handles(ops.GridBarrier)
+def _grid_barrier(frame: Frame, op: ops.GridBarrier) -> Coroutine:
+    arrivals, blocks = frame.values[op.arrivals], frame.uniform(op.count, "the number of blocks")
+    goal = (_count(arrivals) // blocks + 1) * blocks
+
+    def missing() -> int:
+        return goal - int(arrivals.read(_FIRST)[0])
+
+    yield from frame.until(lambda: missing() <= 0, lambda: f"for {missing()} more blocks")
+
+
+@handles(ops.Draw)
+def _draw(frame: Frame, op: ops.Draw) -> None:
+    tickets = frame.values[op.tickets]
+    frame.give(scalar(ticket := _count(tickets), op.result))
+    if ticket + 1 == frame.uniform(op.count, "the number of tickets"):
+        tickets.write(_FIRST, np.zeros(1, np.uint32))
+
+
+def _count(word: Memory) -> int:
+    """Add one to a word, and give what it was."""
+    return int(word.update("add", _FIRST, np.ones(1, np.uint32))[0])

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from random import Random
 from typing import NamedTuple
 
 from warploom.errors import EmulationError, Location
+
+_SPEEDS = (1, 4, 16)
+_CHANGE_OF_SPEED = 0.05
 
 
 class Waiting(NamedTuple):
@@ -38,6 +43,27 @@ def interleave(coroutines: Iterable[Coroutine]) -> Coroutine:
         if not stopped:
             return
         yield [stop for stops in stopped.values() for stop in stops]
+
+
+def shuffle(coroutines: Iterator[Coroutine], resident: int, chance: Random) -> Coroutine:
+    """One coroutine that runs up to `resident` at a time, some of them far faster than others."""
+    stopped: dict[Coroutine, list[Waiting]] = {}
+    speeds: dict[Coroutine, int] = {}
+    while True:
+        for coroutine in islice(coroutines, resident - len(stopped)):
+            stopped[coroutine], speeds[coroutine] = [], chance.choice(_SPEEDS)
+        if not stopped:
+            return
+        if not (ready := [coroutine for coroutine, stops in stopped.items() if _can_run(stops)]):
+            yield [stop for stops in stopped.values() for stop in stops]
+            continue
+        (chosen,) = chance.choices(ready, [speeds[coroutine] for coroutine in ready])
+        if chance.random() < _CHANGE_OF_SPEED:
+            speeds[chosen] = chance.choice(_SPEEDS)
+        try:
+            stopped[chosen] = next(chosen)
+        except StopIteration:
+            del stopped[chosen], speeds[chosen]
 
 
 def finish(coroutine: Coroutine) -> None:

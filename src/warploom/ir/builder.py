@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
+from math import prod
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from warploom.ir import arithmetic, ops
 from warploom.ir.arithmetic import FUNCTIONS, Number
 from warploom.ir.core import Block, Op, Value
 from warploom.ir.dtypes import DType, bool_, int64
-from warploom.ir.types import Axis, Tile, Type
+from warploom.ir.types import Axis, Fact, Tensor, Tile, Type
 
 Operand = Value | Number
 """A Python number takes the dtype of the value beside it."""
@@ -66,6 +67,14 @@ class Builder:
         if dtype.is_integer:
             value.hint = f"c{number}".replace("-", "_")
         return value
+
+    def workspace(self, hint: str, dtype: DType, *shape: int, zeroed: bool = False) -> Value:
+        """A temporary of a known shape."""
+        strides = tuple(Fact(prod(shape[after:])) for after in range(1, len(shape) + 1))
+        kind = Tensor(dtype, tuple(map(Fact, shape)), strides, align=16)
+        memory = self.value(ops.Temporary(tuple(map(self.constant, shape)), zeroed), kind)
+        memory.hint = hint
+        return memory
 
     def iota(self, axis: Axis, dtype: DType = int64) -> Value:
         return self.value(ops.Iota(), Tile(dtype, (axis,)))

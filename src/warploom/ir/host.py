@@ -78,6 +78,8 @@ class Work:
 
     temporaries: list[int] = field(default_factory=list)
     """The bytes of each. One that is made in a loop uses the same memory each time round."""
+    zeroed: set[int] = field(default_factory=set)
+    """The places in `temporaries` of those that must be cleared before the first launch."""
     launches: list[Launch] = field(default_factory=list)
     steered: bool = False
     """A float argument decided a branch, a loop, a size or a grid."""
@@ -258,6 +260,8 @@ class _Host:
         number = self.temporaries.setdefault(op, len(sizes))
         if number == len(sizes):
             sizes.append(0)
+        if op.zeroed:
+            self.work.zeroed.add(number)
         sizes[number] = max(sizes[number], prod(shape) * op.result.dtype.bytes)
         return Tensor(self.tensors + number, op.result.dtype, shape, strides)
 

@@ -114,6 +114,8 @@ class _Verifier:
             return f"it belongs to the level of {op.level}, but this program is of {level}"
         if isinstance(op, ops.Launch):
             return "launches cannot nest" if self.launch else None
+        if isinstance(op, ops.GridBarrier) and not (self.launch and self.launch.cooperative):
+            return "it could deadlock outside a cooperative launch"
         if level == "tiles":
             return None
         if isinstance(op, _HOST_ONLY):

@@ -67,10 +67,15 @@ class Compiled(Dispatcher):
             raise KernelError(f"{program.name} writes nothing, so has no launch", program.location)
         return self.launches[0]
 
-    def emulate(self, /, *args: Any, stage: str | None = None, **kwargs: Any) -> None:
-        """Run the thread-level code, or the IR of another stage, on host arrays in place."""
+    def emulate(
+        self, /, *args: Any, stage: str | None = None, block_order: int | None = None, **kwargs: Any
+    ) -> None:
+        """Run the thread-level code, or the IR of another stage, on host arrays in place.
+
+        `block_order` is a seed: the blocks then overtake one another at random.
+        """
         program = self._code.program if stage is None else self.stages.program(stage)
-        emulation.emulate(program, self._checked(args, kwargs), self.target)
+        emulation.emulate(program, self._checked(args, kwargs), self.target, block_order)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Trace:
         """Run once on a GPU, and wait, with each block recording its SM, its start and its end."""

@@ -35,7 +35,7 @@ def announce(why: str, stacklevel: int) -> None:
         warnings.warn(message, EmulationWarning, stacklevel=stacklevel + 1)
 
 
-def emulate(program: Program, call: Call, target: Target) -> None:
+def emulate(program: Program, call: Call, target: Target, block_order: int | None = None) -> None:
     """Run a program of any stage on a call's host arrays."""
     from warploom import emulator
 
@@ -46,6 +46,6 @@ def emulate(program: Program, call: Call, target: Target) -> None:
         )
     if program.level == "threads":
         for op, grid, _ in host.run(program, call.host_values).launches:
-            limits.blocks_to_start(op, target, grid, resident=op.cluster)
+            limits.blocks_to_start(op, target, grid, resident=max(grid, op.cluster))
     values = [x.numpy() if isinstance(x, runtime.View) else x for x in call.runtime_values]
-    emulator.run(program, values, lanes=target.lanes)
+    emulator.run(program, values, lanes=target.lanes, block_order=block_order)

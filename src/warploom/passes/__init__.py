@@ -26,7 +26,7 @@ class Pass(NamedTuple):
 PREPARE = (Pass("canonicalize"), Pass("cse"), Pass("fuse"), Pass("outline"))
 """These depend on the program alone."""
 
-CHOOSE = (Pass("reread"), Pass("orient"), Pass("split-sums"), Pass("tile"))
+CHOOSE = (Pass("persist"), Pass("reread"), Pass("orient"), Pass("split-sums"), Pass("tile"))
 """These read the schedule and the sizes, and write every choice into the program."""
 
 LOWER = (
@@ -41,6 +41,7 @@ LOWER = (
     Pass("overlap"),
     Pass("split-edges"),
     Pass("fold-scales"),
+    Pass("draw-tickets"),
     Pass("insert-awaits"),
     Pass("allocate-shared"),
     Pass("insert-barriers"),

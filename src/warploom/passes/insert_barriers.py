@@ -68,7 +68,7 @@ class _Inserter:
                 return [_region(op.buffer, "update")]
             case ops.Read() | ops.Dot():
                 return [_region(buffer, "read") for buffer in buffers]
-            case ops.Write() | ops.Reduce() | ops.Scan() | ops.Atomic():
+            case ops.Write() | ops.Reduce() | ops.Scan() | ops.Atomic() | ops.Draw():
                 return found + [_region(buffer, "write") for buffer in buffers]
             case ops.CopyIn() if (ring := ring_of(op.buffer)) and ring.engine == "copy":
                 return [_region(op.buffer, "write")]
@@ -130,7 +130,7 @@ class _Inserter:
         match op:
             case ops.Barrier():
                 return frozenset() if op.scope == "cluster" else kept
-            case ops.Wait(ring=Value(op=ops.Ring(engine="copy"))):
+            case ops.Wait(ring=Value(op=ops.Ring(engine="copy"))) | ops.GridBarrier():
                 return kept
             case ops.Drain(ring=Value(op=ops.Ring(engine="copy"))):
                 slots = [x.buffer for x in self.uses[op.ring] if isinstance(x, ops.CopyIn)]
@@ -139,7 +139,7 @@ class _Inserter:
                 return pending
             case ops.Await():
                 return pending | {_region(x, "read") for x in self.multiplied if not ring_of(x)}
-            case ops.Reduce() | ops.Scan() | ops.Atomic() if op.scratch:
+            case ops.Reduce() | ops.Scan() | ops.Atomic() | ops.Draw() if op.scratch:
                 return kept | {_region(op.scratch, "read")}
             case ops.For() | ops.While():
                 return self.loop(op, pending)

@@ -24,6 +24,7 @@ from warploom.passes.hoist import hoist_to_host
 from warploom.passes.lower import (
     collectives,
     global_memory,
+    grid,
     products,
     registers,
     roles,
@@ -50,7 +51,7 @@ def lower_to_threads(program: Program, context: Context) -> None:
         if not b.has_roles:
             b.follow_previous_kernel()
         lowering.block(op.body)
-        op.body, op.stages, op.early = b.block, 0, context.target.early_launch
+        op.body, op.stages, op.early = b.block, 0, b.starts_early
         if op.spread:
             op.cluster, op.spread = op.spread[1], None
         if b.has_roles:
@@ -98,6 +99,10 @@ class _Lowering:
                 global_memory.store(b, op)
             case ops.Atomic():
                 return global_memory.atomic(b, op)
+            case ops.GridBarrier():
+                grid.barrier(b, op)
+            case ops.Draw():
+                return grid.draw(b, op)
             case ops.Reduce():
                 return collectives.reduce(b, op, self.rounds.get(op))
             case ops.Scan():

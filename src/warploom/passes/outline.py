@@ -7,14 +7,18 @@
 A value that is cheap to compute again is copied into each loop that uses it. Other work runs in a
 loop of one iteration, and hands its results on through temporaries. A `grid` and the `parallel`
 inside it become one loop where the host can count the inner tiles.
+
+The host cannot follow a loop or a branch that the contents of tensors steer. A program that has
+one around a parallel loop is marked to be one cooperative launch, and keeps its scalar loads.
 """
 
 from __future__ import annotations
 
 from warploom.errors import KernelError
-from warploom.ir import Block, Builder, Effect, Fact, Index, Op, Program, Tensor, Value, ops
+from warploom.ir import Block, Builder, Effect, Index, Op, Program, Value, ops
 from warploom.ir.rewrite import captures, clone, dependencies, effects, inputs, substitute
 from warploom.passes.analysis.facts import Facts, is_repeatable
+from warploom.passes.analysis.survey import holds_parallel, outer_loops
 from warploom.passes.context import Context
 from warploom.passes.cse import tidy
 from warploom.passes.hoist import hoist_scalars
@@ -22,13 +26,48 @@ from warploom.passes.hoist import hoist_scalars
 
 def outline(program: Program, context: Context) -> None:
     hoist_scalars(program.body)
-    _Outliner(Facts(program)).host_block(program.body)
+    outliner = _Outliner(program, cooperative=_is_steered(program.body, set()))
+    outliner.host_block(program.body)
+    program.body.ops[:0] = outliner.top.block.ops
+    for loop in outer_loops(program):
+        loop.cooperative |= outliner.cooperative
     tidy(program)
 
 
+def _is_scalar_work(op: Op) -> bool:
+    """Whether an op has no tiles and writes nothing."""
+    return (
+        Effect.WRITE not in effects(op)
+        and not any(value.axes for inner in op.walk() for value in inner.results)
+        and not any(isinstance(inner, ops.For) and inner.axis for inner in op.walk())
+    )
+
+
+def _suits_host(op: Op, on_device: set[Value]) -> bool:
+    reads = Effect.READ in effects(op)
+    return _is_scalar_work(op) and not reads and on_device.isdisjoint(inputs(op))
+
+
+def _steering(op: Op) -> list[Value]:
+    return op.operands + [value for block in op.blocks for value in block.yields]
+
+
+def _is_steered(block: Block, on_device: set[Value]) -> bool:
+    """Whether the device's values decide how often some parallel loop runs."""
+    for op in block.ops:
+        if not holds_parallel(op):
+            on_device.update(() if _suits_host(op, on_device) else op.results)
+        elif not isinstance(op, ops.Parallel):
+            within = any(_is_steered(inner, on_device) for inner in op.blocks)
+            if within or not on_device.isdisjoint(_steering(op)):
+                return True
+    return False
+
+
 class _Outliner:
-    def __init__(self, facts: Facts) -> None:
-        self.facts = facts
+    def __init__(self, program: Program, cooperative: bool) -> None:
+        self.facts, self.cooperative = Facts(program), cooperative
+        self.top = Builder(Block(), program.location)
         self.recipes: list[Op] = []
         """The ops that a loop copies to get the values that are `on_device`."""
         self.on_device: set[Value] = set()
@@ -38,27 +77,22 @@ class _Outliner:
         block.ops = []
         stray: list[Op] = []
         for position, op in enumerate(old):
-            if any(isinstance(inner, ops.Parallel) for inner in op.walk()):
+            if _suits_host(op, self.on_device) and not holds_parallel(op):
+                block.ops.append(op)
+            elif holds_parallel(op) or self.suits_every_block(op):
                 later = captures(Block((), old[position:], block.yields))
                 self.run_once(builder, stray, later)
                 stray = []
-                block.ops.append(self.launcher(op))
-            elif self.suits_host(op):
-                block.ops.append(op)
+                block.ops.append(self.launcher(op) if holds_parallel(op) else op)
             else:
                 self.on_device.update(op.results)
                 made = {value for earlier in stray for value in earlier.results}
                 cheap = is_repeatable(op, self.facts.written) and made.isdisjoint(op.operands)
                 (self.recipes if cheap else stray).append(op)
-        self.run_once(builder, stray, [])
+        self.run_once(builder, stray, list(block.yields))
 
-    def suits_host(self, op: Op) -> bool:
-        return (
-            not effects(op) & (Effect.READ | Effect.WRITE)
-            and self.on_device.isdisjoint(inputs(op))
-            and not any(value.axes for inner in op.walk() for value in inner.results)
-            and not any(isinstance(inner, ops.For) and inner.axis for inner in op.walk())
-        )
+    def suits_every_block(self, op: Op) -> bool:
+        return self.cooperative and _is_scalar_work(op) and not any(x.axes for x in inputs(op))
 
     def launcher(self, op: Op) -> Op:
         """An op that is or holds a parallel loop, made ready for the host."""
@@ -70,13 +104,11 @@ class _Outliner:
             return op
         for block in op.blocks:
             self.host_block(block)
-        steering = op.operands + [value for block in op.blocks for value in block.yields]
-        if not self.on_device.isdisjoint(steering) or (isinstance(op, ops.For) and op.axis):
+        if not self.on_device.isdisjoint(_steering(op)) or (isinstance(op, ops.For) and op.axis):
             raise KernelError(
-                "this statement holds a parallel loop, so it runs on the host, which cannot see "
-                "tiles or the contents of tensors",
+                "this statement holds a parallel loop, so only scalars can change in it",
                 op.location,
-                "steer it by shapes and int parameters, or move it inside the parallel loop",
+                "keep the tile in a wl.temporary, or move the statement inside the parallel loop",
             )
         return op
 
@@ -92,20 +124,26 @@ class _Outliner:
         if not stray:
             return
         loop, made = _once(stray), {value for op in stray for value in op.results}
-        host.location = loop.location
+        host.location, reloads = loop.location, []
         for value in (value for value in used_later if value in made):
             extents = [self.facts.wholes[axis.name] for axis in value.axes]
-            kind = Tensor(value.dtype, tuple(map(Fact, extents)), (Fact(),) * len(extents))
-            spill = host.value(ops.Temporary(tuple(map(host.constant, extents))), kind)
+            spill = self.top.workspace("spill", value.dtype, *extents)
             indices = tuple(Index(host.constant(0), ((axis.name, 1),)) for axis in value.axes)
             Builder(loop.body, loop.location).emit(ops.Store(spill, indices, value))
             reload = ops.Load(spill, indices)
             reload.results, reload.location = (value,), loop.location
-            self.recipes.append(reload)
+            reloads.append(reload)
         # The loop gets its own copies, since the values now also stand for their reloads.
         loop = clone(loop, {})
         self.supply(loop.body)
         host.block.ops.append(loop)
+        for reload in reloads:
+            if self.suits_every_block(reload):
+                reload.result.op = reload
+                self.on_device.remove(reload.result)
+                host.block.ops.append(reload)
+            else:
+                self.recipes.append(reload)
 
 
 def _once(body: list[Op]) -> ops.Parallel:

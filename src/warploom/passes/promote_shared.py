@@ -40,7 +40,8 @@ def promote_shared(program: Program, context: Context) -> None:
 def _stage_rows(launch: ops.Launch, facts: Facts) -> None:
     """Send what a persistent block reduces through a buffer, so that it can be loaded ahead."""
     reduced = {load for op in launch.body.find(ops.Reduce) for load in loads_behind(op.tile)}
-    each_tile = {op for loop in launch.body.find(ops.For) if loop.unordered for op in loop.body.ops}
+    foreseen = [loop for loop in launch.body.find(ops.For) if loop.unordered and not loop.tickets]
+    each_tile = {op for loop in foreseen for op in loop.body.ops}
 
     def rule(builder: Builder, op: Op) -> Value | None:
         if not isinstance(op, ops.Load) or op not in reduced & each_tile:

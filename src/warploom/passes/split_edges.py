@@ -37,7 +37,9 @@ def split_edges(program: Program, context: Context) -> None:
     for launch in program.body.find(ops.Launch):
         if not launch.body.find(ops.Dot):
             loops = [loop for loop in launch.body.find(ops.For) if loop.unordered]
-            _split_tile(loops[-1].body if loops else launch.body, facts)
+            tiles = [x.body for x in loops if not any(y in loops for y in x.body.walk())]
+            for tile in tiles or [launch.body]:
+                _split_tile(tile, facts)
     tidy(program)
 
 

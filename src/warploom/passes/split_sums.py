@@ -12,11 +12,12 @@ For a matrix product this is split-K. The parts are added in a fixed order, so r
 from __future__ import annotations
 
 from warploom.errors import ScheduleError
-from warploom.ir import Axis, Block, Builder, Effect, Fact, Index, Program, Tensor, Tile, Value, ops
+from warploom.ir import Axis, Block, Builder, Fact, Index, Program, Tensor, Tile, Value, ops
 from warploom.ir.dtypes import int64
-from warploom.ir.rewrite import clone, clone_block, effects, substitute, users, values_in
+from warploom.ir.rewrite import clone, clone_block, substitute
 from warploom.passes import defaults
 from warploom.passes.analysis.facts import Facts
+from warploom.passes.analysis.sums import WHAT_CAN_BE_SHARED, shareable_sum
 from warploom.passes.analysis.survey import survey
 from warploom.passes.axes import axis_names, fresh_axis, rename_axes
 from warploom.passes.context import Context
@@ -29,8 +30,8 @@ def split_sums(program: Program, context: Context) -> None:
     facts = Facts(program)
     wanted = {a for a, n in defaults.given(context.schedule.splits, [*facts.axes]).items() if n > 1}
     for loop in [op for op in program.body.ops if isinstance(op, ops.Parallel)]:
-        total = next((op for op in loop.body.ops if _only_sums(op, loop)), None)
-        if not isinstance(total, ops.For) or not total.axis:
+        total = shareable_sum(loop)
+        if not total or not total.axis or loop.streamed:
             continue
         wanted.discard(total.axis)
         if (parts := defaults.parts(survey(loop, facts, context), context, total.axis)) > 1:
@@ -39,32 +40,8 @@ def split_sums(program: Program, context: Context) -> None:
     for axis in wanted:
         raise ScheduleError(
             f"split: the loop over {axis!r} cannot be shared among blocks",
-            hint="it must be a serial loop that only adds to tiles with all the parallel axes, "
-            "with the same bounds in every iteration and no store before its end",
+            hint=WHAT_CAN_BE_SHARED,
         )
-
-
-def _only_sums(op: object, loop: ops.Parallel) -> bool:
-    if not isinstance(op, ops.For) or not op.axis or not op.results or loop.body.find(ops.Parallel):
-        return False
-    before = loop.body.ops[: loop.body.ops.index(op) + 1]
-    if any(Effect.WRITE in effects(x) or (x.blocks and x is not op) for x in before):
-        return False
-    if not set(values_in(loop.body)).isdisjoint((op.start, op.stop)):
-        return False
-    uses = users(op.body)
-    for carried, update in zip(op.carried, op.body.yields, strict=True):
-        match update.op:
-            case ops.Dot(accumulator=accumulator) if accumulator is carried:
-                pass
-            case ops.Apply("add", arguments) if carried in arguments:
-                pass
-            case _:
-                return False
-        spans = {axis for axis in loop.axes if axis} <= set(carried.tile.sizes)
-        if uses[carried] != [update.op] or uses[update] != [op.body] or not spans:
-            return False
-    return True
 
 
 class _Splitter:
@@ -126,6 +103,7 @@ class _Splitter:
         twin = ops.Parallel(
             (None, *loop.axes), starts, stops, (host.constant(1), *loop.steps), body
         )
+        twin.cooperative, twin.dynamic = loop.cooperative, loop.dynamic
         twin.location = loop.location
         return twin
 

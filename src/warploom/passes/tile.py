@@ -31,8 +31,9 @@ def tile(program: Program, context: Context) -> None:
     facts = Facts(program)
     _check_labels(program, facts, context)
     steps: dict[str, int] = {}
-    for loop in outer_loops(program):
-        found = survey(loop, facts, context)
+    surveys = [survey(loop, facts, context) for loop in outer_loops(program)]
+    context = defaults.with_common_warps(surveys, context)
+    for found in surveys:
         choice = defaults.choose(found, context)
         _record(found, choice, context)
         _resize(found, _sizes(found, choice, context))
@@ -82,9 +83,8 @@ def _record(found: Survey, choice: Choice, context: Context) -> None:
     loop.resident = choice.resident
     for atomic, bins in choice.bins.items():
         atomic.bins = bins
-    loop.persistent = (
-        choice.persistent if schedule.is_persistent is None else schedule.is_persistent
-    )
+    asked = choice.persistent if schedule.is_persistent is None else schedule.is_persistent
+    loop.persistent = asked or loop.must_persist
     loop.spread = next(((a, n) for a, n in cluster.items() if a in found.wholes), None)
     if cluster and not loop.spread:
         loop.cluster = tuple(cluster.get(axis or "", 1) for axis in loop.axes)
@@ -99,7 +99,9 @@ def _check_cluster(
     for axis, count in cluster.items():
         blocks *= count
         reason = None
-        if axis in found.wholes:
+        if found.loop.must_persist:
+            reason = "blocks that share a queue, a counter, a sum or a launch form no clusters"
+        elif axis in found.wholes:
             if len(cluster) > 1 or not defaults.can_spread(found) or found.wholes[axis] < 2:
                 reason = "a whole axis spreads only on its own, and without dots, scans or atomics"
         elif axis not in found.loop.axes:

@@ -10,7 +10,7 @@ from ctypes import byref, c_int, c_uint, c_uint64, c_void_p, create_string_buffe
 from dataclasses import replace
 from functools import cached_property
 
-from warploom.errors import DeviceError
+from warploom.errors import DeviceError, LimitError
 from warploom.ir.host import TensorMap
 from warploom.runtime import libcuda
 from warploom.runtime.device import BlockShape, Device
@@ -168,7 +168,7 @@ class CudaDevice(Device):
         return function
 
     def resident_blocks(self, function: int, block: BlockShape) -> int:
-        threads, shared_bytes, cluster, _ = block
+        threads, shared_bytes, cluster, *_ = block
         multiprocessors = self.target.multiprocessors
         with self._outside_capture():
             if cluster == 1:
@@ -181,13 +181,24 @@ class CudaDevice(Device):
             config = LaunchConfig(grid, (threads, 1, 1), shared_bytes, None, pointer(size), 1)
             return cluster * int(self.driver.get("cuOccupancyMaxActiveClusters", function, config))
 
+    def multiprocessors_of(self, stream: int) -> int:
+        """A green context's stream has its share. Under MIG or MPS, the device itself is small."""
+        green, group = c_void_p(), libcuda.Group()
+        self.driver.call("cuStreamGetGreenCtx", stream, green)
+        if not green:
+            return self.target.multiprocessors
+        with self._outside_capture():
+            self.driver.call("cuGreenCtxGetDevResource", green, group, libcuda.RESOURCE_TYPE_SM)
+        return int(group.size)
+
     def launcher(
         self, function: int, grid: int, block: BlockShape, parameters: Sequence[int]
     ) -> Callable[[int], None]:
         # The kernel declares its own cluster size, so the launch needs no attribute for it.
         config = LaunchConfig((grid, 1, 1), (block.threads, 1, 1), block.shared_bytes)
-        if block.early:
-            config.attributes = pointer(LaunchAttribute(libcuda.LAUNCH_EARLY, 0, (1,)))
+        if block.early or block.cooperative:
+            switch = libcuda.LAUNCH_COOPERATIVE if block.cooperative else libcuda.LAUNCH_EARLY
+            config.attributes = pointer(LaunchAttribute(switch, 0, (1,)))
             config.attribute_count = 1
         pointers = (c_void_p * len(parameters))(*parameters)
         arguments = byref(config), c_void_p.from_param(function), byref(pointers), None
@@ -196,6 +207,12 @@ class CudaDevice(Device):
         def launch(stream: int) -> None:
             config.stream = stream
             if status := launch_kernel(*arguments):
+                if status == libcuda.COOPERATIVE_LAUNCH_TOO_LARGE:
+                    raise LimitError(
+                        f"{grid} blocks that wait for one another could deadlock, since they do "
+                        f"not all fit this process's share of {self}",
+                        hint="use a schedule without .persistent() and .stream_k()",
+                    )
                 raise driver.error("cuLaunchKernelEx", status)
 
         return launch
@@ -247,6 +264,9 @@ class CudaDevice(Device):
 
     def free_on(self, stream: int, address: int) -> None:
         self.driver.call("cuMemFreeAsync", address, stream)
+
+    def fill(self, stream: int, address: int, size: int, byte: int = 0) -> None:
+        self.driver.call("cuMemsetD8Async", address, byte, size, stream)
 
     def upload(self, address: int, source: int, size: int) -> None:
         self.driver.call("cuMemcpyHtoD_v2", address, source, size)

@@ -24,6 +24,8 @@ class BlockShape(NamedTuple):
     cluster: int = 1
     early: bool = False
     """The kernel itself waits for the one before it, so it may start before that one ends."""
+    cooperative: bool = False
+    """The driver must start all blocks together, or refuse."""
 
 
 class Device(ABC):
@@ -65,6 +67,10 @@ class Device(ABC):
     def resident_blocks(self, function: int, block: BlockShape) -> int:
         """How many blocks of a kernel the whole chip holds at once, in whole clusters."""
 
+    def multiprocessors_of(self, stream: int) -> int:
+        """How many multiprocessors a stream's work may use."""
+        return self.target.multiprocessors
+
     @abstractmethod
     def launcher(
         self, function: int, grid: int, block: BlockShape, parameters: Sequence[int]
@@ -96,6 +102,10 @@ class Device(ABC):
     @abstractmethod
     def free_on(self, stream: int, address: int) -> None:
         """Give memory from `allocate_on` back once the stream's work so far is done."""
+
+    @abstractmethod
+    def fill(self, stream: int, address: int, size: int, byte: int = 0) -> None:
+        """Set each byte of some memory, in order with a stream."""
 
     @abstractmethod
     def upload(self, address: int, source: int, size: int) -> None:

@@ -2,34 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import addressof, c_int, c_ubyte, c_uint, c_uint64
+from ctypes import addressof, c_uint, c_uint64
 
+from warploom.runtime.libcuda import RESOURCE_TYPE_SM, Group
 from warploom.runtime.streams import NON_BLOCKING, Streams
 
-_RESOURCE_TYPE_SM = 1
 _SPLIT_IGNORE_SM_COSCHEDULING = 1
 _DEFAULT_STREAM = 1
 _SMALLEST_GROUP = 2
 
 
-class Group(ctypes.Structure):
-    """`CUdevResource`, for some SMs. The driver tells how many they are, but not which."""
-
-    _fields_ = (
-        ("type", c_int),
-        ("internal", c_ubyte * 92),
-        ("size", c_uint),
-        ("rest", c_ubyte * 44),
-    )
-
-
 def split(streams: Streams) -> list[Group]:
     """All of the GPU's SMs, in the smallest groups that the driver will make."""
     whole, remainder = Group(), Group()
-    streams.call("cuDeviceGetDevResource", streams.handle, addressof(whole), _RESOURCE_TYPE_SM)
+    streams.call("cuDeviceGetDevResource", streams.handle, addressof(whole), RESOURCE_TYPE_SM)
     groups, count = (Group * whole.size)(), c_uint(whole.size)
     streams.call(
         "cuDevSmResourceSplitByCount",

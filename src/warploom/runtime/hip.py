@@ -103,6 +103,8 @@ class HipDevice(Device):
         # HIP copies each parameter to the offset that the kernel's metadata gives it.
         pointers = (c_void_p * len(parameters))(*parameters)
         shape, call = (function, grid, 1, 1, block.threads, 1, 1, 0), self.hip.call
+        if block.cooperative:
+            return lambda stream: call("hipModuleLaunchCooperativeKernel", *shape, stream, pointers)
         return lambda stream: call("hipModuleLaunchKernel", *shape, stream, pointers, None)
 
     def encode_map(self, destination: int, tensor_map: TensorMap, address: int) -> NoReturn:
@@ -122,6 +124,9 @@ class HipDevice(Device):
 
     def free_on(self, stream: int, address: int) -> None:
         self.hip.call("hipFreeAsync", address, stream)
+
+    def fill(self, stream: int, address: int, size: int, byte: int = 0) -> None:
+        self.hip.call("hipMemsetD8Async", address, byte, size, stream)
 
     def upload(self, address: int, source: int, size: int) -> None:
         self.hip.call("hipMemcpyHtoD", address, source, size)

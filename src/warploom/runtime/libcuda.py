@@ -18,6 +18,7 @@ LIBRARY = "libcuda.so.1"
 
 FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
 POINTER_DEVICE_ORDINAL = 9
+LAUNCH_COOPERATIVE = 2
 LAUNCH_CLUSTER_DIMENSION = 4
 LAUNCH_EARLY = 6
 """`CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`."""
@@ -31,6 +32,8 @@ MAP_SWIZZLE_BY_BYTES = {0: 0, 32: 1, 64: 2, 128: 3}
 MAP_NO_INTERLEAVE = 0
 MAP_L2_PROMOTION_128B = 2
 MAP_FILL_ZEROS = 0
+RESOURCE_TYPE_SM = 1
+COOPERATIVE_LAUNCH_TOO_LARGE = 720
 
 
 class Attribute(IntEnum):
@@ -81,6 +84,17 @@ class PoolProperties(ctypes.Structure):
     )
 
 
+class Group(ctypes.Structure):
+    """`CUdevResource`, for some SMs. The driver tells how many they are, but not which."""
+
+    _fields_ = (
+        ("type", c_int),
+        ("internal", ctypes.c_ubyte * 92),
+        ("size", c_uint),
+        ("rest", ctypes.c_ubyte * 44),
+    )
+
+
 _HANDLE, _ADDRESS = c_void_p, c_uint64
 _INT_OUT, _HANDLE_OUT, _ADDRESS_OUT = POINTER(c_int), POINTER(_HANDLE), POINTER(_ADDRESS)
 
@@ -117,10 +131,13 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemPoolSetAttribute": (_HANDLE, c_int, c_void_p),
     "cuMemAllocFromPoolAsync": (_ADDRESS_OUT, c_size_t, _HANDLE, _HANDLE),
     "cuMemFreeAsync": (_ADDRESS, _HANDLE),
+    "cuMemsetD8Async": (_ADDRESS, ctypes.c_ubyte, c_size_t, _HANDLE),
     "cuMemcpyHtoD_v2": (_ADDRESS, c_void_p, c_size_t),
     "cuMemcpyDtoH_v2": (c_void_p, _ADDRESS, c_size_t),
     "cuStreamSynchronize": (_HANDLE,),
     "cuStreamIsCapturing": (_HANDLE, _INT_OUT),
+    "cuStreamGetGreenCtx": (_HANDLE, _HANDLE_OUT),
+    "cuGreenCtxGetDevResource": (_HANDLE, POINTER(Group), c_int),
     "cuStreamWaitEvent": (_HANDLE, _HANDLE, c_uint),
     "cuThreadExchangeStreamCaptureMode": (_INT_OUT,),
     "cuEventCreate": (_HANDLE_OUT, c_uint),

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -39,7 +40,11 @@ class Plan:
         self._lock, self._current = threading.Lock(), device.current()
 
         sizes = [size + -size % _TEMPORARY_ALIGNMENT for size in work.temporaries]
-        *self._offsets, self._workspace_bytes = accumulate(sizes, initial=0)
+        # Those that start as zeros lie first, where one call clears them all.
+        order = sorted(range(len(sizes)), key=lambda number: number not in work.zeroed)
+        *starts, self._workspace_bytes = accumulate((sizes[n] for n in order), initial=0)
+        self._offsets = [start for _, start in sorted(zip(order, starts, strict=True))]
+        self._zeroed_bytes = sum(sizes[number] for number in work.zeroed)
         if self._workspace_bytes > device.memory_bytes:
             raise LimitError(
                 f"the kernel needs {self._workspace_bytes} bytes of temporaries, but {device} "
@@ -58,16 +63,27 @@ class Plan:
         self._varying: list[tuple[NDArray[Any], int]] = []
         self._floats: Sequence[float] = ()
 
-        self._launchers = []
         with self._current:
-            for op, grid, parameters in work.launches:
-                threads = op.warps * device.target.lanes
-                block = BlockShape(threads, op.shared_bytes, op.cluster, op.early)
-                function = device.load(image, names[op], op.shared_bytes)
-                resident = device.resident_blocks(function, block) if op.persistent else 0
-                blocks = limits.blocks_to_start(op, device.target, grid, resident)
-                places = [self._place(parameter) for parameter in parameters]
-                self._launchers.append(device.launcher(function, blocks, block, places))
+            self._launchers = [self._launcher(x, image, names[x.op]) for x in work.launches]
+
+    def _launcher(self, launch: host.Launch, image: bytes, name: str) -> Callable[[int], None]:
+        device, target, op = self._device, self._device.target, launch.op
+        threads = op.warps * target.lanes
+        block = BlockShape(threads, op.shared_bytes, op.cluster, op.early, op.cooperative)
+        function = device.load(image, name, op.shared_bytes)
+        resident = device.resident_blocks(function, block) if op.persistent or op.cooperative else 0
+        places = [self._place(parameter) for parameter in launch.parameters]
+
+        @cache
+        def on(multiprocessors: int) -> Callable[[int], None]:
+            fitting = resident * multiprocessors // target.multiprocessors
+            blocks = limits.blocks_to_start(op, target, launch.grid, fitting)
+            return device.launcher(function, blocks, block, places)
+
+        on_all = on(target.multiprocessors)
+        if op.cooperative:
+            return lambda stream: on(device.multiprocessors_of(stream))(stream)
+        return on_all
 
     def _place(self, parameter: host.Parameter) -> int:
         if isinstance(parameter, host.Tensor):
@@ -102,6 +118,8 @@ class Plan:
             addresses = addresses + [workspace + offset for offset in self._offsets]
             if addresses != self._addresses:
                 self._set_addresses(addresses)
+            if self._zeroed_bytes:
+                self._device.fill(stream, workspace, self._zeroed_bytes)
             for launch in self._launchers:
                 launch(stream)
         finally:

@@ -35,7 +35,8 @@ def check_block(launch: ops.Launch, target: Target, registers: int = 0) -> None:
 def blocks_to_start(launch: ops.Launch, target: Target, grid: int, resident: int) -> int:
     """How many blocks to launch for `grid`, if `resident` of them fit the chip at once.
 
-    Only a persistent launch looks at `resident`. A grid that the target cannot start is refused.
+    Only a persistent or cooperative launch looks at `resident`. A grid that the target cannot
+    start, or whose blocks could wait for ever for one that does not fit, is refused.
     """
     cluster = launch.cluster
     if grid <= 0:
@@ -52,6 +53,9 @@ def blocks_to_start(launch: ops.Launch, target: Target, grid: int, resident: int
             message = f"not even one cluster of {cluster} blocks fits this {target.name} at once"
             raise LimitError(message, launch.location, f"{_SMALLER}, or smaller clusters")
         return min(-(-grid // cluster), resident // cluster) * cluster
+    if launch.cooperative and grid > resident:
+        message = f"{grid} blocks that wait for one another could deadlock where {resident} fit"
+        raise LimitError(message, launch.location, "make the launch persistent")
     if grid % cluster:
         message = f"a grid of {grid} blocks is no whole number of clusters of {cluster}"
         raise LimitError(message, launch.location)

@@ -12,6 +12,7 @@ from warploom.ir.ops.control import (
     While,
     Whole,
 )
+from warploom.ir.ops.grid import Draw, GridBarrier
 from warploom.ir.ops.memory import Access, Atomic, AtomicFunction, Load, Order, Store, Vector
 from warploom.ir.ops.nvidia import (
     CommitGroup,
@@ -108,11 +109,13 @@ __all__ = [
     "CopyOut",
     "Dot",
     "Drain",
+    "Draw",
     "Elect",
     "Fence",
     "For",
     "Get",
     "GlobalTime",
+    "GridBarrier",
     "GridDependency",
     "If",
     "Iota",

@@ -43,6 +43,8 @@ class For(Op, name="for", returns="many"):
     axis: str | None = None
     unordered: bool = False
     """Its iterations are those of a parallel loop, so none depends on what another wrote."""
+    tickets: TensorValue | None = None
+    """The `step` blocks of the launch share the iterations, and may `draw` for the later ones."""
 
     @property
     def counter(self) -> Value:
@@ -110,6 +112,19 @@ class Parallel(Op, name="parallel", level="tiles"):
     resident: int = 0
     band: int = 1
     """Tiles run in bands this many deep along the second-last axis, to share operands in L2."""
+    cooperative: bool = False
+    """It shares one launch with the program's other loops, and with the scalars between them."""
+    dynamic: bool = False
+    """Its blocks take each tile after their first from an atomic counter."""
+    streamed: str | None = None
+    """The axis of a serial sum whose steps are shared evenly among the blocks: stream-K."""
+    every_block: bool = False
+    """It has no axes, and every block runs its body. It is right for any number of blocks."""
+
+    @property
+    def must_persist(self) -> bool:
+        """Its blocks work together across the chip, which they do singly and not in clusters."""
+        return bool(self.cooperative or self.dynamic or self.streamed or self.every_block)
 
     def check(self) -> str | None:
         if len(self.axes) != len(self.starts) or self.body.yields:
@@ -140,10 +155,14 @@ class Launch(Op, name="launch", effects=Effect.STATE):
     """The blocks that must fit one multiprocessor, which caps the registers. 0 sets no cap."""
     early: bool = False
     """It may start while the kernel before it ends, since it waits with `grid_dependency`."""
+    cooperative: bool = False
+    """Its blocks wait for one another, so it must start with all of them resident, or not."""
 
     def check(self) -> str | None:
         if [str(value.type) for value in self.body.arguments] != ["i32", "i32"]:
             return "the body must take the block's number and the number of blocks, as i32"
+        if self.cooperative and (self.cluster > 1 or self.spread or self.early):
+            return "a cooperative launch has no clusters, and cannot start early"
         return None if min(self.warps, self.cluster) > 0 else "it needs a warp and a block"
 
 
@@ -163,9 +182,11 @@ class SameSize(Op, name="same_size", effects=Effect.STATE):
 
 
 class Temporary(Op, name="temporary", returns="tensor"):
-    """Uninitialised row-major memory that lasts for one call. It starts on a 256-byte boundary."""
+    """Row-major memory that lasts for one call. It starts on a 256-byte boundary."""
 
     shape: tuple[ScalarValue, ...]
+    zeroed: bool = False
+    """The host clears it before the call's first launch. Otherwise it is uninitialised."""
 
     def check(self) -> str | None:
         right = len(self.shape) == self.result.tensor.rank

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from warploom.ir import Program, Value, arithmetic, ops
+from warploom.ir import Op, Program, Value, arithmetic, ops
 from warploom.ir.rewrite import values_in
 from warploom.passes.analysis.affine import affine
 from warploom.passes.analysis.facts import Facts
@@ -49,6 +49,11 @@ class Survey:
         """Whether everything that it writes has this axis."""
         writes = [x for x in self.loop.body.find(ops.Access) if not isinstance(x, ops.Load)]
         return all(axis in write.tile.sizes for write in writes)
+
+
+def holds_parallel(op: Op) -> bool:
+    """Whether an op is a parallel loop, or has one inside."""
+    return any(isinstance(inner, ops.Parallel) for inner in op.walk())
 
 
 def outer_loops(program: Program) -> list[ops.Parallel]:

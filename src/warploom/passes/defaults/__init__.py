@@ -5,6 +5,8 @@ Every rule reads the IR, the sizes and the target. `docs/schedules.md` gives the
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from warploom.passes.analysis.survey import Survey
 from warploom.passes.context import Context
 from warploom.passes.defaults.choice import Choice, given, padded, power_of_two_from
@@ -12,6 +14,8 @@ from warploom.passes.defaults.products import Products, matrix_dots
 from warploom.passes.defaults.streams import Streams, can_spread, longest_on_chip
 
 _LONGEST_MATRIX_SIDE = 256
+_COOPERATIVE_THREADS = 512
+"""A grid barrier takes an atomic from each block, so the blocks had better be few."""
 
 
 def _rules(found: Survey, context: Context) -> Products | Streams:
@@ -20,6 +24,17 @@ def _rules(found: Survey, context: Context) -> Products | Streams:
 
 def choose(found: Survey, context: Context) -> Choice:
     return _rules(found, context).choose()
+
+
+def with_common_warps(surveys: list[Survey], context: Context) -> Context:
+    """The loops of one launch have one size of block: that of the products, or a large one."""
+    if context.schedule.warp_count or not any(found.loop.cooperative for found in surveys):
+        return context
+    products = [found for found in surveys if matrix_dots(found)]
+    warps = max(choose(found, context).warps for found in products or surveys)
+    if warps > 1 and not products and not any(found.loop.every_block for found in surveys):
+        warps = max(warps, _COOPERATIVE_THREADS // context.target.lanes)
+    return replace(context, schedule=context.schedule.warps(warps))
 
 
 def parts(found: Survey, context: Context, axis: str) -> int:
@@ -49,4 +64,5 @@ __all__ = [
     "padded",
     "parts",
     "power_of_two_from",
+    "with_common_warps",
 ]

@@ -107,6 +107,8 @@ class Products:
         found, rows = self.found, self.rows
         if self.unit is not _WARPGROUPS or self.chained or found.loop.body.find(ops.Parallel):
             return False
+        if found.loop.must_persist:
+            return False
         if rows not in found.parallel or sizes[rows] == 1 or not (found.even and found.spans(rows)):
             return False
         long = found.tiles(sizes) > self.target.multiprocessors or self.steps(sizes) >= _MANY_STEPS
@@ -188,6 +190,9 @@ class Products:
         tile = -(-steps // parts) * (max(math, memory) + memory / 8) + _CYCLES_PER_TILE
         unique = 3 * self.streamed(found.extents)[0] / (_BYTES_PER_CYCLE * chips)
         total = -(-tiles // chips) * tile
+        if found.loop.streamed:
+            sums = sum(_bytes(dot.result, sizes) for dot in self.dots) / _BYTES_PER_CYCLE
+            total = tiles / chips * tile + (1 + -(-chips // tiles)) * sums
         # Where memory is the limit, the model's own figure only breaks ties.
         total = max(total, unique + total / 4)
         if parts > 1:

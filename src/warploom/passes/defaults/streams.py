@@ -26,7 +26,8 @@ _SHORTEST_PART = 8
 
 
 def can_spread(found: Survey) -> bool:
-    return not any(isinstance(x, ops.Dot | ops.Scan | ops.Atomic) for x in found.loop.body.walk())
+    kinds = ops.Dot | ops.Scan | ops.Atomic
+    return not found.loop.must_persist and not any(isinstance(x, kinds) for x in found.loop.walk())
 
 
 def longest_on_chip(found: Survey, context: Context, axis: str) -> int:
@@ -83,6 +84,8 @@ class Streams:
         found, body = self.found, self.found.loop.body
         if not self.target.shared_atomics or self.schedule.is_persistent is False:
             return {}
+        if found.loop.cooperative or found.loop.every_block:
+            return {}  # The totals would be passed on only when the launch ends.
         uses, accesses, chosen = users(body), body.find(ops.Access), {}
         for op in body.find(ops.Atomic):
             dtype, shape = op.tensor.dtype, self.shapes.get(op.tensor.hint)

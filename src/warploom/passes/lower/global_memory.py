@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 from warploom.ir import Tile, Value, constant_of, ops
 from warploom.ir.dtypes import int64
 from warploom.passes.analysis.facts import read_only
@@ -63,13 +65,17 @@ def atomic(b: Threads, op: ops.Atomic) -> Value:
     value, expected = (operand and b.get(operand) for operand in (op.value, op.expected))
     offset = offsets(b, op, op.tile, None)
     update = ops.AtomicGlobal(op.tensor, offset, op.function, value, expected, mask, op.order)
-    old = b.value(update, held(op.tile))
-    if not op.scratch:
-        return old
-    scratch = shared_memory.buffer(b, op.scratch)
-    shared_memory.write(b, scratch, op.tile, old)
+    return tell_all(b, op.scratch, op.tile, b.value(update, held(op.tile)))
+
+
+def tell_all(b: Threads, scratch: Value | None, tile: Tile, value: Value) -> Value:
+    """Pass each element from the thread that owns it to those that hold copies, if any do."""
+    if not scratch:
+        return value
+    buffer = shared_memory.buffer(b, scratch)
+    shared_memory.write(b, buffer, tile, value)
     b.block_barrier()
-    return shared_memory.read(b, scratch, op.tile)
+    return shared_memory.read(b, buffer, tile)
 
 
 def copy_async(b: Threads, op: ops.CopyIn) -> None:
@@ -80,4 +86,6 @@ def copy_async(b: Threads, op: ops.CopyIn) -> None:
         shared_memory.addresses(b, target, tile, op.vector),
         offsets(b, op, tile, op.vector),
     )
-    b.emit(ops.CopyAsync(address, op.tensor, offset, size, mask_of(b, op.mask, op.vector)))
+    # A masked copy still writes, so threads that hold only copies must skip it.
+    with b.when(owner) if (owner := b.owner(tile.layout)) else nullcontext():
+        b.emit(ops.CopyAsync(address, op.tensor, offset, size, mask_of(b, op.mask, op.vector)))

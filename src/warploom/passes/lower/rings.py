@@ -73,6 +73,8 @@ class TmaRing:
         self.tail, self.freed = Cursor(b, op.slots, "tail"), Cursor(b, op.slots, "freed")
         self.filling = self.full
         """The mbarrier of the slot last acquired."""
+        self.by_hand = False
+        """The loader writes that slot itself, and no TMA will complete it."""
         with b.when(b.equal(b.thread, 0)):
             for slot in map(b.number, range(op.slots)):
                 b.emit(ops.MbarrierInit(self.at(self.full, slot), 1))
@@ -88,12 +90,14 @@ class TmaRing:
 
     def acquire(self, size: int) -> Value:
         slot = self.pass_by(self.head, self.empty)
-        self.filling = self.at(self.full, slot)
-        self.builder.emit(ops.MbarrierArrive(self.filling, size))
+        self.filling, self.by_hand = self.at(self.full, slot), not size
+        if size:
+            self.builder.emit(ops.MbarrierArrive(self.filling, size))
         return slot
 
     def commit(self) -> None:
-        pass
+        if self.by_hand:
+            self.builder.emit(ops.MbarrierArrive(self.filling, 0))
 
     def wait(self) -> Value:
         return self.pass_by(self.tail, self.full)

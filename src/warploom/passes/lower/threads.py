@@ -31,6 +31,9 @@ class Threads(Builder):
         super().__init__(Block(launch.body.arguments), launch.location)
         self.launch, self.facts, self.target = launch, facts, target
         self.has_roles = bool(launch.body.find(ops.Roles))
+        self.starts_early = target.early_launch and not launch.cooperative
+        self.alone = False
+        """One thread runs the code that is being built."""
         self.written = written_tensors(launch.body)
         self.lowered: dict[Value, Value] = {}
         self.thread = self.named("thread", self.value(ops.ThreadId(), Tile(int32)))
@@ -103,6 +106,8 @@ class Threads(Builder):
 
     def owner(self, layout: Layout | None, in_cluster: bool = False) -> Value | None:
         """True in one of the threads of the block, or the cluster, that hold the same elements."""
+        if self.alone:
+            return None
         if not layout:
             copies = [self.thread] + [self.rank] * bool(in_cluster and self.launch.spread)
         else:
@@ -120,11 +125,13 @@ class Threads(Builder):
 
     def follow_previous_kernel(self) -> None:
         """Mark the end of the set-up, which touches no global memory and so can start early."""
-        if self.target.early_launch:
+        if self.starts_early:
             self.emit(ops.GridDependency("wait"))
             self.emit(ops.GridDependency("launch_dependents"))
 
     @contextmanager
     def one_lane(self) -> Iterator[None]:
         with self.when(self.value(ops.Elect(), Tile(bool_))):
+            self.alone = True
             yield
+            self.alone = False

@@ -71,9 +71,15 @@ class Engines:
             return "the values are needed in registers, and do not go straight to a dot"
         if load.fill:
             return "TMA can fill only with 0"
-        if not is_repeatable(load, self.written):
+        if not is_repeatable(load, self._written_in_phase(load)):
             return "the kernel may write the same memory, so it cannot be read ahead"
         return None
+
+    def _written_in_phase(self, load: ops.Load) -> set[Value]:
+        """What may change while a load's loop runs. Grid barriers keep other phases away."""
+        loops = (op for _, op in self.places[load][1] if isinstance(op, ops.For) and op.unordered)
+        phase = next(loops, None)
+        return written_tensors(phase.body) if phase and self.launch.cooperative else self.written
 
     def why_not_tma(self, load: ops.Load) -> str | None:
         warps, write, (_, path) = self.launch.warps, self.write_of(load), self.places[load]
@@ -83,6 +89,8 @@ class Engines:
             return "the compiler uses it only in kernels with a dot"
         if reason := self._why_not_ahead(load) or tma_obstacle(load, self.facts):
             return reason
+        if not is_repeatable(load, self.written):
+            return "an earlier loop of the launch may write it, and a loader waits for no barrier"
         if write and not write.buffer.shared.swizzle:
             return "the tile is no multiple of 8 rows of 32 bytes"
         if warps not in _LOADED_WARPS:
@@ -97,13 +105,13 @@ class Engines:
     def _suits_cp_async(self, load: ops.Load) -> bool:
         block, path = self.places[load]
         loop = path[-1][1] if path else None
-        if not self.target.async_copy or not isinstance(loop, ops.For):
+        if not self.target.async_copy or not isinstance(loop, ops.For) or loop.tickets:
             return False
         if loop.unordered and any(inner.axis for inner in block.find(ops.For)):
             return False  # The serial loop inside has better use for the memory.
         _, width = vector_of(load, self.facts) or ("", 1)
         wide = width * load.tile.dtype.bytes >= _SMALLEST_COPY
-        return wide and recipe_ahead(load, loop, self.written) is not None
+        return wide and recipe_ahead(load, loop, self._written_in_phase(load)) is not None
 
 
 def recipe_ahead(load: ops.Load, loop: ops.For, written: set[Value]) -> list[Op] | None:

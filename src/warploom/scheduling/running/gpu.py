@@ -16,6 +16,7 @@ from warploom import runtime
 from warploom.errors import DeviceError, NoDeviceError
 from warploom.runtime import green, streams
 from warploom.runtime.cuda import CudaDevice
+from warploom.runtime.libcuda import Group
 from warploom.runtime.streams import Dimensions, DriverCall, Streams
 from warploom.scheduling.actions import RECORD_BYTES
 from warploom.scheduling.masks import Mask
@@ -26,7 +27,7 @@ _PROBE_BLOCKS_PER_SM = 4
 _PROBE_NANOSECONDS = 20_000
 _shared_work = threading.RLock()
 """Held for what a process's benchmarks need done only once."""
-_groups: dict[int, list[tuple[green.Group, set[int]]]] = {}
+_groups: dict[int, list[tuple[Group, set[int]]]] = {}
 """For each GPU, its groups of SMs with the ids that probing found in them."""
 
 
@@ -146,7 +147,7 @@ class Gpu(ExitStack):
         self.later(context.destroy)
         return context
 
-    def _probed_groups(self) -> list[tuple[green.Group, set[int]]]:
+    def _probed_groups(self) -> list[tuple[Group, set[int]]]:
         with _shared_work:
             if self.device.index not in _groups:
                 records = self.records(_PROBE_BLOCKS_PER_SM * self.device.target.multiprocessors)
@@ -154,7 +155,7 @@ class Gpu(ExitStack):
                 _groups[self.device.index] = [(x, self._probe(x, records)) for x in groups]
             return _groups[self.device.index]
 
-    def _probe(self, group: green.Group, records: Records) -> set[int]:
+    def _probe(self, group: Group, records: Records) -> set[int]:
         """The ids of a group's SMs, which only a kernel can tell."""
         with ExitStack() as undo:
             context = green.GreenContext(self.streams, [group])

@@ -1,0 +1,34 @@
+"""Grid barriers and tickets, as one thread's atomics."""
+
+from __future__ import annotations
+
+from warploom.ir import Block, Tile, Value, ops
+from warploom.ir.dtypes import uint32
+from warploom.passes.lower.global_memory import tell_all
+from warploom.passes.lower.threads import Threads
+
+_TOP_BIT = 1 << 31
+_WORD = Tile(uint32)
+
+
+def barrier(b: Threads, op: ops.GridBarrier) -> None:
+    """The blocks' additions come to 2³¹, so the last flips the top bit and clears the others."""
+    b.block_barrier()
+    with b.when(b.equal(b.thread, 0)):
+        word = op.arrivals, b.constant(0)
+        rest = b.sub(_TOP_BIT + 1, b.cast(op.count, uint32))
+        share = b.select(b.equal(b.launch.body.arguments[0], 0), rest, 1)
+        before = b.value(ops.AtomicGlobal(*word, "add", share, order="release"), _WORD)
+        with b.inside(Block()) as test:
+            now = b.value(ops.AtomicGlobal(*word, "load", order="acquire"), _WORD)
+            test.yields = (b.less(b.apply("xor", before, now), _TOP_BIT),)
+        b.emit(ops.While((), test, Block()))
+    b.block_barrier()
+
+
+def draw(b: Threads, op: ops.Draw) -> Value:
+    word, owner = (op.tickets, b.constant(0)), b.owner(None)
+    ticket = b.value(ops.AtomicGlobal(*word, "add", b.constant(1, uint32), mask=owner), _WORD)
+    last = b.all_of([owner, b.equal(b.add(ticket, 1), b.get(op.count))])
+    b.value(ops.AtomicGlobal(*word, "store", b.constant(0, uint32), mask=last), _WORD)
+    return tell_all(b, op.scratch, _WORD, ticket)
