@@ -9,7 +9,7 @@ import pytest
 def test_each_target_gets_its_files(warploom, targets: str) -> None:
     outcome = warploom("compile", "vecadd", *targets.split(), "--out", "my out")
     assert outcome.status == 0
-    assert len(list(Path("my out").iterdir())) == 6
+    assert len(list(Path("my out").iterdir())) == 8
     for target in ("sm_80", "sm_90a"):
         stem = f"my out/vecadd.{target}"
         assert Path(f"{stem}.cubin").read_bytes().startswith(b"\x7fELF")
@@ -45,7 +45,7 @@ def test_the_schedule_shows_in_the_resources(warploom, user_file) -> None:
     (launch,) = report["launches"]
     assert (report["target"], launch["threads"]) == ("sm_90a", 64)
     assert launch["registers"] > 0
-    assert [Path(file).is_file() for file in report["files"]] == [True] * 3
+    assert [Path(file).is_file() for file in report["files"]] == [True] * 4
 
 
 def test_nothing_is_written_unless_every_target_compiles(warploom) -> None:

@@ -22,13 +22,18 @@ _ON_LAUNCH = ctypes.CFUNCTYPE(
 )
 
 
-def build(directory: Path) -> Path:
+def headers() -> Path:
+    """The directory of cuda.h. It skips the test without that or a C compiler."""
     roots = [*(Path(entry) / "nvidia/cu13" for entry in sys.path), Path("/usr/local/cuda")]
     header = next((root / "include" for root in roots if (root / "include/cuda.h").exists()), None)
     if not (header and shutil.which("cc")):
         pytest.skip("the stand-in driver needs a C compiler and cuda.h")
+    return header
+
+
+def build(directory: Path) -> Path:
     source, library = Path(__file__).with_suffix(".c"), directory / "stand_in.so"
-    flags = ["-shared", "-fPIC", "-std=gnu11", "-Wall", "-Werror", f"-I{header}"]
+    flags = ["-shared", "-fPIC", "-std=gnu11", "-Wall", "-Werror", f"-I{headers()}"]
     subprocess.run(["cc", *flags, source, "-o", library], check=True, timeout=120)
     return library
 
@@ -78,6 +83,11 @@ class Driver:
 
     def __setitem__(self, name: str, value: int) -> None:
         c_int.in_dll(self.library, name).value = value
+
+    def on_launch(self, hook: Callable[..., int]) -> None:
+        """Give launches to a function with the parameters of `_launched`, in its place."""
+        self._hooks["on_launch"] = pointer = _ON_LAUNCH(hook)
+        c_void_p.in_dll(self.library, "on_launch").value = ctypes.cast(pointer, c_void_p).value
 
     def close(self) -> None:
         for name in self._hooks:

@@ -19,7 +19,7 @@ from warploom.errors import NoDeviceError, WarploomError
 
 COMMANDS = {
     "run": "Run a kernel on the GPU or the emulator, and verify it.",
-    "compile": "Write a kernel's binary, assembly and LLVM IR.",
+    "compile": "Write a kernel's binary, manifest, assembly and LLVM IR.",
     "opt": "Run passes on IR text.",
     "bench": "Time the library's kernels beside their peers.",
     "sched": "Run, predict and plot where and when every block runs.",

@@ -1,4 +1,4 @@
-"""`warploom compile`: write a kernel's binary, assembly and LLVM IR for each target."""
+"""`warploom compile`: write a kernel's binary, manifest, assembly and LLVM IR for each target."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ from warploom.cli.options import (
     ViaOption,
     split_list,
 )
-from warploom.cli.subject import load_subject
+from warploom.cli.subject import Subject, load_subject
 from warploom.files import write_whole
 from warploom.jit import Compiled
+from warploom.jit.manifest import manifest
 from warploom.targets import get_target
 
 TargetOption = Annotated[
@@ -53,7 +54,7 @@ def command(
     stages: StagesOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a kernel's binary, assembly and LLVM IR for each target, and report its resources.
+    """Write a kernel's binary, manifest, assembly and LLVM IR, and report its resources.
 
     It needs no GPU. Nothing is written unless the kernel compiles for every target.
     """
@@ -63,10 +64,10 @@ def command(
     chips = [get_target(name) for name in dict.fromkeys(names)]
     subject = load_subject(kernel, shape, dtype, schedule)
     builds = [subject.kernel.compile(*subject.arguments, target=chip, via=via) for chip in chips]
-    contents = [_code(built) for built in builds]
+    contents = [_code(subject, built) for built in builds]
     reports = []
     for built, code in zip(builds, contents, strict=True):
-        stem = Path(out, f"{subject.name}.{built.target.name}")
+        stem = Path(out, _stem(subject, built))
         files = _write_code(code, stem)
         stage_files = _write_stages(built, stem) if stages else []
         reports.append(
@@ -85,10 +86,16 @@ def command(
         output.print_json(subject.summary() | {"targets": reports})
 
 
-def _code(built: Compiled) -> dict[str, bytes | str]:
+def _stem(subject: Subject, built: Compiled) -> str:
+    return f"{subject.name}.{built.target.name}"
+
+
+def _code(subject: Subject, built: Compiled) -> dict[str, bytes | str]:
     """What to write, by the suffix of its file."""
+    suffix = _BINARY_SUFFIXES[built.target.vendor]
+    call = manifest(built, subject.arguments, f"{_stem(subject, built)}.{suffix}")
     texts = {end: built.stages[name] for name, end in _SUFFIXES.items() if name in built.stages}
-    return {_BINARY_SUFFIXES[built.target.vendor]: built.binary, **texts}
+    return {suffix: built.binary, "json": call, **texts}
 
 
 def _write_code(code: dict[str, bytes | str], stem: Path) -> list[Path]:

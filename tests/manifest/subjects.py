@@ -1,0 +1,36 @@
+"""Kernels whose calls have all that a manifest can hold."""
+
+import numpy as np
+
+import warploom as wl
+
+
+@wl.kernel
+def größe(
+    x: wl.Tensor, y: wl.Tensor, empty: wl.Tensor, a: float, low: float, n: int, f: wl.Const
+) -> None:
+    """Launches in a loop of the host's, through a temporary."""
+    copy = wl.temporary(x.shape, wl.float32)
+    for step in range(n):
+        for i in wl.parallel(x.shape[0]):
+            copy[i] = wl.maximum(f(x[i]) * (a * a), low) + wl.load(empty, i + 0)
+        for i in wl.parallel(x.shape[0]):
+            y[i] = copy[x.shape[0] - 1 - i] + step
+
+
+@größe.inputs
+def overlapping(dtype):
+    """`x` is reversed and off its alignment, and `y` lies between its elements."""
+    memory = np.linspace(-1, 1, 2001).astype(dtype)
+    return memory[:0:-2], memory[1::2], memory[:0], 0.7, -np.inf, 2, wl.abs
+
+
+@wl.kernel
+def double(x: wl.Tensor, y: wl.Tensor) -> None:
+    for i in wl.parallel(x.shape[0]):
+        y[i] = 2 * x[i]
+
+
+@double.inputs
+def specs(dtype):
+    return wl.spec(1 << 34, dtype), wl.spec(1 << 34, dtype)
