@@ -86,6 +86,10 @@ class EmulationError(WarploomError):
     """The emulator saw a bad access, a race or a deadlock."""
 
 
+class RunError(WarploomError):
+    """An `assert` in a kernel failed, or one of its queues overflowed."""
+
+
 class ToolError(WarploomError):
     """A tool such as ptxas or LLVM is missing, or it failed."""
 

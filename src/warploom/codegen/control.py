@@ -53,6 +53,11 @@ def _if(emitter: Emitter, op: ops.If) -> None:
     emitter.define_words(op.results, results)
 
 
+@RULES.of(ops.Trap)
+def _trap(emitter: Emitter, op: ops.Trap) -> None:
+    emitter.code.collective("void", "trap")
+
+
 @RULES.of(ops.Variable)
 def _variable(emitter: Emitter, op: ops.Variable) -> None:
     code, initial = emitter.code, emitter.scalar(op.initial)

@@ -16,6 +16,7 @@ from warploom.emulator import (  # noqa: F401
     machine,
     probes,
     registers,
+    reports,
     staging,
     synchronisation,
     tensors,
@@ -28,7 +29,7 @@ from warploom.emulator.arguments import Argument, accept
 from warploom.emulator.interpreter import Frame, Run, execute
 from warploom.emulator.waiting import finish
 from warploom.errors import ArgumentError
-from warploom.ir import Program, ops
+from warploom.ir import Program, logs, ops
 
 __all__ = ["run"]
 
@@ -64,4 +65,8 @@ def run(
         if check.source in host.values and check.tensor in host.values:
             tensors.same_size(host, check)
     with np.errstate(all="ignore"):
-        finish(execute(host, program.body))
+        try:
+            finish(execute(host, program.body))
+        finally:
+            # What was printed helps to explain a fault, and a failed assert may be its cause.
+            logs.deliver(reports.heard(host, program.body))

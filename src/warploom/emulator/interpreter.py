@@ -20,6 +20,7 @@ from warploom.errors import EmulationError
 from warploom.ir import Axis, Block, Effect, Op, Value
 from warploom.ir.arithmetic import Array
 from warploom.ir.core import Level
+from warploom.ir.logs import Line
 
 
 class Fault(Exception):
@@ -41,6 +42,7 @@ class Run:
     resident: int
     chance: Random | None = None
     """Shuffles the blocks, which then give way to one another at each global access."""
+    lines: list[Line] = field(default_factory=list)
     changes: int = 0
     """How many writes have changed global memory. A spin-wait watches it."""
 

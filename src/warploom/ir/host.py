@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warploom.errors import ArgumentError, IRError, LimitError
-from warploom.ir import arithmetic, ops
+from warploom.ir import arithmetic, logs, ops
 from warploom.ir.arithmetic import Number
 from warploom.ir.core import Block, Op, Program, Value
 from warploom.ir.dtypes import DType, float32, float64
@@ -81,6 +81,8 @@ class Work:
     zeroed: set[int] = field(default_factory=set)
     """The places in `temporaries` of those that must be cleared before the first launch."""
     launches: list[Launch] = field(default_factory=list)
+    logs: dict[Tensor, list[ops.Message]] = field(default_factory=dict)
+    """The temporaries that the caller must read when the launches are done."""
     steered: bool = False
     """A float argument decided a branch, a loop, a size or a grid."""
     formulas: list[_Formula] = field(default_factory=list)
@@ -213,6 +215,12 @@ class _Host:
                 self.same_size(op)
             case ops.Launch():
                 self.launch(op)
+            case ops.Message():
+                self.work.logs.setdefault(self.known[op.log], []).append(op)
+            case ops.Report(kind="error") if not op.mask.axes:
+                if self.integer(op.mask):
+                    values = [x.dtype.numpy.type(self.known[x].number) for x in op.values]
+                    logs.deliver([logs.Line(op, values)])
             case _:
                 raise IRError(f"the host cannot run {op.name} outside a launch", op.location)
         return ()

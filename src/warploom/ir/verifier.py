@@ -23,7 +23,7 @@ __all__ = ["Limits", "verify"]
 
 _ATOM = re.compile(ATOM)
 _AXIS = re.compile(rf"(?![-%0-9]){ATOM}")
-_HOST_ONLY = (ops.Temporary, ops.TensorMap, ops.SameSize)
+_HOST_ONLY = (ops.Temporary, ops.TensorMap, ops.SameSize, ops.Report, ops.Message)
 _LANE_COUNTS = (32, 64)
 _SWIZZLES = (0, 32, 64, 128)
 

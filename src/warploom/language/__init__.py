@@ -37,6 +37,7 @@ from warploom.language.operations import (
     zeros,
 )
 from warploom.language.parameters import Const, Parameter, Tensor, signature
+from warploom.language.queues import Queue, drain, queue
 from warploom.language.tensors import load, store, temporary
 from warploom.language.tiles import Axis, Tile
 from warploom.language.tracing import TensorArgument, Traced, trace
@@ -45,6 +46,7 @@ __all__ = [
     "Axis",
     "Const",
     "Parameter",
+    "Queue",
     "Tensor",
     "TensorArgument",
     "Tile",
@@ -63,6 +65,7 @@ __all__ = [
     "cos",
     "cumsum",
     "dot",
+    "drain",
     "erf",
     "exp",
     "exp2",
@@ -76,6 +79,7 @@ __all__ = [
     "min",
     "minimum",
     "parallel",
+    "queue",
     "rsqrt",
     "serial",
     "signature",

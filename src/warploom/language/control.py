@@ -22,7 +22,7 @@ from warploom.language.natives import MAX_UNROLLED
 from warploom.language.reads import MISSING
 from warploom.language.scopes import Slot, Snapshot
 from warploom.language.tiles import Axis, Tile, Unavailable, axes_of, convert, is_operand
-from warploom.language.tracer import Construct, active, refuse
+from warploom.language.tracer import UNORDERED, Construct, active, refuse
 
 Forms = dict[Slot, Any]
 
@@ -108,7 +108,7 @@ def range_loop(loop: RangeLoop | range, body: Body) -> None:
 
 def serial_loop(loop: SpanLoop, body: Body) -> None:
     (span,) = loop.spans()
-    size = _tile_size()
+    size = tile_size()
 
     def target(counter: Value) -> Axis:
         return Axis(size, counter, span.stop, span.source)
@@ -120,7 +120,7 @@ def serial_loop(loop: SpanLoop, body: Body) -> None:
 def parallel_loop(loop: SpanLoop, body: Body) -> None:
     builder, spans = active().builder, loop.spans()
     _check_nesting(loop)
-    sizes = [_tile_size() for _ in loop.extents] if loop.construct == "parallel" else []
+    sizes = [tile_size() for _ in loop.extents] if loop.construct == "parallel" else []
     steps = tuple(size.result for size in sizes) or (builder.constant(1),) * len(spans)
 
     def run(starts: Sequence[Value]) -> None:
@@ -130,12 +130,20 @@ def parallel_loop(loop: SpanLoop, body: Body) -> None:
         count = len(loop.extents)
         body.run(targets[0] if count == 1 else tuple(targets[:count]))
 
-    block, forms = _settle(loop.construct, len(spans), run, body)
+    block = unordered_body(loop.construct, len(spans), run, body)
     _check_writes(block)
     axes = tuple(size.axis for size in sizes) or (None,) * len(spans)
     starts, stops = tuple(span.start for span in spans), tuple(span.stop for span in spans)
     builder.emit(ops.Parallel(axes, starts, stops, steps, block))
+
+
+def unordered_body(
+    construct: Construct, counters: int, run: Callable[[Sequence[Value]], None], body: Body
+) -> Block:
+    """The block of a loop that blocks share. The variables that it sets are gone afterwards."""
+    block, forms = _settle(construct, counters, run, body)
     _assign(forms, ())
+    return block
 
 
 def while_loop(test: Callable[[], object], body: Body) -> None:
@@ -192,7 +200,7 @@ def _settle(
     """A loop's block, and the form of each variable that it sets. They keep their old values."""
     tracer = active()
     location, declarations = tracer.builder.location, tracer.declarations
-    is_parallel = construct in ("parallel", "grid")
+    is_parallel = construct in UNORDERED
     guesses = [] if is_parallel else [slot for slot in body.assigned if is_operand(slot.get())]
     forms: Forms = {}
     while True:
@@ -225,15 +233,13 @@ def _settle(
 
 def _next_form(form: Any, value: Any, construct: Construct) -> Any:
     merged = merge(form, value, f"the loop on line {active().builder.location.line}")
-    return (
-        _confined(construct) if construct in ("parallel", "grid") and merged is not form else merged
-    )
+    return _confined(construct) if construct in UNORDERED and merged is not form else merged
 
 
 def _confined(construct: Construct) -> Unavailable:
     """What is left of a variable that cannot leave an iteration."""
     line = active().builder.location.line
-    if construct in ("parallel", "grid"):
+    if construct in UNORDERED:
         return Unavailable(
             f"is set in the parallel loop on line {line}, "
             "so it cannot be carried between iterations or out of the loop",
@@ -247,7 +253,7 @@ def _confined(construct: Construct) -> Unavailable:
 
 def _check_nesting(loop: SpanLoop) -> None:
     regions = active().regions
-    outer = [r.construct for r in regions if r.construct in ("parallel", "grid", "serial")]
+    outer = [r.construct for r in regions if r.construct in (*UNORDERED, "serial")]
     if not outer:
         return
     if loop.construct != "parallel" or regions[-1].construct != "grid":
@@ -267,7 +273,8 @@ def _check_writes(block: Block) -> None:
     if len(rest) == len(block.ops):
         return
     for op in Block(ops=rest).walk():
-        if Effect.WRITE in op.effects and getattr(op, "function", None) != "load":
+        prints = isinstance(op, ops.Report) and op.kind == "print"
+        if prints or (Effect.WRITE in op.effects and getattr(op, "function", None) != "load"):
             raise KernelError(
                 "a wl.grid loop that holds a wl.parallel loop cannot write outside it",
                 op.location,
@@ -275,7 +282,7 @@ def _check_writes(block: Block) -> None:
             )
 
 
-def _tile_size() -> ops.TileSize:
+def tile_size() -> ops.TileSize:
     """A step, which gets its axis's name when the loop's target is assigned."""
     op = ops.TileSize("")
     active().builder.value(op, ir.Tile(int64))

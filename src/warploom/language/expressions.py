@@ -18,6 +18,7 @@ from warploom.ir.dtypes import bool_
 from warploom.language import control, operations
 from warploom.language.natives import unrolled
 from warploom.language.reads import MISSING, Reads
+from warploom.language.reports import Text, shown
 from warploom.language.scopes import Scope, Snapshot, nearest
 from warploom.language.tensors import Tensor
 from warploom.language.tiles import Tile, Unavailable, as_operand, axes_of, describe
@@ -173,10 +174,12 @@ class Evaluator(ABC):
             case ast.DictComp(key, value, clauses):
                 return {row[0]: row[1] for row in self._comprehend(clauses, key, value)}
             case ast.JoinedStr(parts):
-                return "".join(self._items(parts))
+                return Text.of(self._items(parts))
             case ast.FormattedValue(value, conversion, specification):
-                shown = _CONVERSIONS.get(conversion, lambda x: x)(self.evaluate(value))
-                return format(shown, self.evaluate(specification) if specification else "")
+                thing = self.evaluate(value)
+                if conversion in _CONVERSIONS and not isinstance(shown(thing), Text):
+                    thing = _CONVERSIONS[conversion](thing)
+                return shown(thing, self.evaluate(specification) if specification else "")
         place = self.tracer.builder.location
         raise KernelError("a kernel cannot yield or await", place, "return a tuple from a helper")
 

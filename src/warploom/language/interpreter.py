@@ -13,15 +13,18 @@ from typing import Any, NamedTuple, NoReturn
 
 from warploom.errors import KernelError
 from warploom.ir import DType
+from warploom.ir.dtypes import bool_
 from warploom.language import control, natives
 from warploom.language.axes import RangeLoop, SpanLoop
 from warploom.language.expressions import Evaluator, is_true
 from warploom.language.natives import unrolled
+from warploom.language.queues import DrainLoop, drain_loop
 from warploom.language.reads import MISSING, Reads
+from warploom.language.reports import Text, report, shown
 from warploom.language.scopes import Helper, Scope, Slot
 from warploom.language.source import Definition, assigned_names, definition_of
 from warploom.language.tensors import Tensor
-from warploom.language.tiles import Axis, Tile, describe
+from warploom.language.tiles import Axis, Tile, convert, describe
 from warploom.language.tracer import Tracer, refuse
 
 MAX_CALL_DEPTH = 32
@@ -189,6 +192,8 @@ class Interpreter(Evaluator):
         elif isinstance(loop, SpanLoop):
             trace = control.serial_loop if loop.construct == "serial" else control.parallel_loop
             trace(loop, self._body(node))
+        elif isinstance(loop, DrainLoop):
+            drain_loop(loop, self._body(node), _first_name(node.target))
         else:
             for item in unrolled(loop):
                 self.assign(node.target, item)
@@ -229,17 +234,23 @@ class Interpreter(Evaluator):
 
     def _assert(self, test: ast.expr, message: ast.expr | None) -> None:
         holds = self.evaluate(test)
-        if isinstance(holds, Tile):
-            refuse(
-                "assert needs a compile-time condition, and this one is known only at run time",
-                "check it in Python before the call; sizes that share an axis are checked for you",
-            )
-        if not is_true(holds):
-            refuse(f"assertion failed: {self.evaluate(message) if message else ast.unparse(test)}")
+        if not isinstance(holds, Tile) and is_true(holds):
+            return
+        why = shown(self.evaluate(message)) if message else ast.unparse(test)
+        self.at(test)
+        text = Text.of(["assertion failed: ", why])
+        if not isinstance(holds, Tile) and not self._in_branch():
+            refuse(text)
+        if __debug__:
+            truth = convert(holds if isinstance(holds, Tile) else False, bool_)
+            report("error", text, self.tracer.builder.apply("not", truth))
+
+    def _in_branch(self) -> bool:
+        return any(region.construct == "if" for region in self.tracer.regions)
 
     def _raise(self, exception: ast.expr | None) -> NoReturn:
-        if any(region.construct == "if" for region in self.tracer.regions) or not exception:
-            refuse("raise needs a compile-time condition", "check in Python before the call")
+        if self._in_branch() or not exception:
+            refuse("raise needs a compile-time condition", "use assert for one at run time")
         error = self.evaluate(exception)
         refuse(f"the kernel raised {getattr(error, '__name__', repr(error))}")
 
@@ -343,6 +354,13 @@ def _is_helper(function: object) -> bool:
         return False
     module = str(function.__globals__.get("__name__"))
     return not (module.split(".")[0] in _LIBRARIES or module.startswith("warploom.language"))
+
+
+def _first_name(target: ast.expr) -> str:
+    names = target.elts if isinstance(target, ast.Tuple) else []
+    if len(names) != 2 or not isinstance(names[0], ast.Name):
+        refuse("wl.drain gives an axis and its items", "write `for i, item in wl.drain(todo)`")
+    return names[0].id
 
 
 def _label(value: object, name: str) -> None:

@@ -12,7 +12,7 @@ from functools import partial, reduce
 from itertools import islice
 from typing import Any
 
-from warploom.language import operations
+from warploom.language import operations, reports
 from warploom.language.axes import RangeLoop
 from warploom.language.extents import as_integer
 from warploom.language.promotion import WEAK_BOOL, WEAK_FLOAT, WEAK_INT, Element
@@ -41,7 +41,9 @@ def unrolled(sequence: object) -> tuple[Any, ...]:
 
 def call(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Call a function that is not inlined: one of the language's, Python's or a library's."""
-    if any(function is refused for refused in (print, input, breakpoint, eval, exec, next)):
+    if function is print:
+        return reports.print_(*arguments, **keywords)
+    if any(function is refused for refused in (input, breakpoint, eval, exec, next)):
         refuse(f"a kernel cannot call {function.__name__}", "store what you need to a tensor")
     stand_in = _STAND_INS.get(id(function))
     if stand_in and not keywords and (result := stand_in(*arguments)) is not NotImplemented:

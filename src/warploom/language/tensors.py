@@ -116,21 +116,9 @@ def temporary(shape: Indices, dtype: DType, fill: Operand | None = None) -> Tens
 
     It is uninitialised unless `fill` is given.
     """
-    tracer = active()
-    if len(tracer.regions) > 1:
-        refuse("wl.temporary cannot stand in a loop or a run-time branch", "make it before them")
     extents = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
     sizes = tuple(as_integer(extent, "a size") for extent in extents)
-    if any((constant_of(size) or 0) < 0 for size in sizes):
-        refuse("a size cannot be negative")
-    sources = rewrite.dependencies(sizes, tracer.program.body.ops)
-    if any(Effect.READ in rewrite.effects(op) for op in sources):
-        refuse(
-            "the size of a temporary is needed before launch, so it cannot come from memory",
-            "use an upper bound made from shapes and int parameters",
-        )
-    unknown = (Fact(),) * len(sizes)
-    value = tracer.builder.value(ops.Temporary(sizes), ir.Tensor(as_dtype(dtype), unknown, unknown))
+    value = allocate("temporary", sizes, as_dtype(dtype))
     if fill is not None:
         _fill(value, sizes, fill)
     tiles = (
@@ -138,6 +126,23 @@ def temporary(shape: Indices, dtype: DType, fill: Operand | None = None) -> Tens
         for i, (size, extent) in enumerate(zip(sizes, extents, strict=True))
     )
     return Tensor(value, Shape(tiles))
+
+
+def allocate(what: str, sizes: tuple[Value, ...], dtype: DType, zeroed: bool = False) -> Value:
+    """The memory of a temporary or a queue."""
+    tracer = active()
+    if len(tracer.regions) > 1:
+        refuse(f"wl.{what} cannot stand in a loop or a run-time branch", "make it before them")
+    if any((constant_of(size) or 0) < 0 for size in sizes):
+        refuse("a size cannot be negative")
+    sources = rewrite.dependencies(sizes, tracer.program.body.ops)
+    if any(Effect.READ in rewrite.effects(op) for op in sources):
+        refuse(
+            f"the size of a {what} is needed before launch, so it cannot come from memory",
+            "use an upper bound made from shapes and int parameters",
+        )
+    unknown = (Fact(),) * len(sizes)
+    return tracer.builder.value(ops.Temporary(sizes, zeroed), ir.Tensor(dtype, unknown, unknown))
 
 
 def locate(tensor: object, indices: object) -> Place:

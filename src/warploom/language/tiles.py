@@ -191,6 +191,7 @@ class Axis(Tile):
 
     def _axes(self) -> tuple[ir.Axis, ...]:
         self._name_is_final = True
+        active().positions[self._declaration.axis] = self._read
         return (ir.Axis(self._declaration.axis),)
 
     def _require_open(self) -> None:

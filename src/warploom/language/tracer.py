@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,7 +11,9 @@ from typing import Literal, NamedTuple, NoReturn
 from warploom.errors import KernelError
 from warploom.ir import Block, Builder, Program, Value, ops
 
-Construct = Literal["kernel", "parallel", "grid", "serial", "range", "while", "if"]
+Construct = Literal["kernel", "parallel", "grid", "drain", "serial", "range", "while", "if"]
+UNORDERED = ("parallel", "grid", "drain")
+"""The loops whose iterations are shared among blocks."""
 
 
 class Region(NamedTuple):
@@ -52,6 +54,8 @@ class Tracer:
         self.builder = Builder(program.body, program.location)
         self.regions = [Region("kernel", program.body)]
         self.declarations = Declarations()
+        self.positions: dict[str, Callable[[], Value]] = {}
+        """What gives the positions of each axis that some tile has."""
 
     @contextmanager
     def activated(self) -> Iterator[None]:
@@ -62,13 +66,13 @@ class Tracer:
             _ACTIVE.reset(token)
 
     @contextmanager
-    def region(self, construct: Construct, block: Block) -> Iterator[None]:
+    def region(self, construct: Construct, block: Block) -> Iterator[Block]:
         """Write into the body of a loop or branch, then return to the construct's location."""
         location = self.builder.location
         self.regions.append(Region(construct, block))
         try:
             with self.builder.inside(block):
-                yield
+                yield block
         finally:
             self.regions.pop()
         self.builder.location = location

@@ -33,6 +33,7 @@ LOWER = (
     Pass("coarsen"),
     Pass("mask-edges"),
     Pass("distribute"),
+    Pass("log-reports"),
     Pass("privatize"),
     Pass("hoist"),
     Pass("infer-layouts"),

@@ -12,7 +12,7 @@ from __future__ import annotations
 from itertools import product
 
 from warploom.ir import Block, Builder, Effect, Index, Op, Program, Value, ops
-from warploom.ir.rewrite import effects, rewrite, substitute, users
+from warploom.ir.rewrite import rewrite, substitute, users
 from warploom.ir.types import labels
 from warploom.passes.analysis.facts import Facts, may_overlap, same_view
 from warploom.passes.axes import axis_names, fresh_axis, rename_axes
@@ -27,7 +27,7 @@ def fuse(program: Program, context: Context) -> None:
             if first and _can_fuse(first, op):
                 _merge(program, first, op)
             first = op
-        elif effects(op) & (Effect.READ | Effect.WRITE):
+        elif any(isinstance(inner, ops.Access | ops.Report) for inner in op.walk()):
             first = None
     tidy(program)
     facts = Facts(program)
@@ -50,6 +50,8 @@ def _owned(access: ops.Access, loop: ops.Parallel) -> list[int | None]:
 def _can_fuse(first: ops.Parallel, second: ops.Parallel) -> bool:
     ranges = [(x.starts, x.stops, [axis is None for axis in x.axes]) for x in (first, second)]
     if ranges[0] != ranges[1] or first.body.find(ops.Parallel) or second.body.find(ops.Parallel):
+        return False
+    if first.every_block or second.every_block:
         return False
     feeds = False
     for a, b in product(first.body.find(ops.Access), second.body.find(ops.Access)):

@@ -14,6 +14,7 @@ from warploom.ir.arithmetic import identity
 from warploom.ir.rewrite import rewrite
 from warploom.passes.analysis.affine import Affine, affine
 from warploom.passes.analysis.facts import Facts
+from warploom.passes.analysis.survey import outer_loops
 from warploom.passes.context import Context
 from warploom.passes.cse import tidy
 
@@ -35,6 +36,11 @@ class _Masker:
             if blocks > 1
         }
         """Counters that may pass their stop, in the blocks that fill up the last cluster."""
+        self.fillers = {
+            report: [counter for counter in loop.body.arguments if counter in self.clustered]
+            for loop in outer_loops(program)
+            for report in loop.body.find(ops.Report)
+        }
 
     def rule(self, builder: Builder, op: Op) -> list[Value] | None:
         match op:
@@ -42,6 +48,8 @@ class _Masker:
                 return []
             case ops.Load() | ops.Store() | ops.Atomic():
                 self.mask_access(builder, op)
+            case ops.Report():
+                self.mask_report(builder, op)
             case ops.Reduce():
                 op.tile = self.neutralised(builder, op.tile, op.axis, op.combiner)
             case ops.Dot():
@@ -74,6 +82,12 @@ class _Masker:
             return builder.cast(wide, tile.dtype)
         live = self.live(builder, Axis(name, tile.tile.sizes[name]))
         return builder.select(live, tile, identity(combiner, tile.dtype)) if live else tile
+
+    def mask_report(self, builder: Builder, op: ops.Report) -> None:
+        spans = [self.facts.spans[counter] for counter in self.fillers.get(op, ())]
+        masks = [builder.less(span.counter, span.stop) for span in spans]
+        edges = [self.live(builder, axis) for axis in op.tile.axes]
+        op.mask = builder.all_of([op.mask, *edges, *masks]) or op.mask
 
     def mask_access(self, builder: Builder, op: ops.Load | ops.Store | ops.Atomic) -> None:
         facts, sizes = self.facts, op.tile.sizes

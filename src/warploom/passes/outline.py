@@ -35,9 +35,10 @@ def outline(program: Program, context: Context) -> None:
 
 
 def _is_scalar_work(op: Op) -> bool:
-    """Whether an op has no tiles and writes nothing."""
+    """Whether an op has no tiles, and neither writes nor prints."""
     return (
         Effect.WRITE not in effects(op)
+        and not any(isinstance(x, ops.Report) and x.kind == "print" for x in op.walk())
         and not any(value.axes for inner in op.walk() for value in inner.results)
         and not any(isinstance(inner, ops.For) and inner.axis for inner in op.walk())
     )

@@ -80,7 +80,7 @@ class _Rereader:
 
     def loop_for(self, builder: Builder, op: Op) -> Sequence[Value] | None:
         """The loop that stands in for an op, if the op ends the axis."""
-        writes = isinstance(op, ops.Store | ops.Atomic) and self.axis in op.tile.sizes
+        writes = isinstance(op, ops.Store | ops.Atomic | ops.Report) and self.axis in op.tile.sizes
         reduces = isinstance(op, ops.Reduce | ops.Dot) and op.axis == self.axis
         if not writes and not reduces:
             return None

@@ -103,7 +103,9 @@ def _check_cluster(
             reason = "blocks that share a queue, a counter, a sum or a launch form no clusters"
         elif axis in found.wholes:
             if len(cluster) > 1 or not defaults.can_spread(found) or found.wholes[axis] < 2:
-                reason = "a whole axis spreads only on its own, and without dots, scans or atomics"
+                reason = (
+                    "a whole axis spreads only on its own, and with no dot, scan, atomic or report"
+                )
         elif axis not in found.loop.axes:
             reason = "only the axes of an outermost parallel loop form clusters"
         elif choice.tiles[axis] == 1 or not found.spans(axis):

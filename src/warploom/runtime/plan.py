@@ -5,15 +5,15 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from itertools import accumulate
+from functools import cache, partial
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warploom.errors import LimitError
-from warploom.ir import host, ops
+from warploom.ir import host, logs, ops
 from warploom.runtime.device import TENSOR_MAP_BYTES, BlockShape, Device
 from warploom.targets import limits
 
@@ -120,10 +120,32 @@ class Plan:
                 self._set_addresses(addresses)
             if self._zeroed_bytes:
                 self._device.fill(stream, workspace, self._zeroed_bytes)
+            if self._work.logs:
+                self._launch_and_listen(addresses, stream)
+                return
             for launch in self._launchers:
                 launch(stream)
         finally:
             self._device.free_on(stream, workspace)
+
+    def _launch_and_listen(self, addresses: list[int], stream: int) -> None:
+        """Wait for the launches, and pass on what they report. A graph cannot be waited for."""
+        device, captured = self._device, self._device.is_capturing(stream)
+        for log in self._work.logs if captured else ():
+            device.fill(stream, addresses[log.buffer] + logs.UNHEARD * log.dtype.bytes, 1, byte=1)
+        for launch in self._launchers:
+            launch(stream)
+        if captured:
+            return
+        device.synchronize(stream)
+
+        def fetch(log: host.Tensor, count: int) -> logs.Rows:
+            rows = np.empty((count, log.shape[1]), np.int64)
+            device.download(rows.ctypes.data, addresses[log.buffer], rows.nbytes)
+            return rows
+
+        heard = [logs.read(own, partial(fetch, log)) for log, own in self._work.logs.items()]
+        logs.deliver(chain(*heard))
 
     def _set_floats(self, floats: Sequence[float]) -> None:
         self._floats = ()

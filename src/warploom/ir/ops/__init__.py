@@ -35,6 +35,7 @@ from warploom.ir.ops.nvidia import (
     WgmmaFence,
 )
 from warploom.ir.ops.probes import GlobalTime, MultiprocessorId
+from warploom.ir.ops.reports import Message, Report, Trap
 from warploom.ir.ops.staging import (
     Acquire,
     Allocate,
@@ -128,6 +129,7 @@ __all__ = [
     "MbarrierInit",
     "MbarrierWait",
     "Measure",
+    "Message",
     "Mfma",
     "Mma",
     "MultiprocessorId",
@@ -139,6 +141,7 @@ __all__ = [
     "Reduce",
     "Release",
     "Repeat",
+    "Report",
     "Ring",
     "Roles",
     "SameSize",
@@ -161,6 +164,7 @@ __all__ = [
     "TileSize",
     "TmaLoad",
     "TmaStore",
+    "Trap",
     "Turn",
     "Update",
     "Variable",

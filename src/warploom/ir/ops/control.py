@@ -119,7 +119,7 @@ class Parallel(Op, name="parallel", level="tiles"):
     streamed: str | None = None
     """The axis of a serial sum whose steps are shared evenly among the blocks: stream-K."""
     every_block: bool = False
-    """It has no axes, and every block runs its body. It is right for any number of blocks."""
+    """It drains a queue. It has no axes, and is right however many blocks run its body."""
 
     @property
     def must_persist(self) -> bool:

@@ -11,6 +11,7 @@ from warploom.passes.analysis.survey import Survey
 from warploom.passes.context import Context
 from warploom.passes.defaults.choice import Choice, given, padded, power_of_two_from
 from warploom.passes.defaults.products import Products, matrix_dots
+from warploom.passes.defaults.queues import for_queue
 from warploom.passes.defaults.streams import Streams, can_spread, longest_on_chip
 
 _LONGEST_MATRIX_SIDE = 256
@@ -23,6 +24,9 @@ def _rules(found: Survey, context: Context) -> Products | Streams:
 
 
 def choose(found: Survey, context: Context) -> Choice:
+    if found.loop.every_block:
+        products = Products(found, context).choose() if matrix_dots(found) else None
+        return for_queue(found, context, products)
     return _rules(found, context).choose()
 
 

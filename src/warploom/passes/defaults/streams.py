@@ -26,7 +26,7 @@ _SHORTEST_PART = 8
 
 
 def can_spread(found: Survey) -> bool:
-    kinds = ops.Dot | ops.Scan | ops.Atomic
+    kinds = ops.Dot | ops.Scan | ops.Atomic | ops.Report
     return not found.loop.must_persist and not any(isinstance(x, kinds) for x in found.loop.walk())
 
 
@@ -84,7 +84,7 @@ class Streams:
         found, body = self.found, self.found.loop.body
         if not self.target.shared_atomics or self.schedule.is_persistent is False:
             return {}
-        if found.loop.cooperative or found.loop.every_block:
+        if found.loop.cooperative:
             return {}  # The totals would be passed on only when the launch ends.
         uses, accesses, chosen = users(body), body.find(ops.Access), {}
         for op in body.find(ops.Atomic):
