@@ -20,7 +20,13 @@ def test_verbs_give_new_values_in_which_order_does_not_matter():
         base.warp_count = 4
 
 
-@pytest.mark.parametrize("schedule", [Schedule(), Schedule().persistent(False).warps(1), FULL])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        *(Schedule(), Schedule().persistent(False).warps(1), FULL),
+        *(FULL.persistent(dynamic=True), Schedule().stream_k(), FULL.stream_k(False)),
+    ],
+)
 def test_json_and_repr_give_the_schedule_back(schedule):
     assert Schedule.from_json(schedule.to_json()) == schedule
     assert eval(repr(schedule)) == schedule
@@ -49,6 +55,8 @@ def test_the_json_form():
         (lambda s: s.stages(0), "stages must be"),
         (lambda s: s.band("8"), "band must be"),
         (lambda s: s.persistent(1), "True or False"),
+        (lambda s: s.stream_k("k"), "True or False"),
+        (lambda s: s.persistent(False, dynamic=True), "only persistent blocks"),
     ],
 )
 def test_bad_values(make, message):

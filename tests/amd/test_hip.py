@@ -220,6 +220,13 @@ def test_a_persistent_launch_starts_the_blocks_that_fit(hip, monkeypatch):
     assert hip.launches[0][1][0] == 38 * 2
 
 
+def test_stream_k_is_a_cooperative_launch(hip, monkeypatch):
+    install_frameworks(monkeypatch)
+    matrices = [TorchTensor(aligned((256, 256))) for _ in range(3)]
+    wl.kernel(KERNELS["gemm"].function).with_schedule(wl.Schedule().stream_k())(*matrices)
+    assert len(hip.launches) == hip["cooperative_launches"] == 1
+
+
 def test_failures_name_the_call(hip):
     device, x = runtime.get_device(), aligned(64)
     with pytest.raises(DeviceError, match="code for sm_80 does not run on GPU 0"):

@@ -118,7 +118,11 @@ def _schedule(draw: Drawing, target: Target) -> wl.Schedule:
         schedule = schedule.band(draw.pick(2, 3))
     if target.blocks_per_cluster > 1 and draw.chance(0.3 if draw.fast else 0.15):
         axes = [axis for axis in "mk" if axis == "m" or f"{axis} = wl.whole" in draw.source()]
-        schedule = schedule.cluster(**{draw.pick(*axes): 2})
+        return schedule.cluster(**{draw.pick(*axes): 2})
+    if schedule.is_persistent is not False and draw.chance(0.3):
+        if "acc +=" in draw.source() and draw.chance(0.6):
+            return schedule.stream_k()
+        return schedule.persistent(dynamic=True)
     return schedule
 
 

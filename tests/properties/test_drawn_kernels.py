@@ -59,7 +59,8 @@ def stages(case: Case):
 def check_stage(case: Case, program: Program, text: str) -> None:
     verify(program)
     assert to_text(parse(text)) == text, "the text does not parse back to itself"
-    case.check(lambda *arguments: emulator.run(program, arguments, lanes=case.target.lanes))
+    order = case.seed if case.schedule.is_dynamic or case.schedule.is_stream_k else None
+    case.check(lambda *x: emulator.run(program, x, lanes=case.target.lanes, block_order=order))
 
 
 def check_every_stage(case: Case) -> None:

@@ -3,7 +3,7 @@
 import math
 import time
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import c_bool, c_double, c_float, c_int32, c_int64, c_uint16, c_uint64
+from ctypes import c_bool, c_double, c_float, c_int32, c_int64, c_uint16, c_uint64, string_at
 
 import pytest
 
@@ -139,6 +139,47 @@ def test_a_persistent_launch_starts_what_the_driver_says_is_resident(driver, clu
     plan_of(build).launch([], [], 0)
     assert driver.launches[0].grid == blocks
     assert driver.log[2].startswith("occupancy threads=128 shared=70000")
+
+
+def cooperating(grid, persistent):
+    build = Host()
+    build.launch(grid, persistent=persistent, cooperative=True, shared_bytes=70_000)
+    return plan_of(build)
+
+
+def test_a_cooperative_launch_shrinks_to_its_streams_partition(driver):
+    plan = cooperating(4000, persistent=True)
+    driver["green_multiprocessors"] = 16
+    for stream in (0, STREAM, 0):
+        plan.launch([], [], stream)
+    assert [launch.grid for launch in driver.launches] == [2 * 114, 2 * 16, 2 * 114]
+    assert driver.log.count("cooperative") == 3
+
+
+def test_a_fixed_grid_that_could_deadlock_is_refused(driver):
+    with pytest.raises(LimitError, match=r"229 blocks .* could deadlock where 228 fit"):
+        cooperating(229, persistent=False)
+    driver["green_multiprocessors"] = 16
+    with pytest.raises(LimitError, match=r"33 blocks .* could deadlock where 32 fit"):
+        cooperating(33, persistent=False).launch([], [], STREAM)
+    assert not driver.launches
+
+
+def test_a_limit_that_only_the_driver_knows_is_a_limit_error(driver):
+    driver["most_cooperative_blocks"] = 100
+    with pytest.raises(LimitError):
+        cooperating(4000, persistent=True).launch([], [], 0)
+    assert not driver.launches
+
+
+def test_only_zeroed_temporaries_are_cleared_and_before_the_launch(driver):
+    build = Host()
+    build.launch(1, build.workspace("a", int32, 100), build.workspace("b", int32, 3, zeroed=True))
+    seen = []
+    driver.expect = [c_uint64] * 2
+    driver.kernel = lambda *buffers: seen.extend(string_at(address, 12) for address in buffers)
+    plan_of(build).launch([], [], STREAM)
+    assert seen[1] == bytes(12) != seen[0]
 
 
 def test_a_plan_runs_on_its_own_device_whichever_is_current(driver):

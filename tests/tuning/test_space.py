@@ -12,12 +12,14 @@ from warploom.jit.tuning.store import Trial
 from warploom.kernels.catalog import KERNELS
 from warploom.targets import get_target
 
+from ..persistent.test_queues import tree
+
 ANY = wl.Schedule()
 CUBE = [(4096, 4096)] * 3
 
 
-def traced(name, shapes, *others, schedule=ANY, target="sm_90a"):
-    source = KERNELS[name]._source
+def traced(kernel, shapes, *others, schedule=ANY, target="sm_90a"):
+    source = KERNELS.get(kernel, kernel)._source
     call = Call(source.parameters, [*(wl.spec(x, "bfloat16") for x in shapes), *others], specs=True)
     return source.variant(call).traced.program, passes.Context(
         get_target(target), schedule, call.sizes
@@ -27,8 +29,37 @@ def traced(name, shapes, *others, schedule=ANY, target="sm_90a"):
 def test_every_choice_of_a_product_is_varied():
     space = Space(*traced("gemm", [(256, 8192), (8192, 512), (256, 512)]))
     said = " ".join(map(str, space.neighbours(ANY)))
-    verbs = ("tile", "warps", "stages", "cluster", "persistent", "band", "split")
+    verbs = ("tile", "warps", "stages", "cluster", "persistent", "band", "split", "stream_k")
     assert [verb for verb in verbs if f".{verb}(" not in said] == []
+
+
+def test_dynamic_tiles_and_stream_k_are_reached_from_choices_that_bar_them():
+    space = Space(*traced("gemm", [(1536, 8192), (8192, 3072), (1536, 3072)]))
+    tiles = ANY.tile(m=128, n=256)
+    start = tiles.cluster(m=2).persistent(False)
+    texts = [space.text(x) or "" for x in space.neighbours(start)]
+    assert any("dynamic=true" in text for text in texts)
+    assert any("streamed=k" in text for text in texts)
+    assert space.cost(tiles.stream_k()) < 0.8 * space.cost(tiles)
+    assert any(x.splits and space.text(x) for x in space.neighbours(tiles.stream_k()))
+
+
+def test_several_loops_are_tried_as_one_launch():
+    @wl.kernel
+    def there_and_back(x: wl.Tensor, y: wl.Tensor):
+        for i in wl.parallel(x.shape[0]):
+            y[i] = x[i + 1]
+        for i in wl.parallel(x.shape[0]):
+            x[i] = y[i + 1]
+
+    space = Space(*traced(there_and_back, [(4096,)] * 2))
+    assert any("cooperative=true" in (space.text(x) or "") for x in space.neighbours(ANY))
+
+
+def test_a_queue_has_a_space():
+    space = Space(*traced(tree, [(4096,)], 4096))
+    texts = {space.text(x) for x in (*space.seeds(), *space.neighbours(ANY))}
+    assert len(texts - {None}) > 4
 
 
 def test_the_users_choices_stay():

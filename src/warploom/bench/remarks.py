@@ -67,6 +67,10 @@ def _schedules(program: Program) -> Iterator[Remark]:
         if loop.spread:
             parts.append("{} is spread over a cluster of {}".format(*loop.spread))
         parts += ["persistent blocks"] * loop.persistent
+        parts += ["tiles drawn from a counter"] * loop.dynamic
+        parts += [f"stream-K along {loop.streamed}"] * bool(loop.streamed)
+        parts += ["items taken from a queue"] * loop.every_block
+        parts += ["in one cooperative launch with the other loops"] * loop.cooperative
         parts += [f"bands {loop.band} deep"] * (loop.band > 1)
         yield Remark(loop.location, "schedule", "; ".join(parts))
 

@@ -22,6 +22,8 @@ LATENCY = 800
 """The cycles for which a block waits for memory that it has not asked for ahead."""
 SCALAR_RATE, WARP_RATE, WARPGROUP_RATE = 128, 1024, 2048
 """Multiply-adds in a cycle on one multiprocessor."""
+PASSING_PARTS = 0.1
+"""The share of a wave that stream-K's blocks spend on storing and collecting partial sums."""
 SPARE_REGISTERS = 24
 """What a thread needs beside its tiles."""
 
@@ -48,7 +50,9 @@ class Model:
         moving = work.bytes / BYTES_PER_CYCLE
         waiting = LATENCY * (1 if self.dots else work.steps) / resident
         blocks = self.found.tiles(choice.tiles) * self._spread(choice)
-        waves = -(-blocks // self.target.multiprocessors)
+        waves: float = -(-blocks // self.target.multiprocessors)
+        if self.found.loop.streamed:
+            waves = min(blocks / self.target.multiprocessors + PASSING_PARTS, waves)
         return waves * (max(computing, moving) + min(computing, moving) / 8 + waiting)
 
     def _spread(self, choice: Choice) -> int:

@@ -34,6 +34,8 @@ BANDS = (1, 4, 8, 16, 32)
 PARTS = (1, 2, 3, 4, 6, 8, 16)
 FEW_WAVES = 4
 """With more blocks than this for each multiprocessor, splitting a sum cannot help."""
+STREAMED_WAVES = 16
+"""With more, an empty last wave costs too little for stream-K to pay."""
 MATRIX_STEP = 16
 WIDEST_PRODUCT = 256
 
@@ -143,13 +145,25 @@ class Space:
         waves = found.tiles(now.tiles) / self._context.target.multiprocessors
         if not base.splits and waves <= FEW_WAVES:
             sums = [_label(axis) for axis in found.serial if axis in self._axes]
-            yield from (schedule.split(**{label: n}) for label in sums for n in PARTS)
-        if base.is_persistent is None:
-            yield from (schedule.persistent(on) for on in (True, False))
+            unstreamed = replace(schedule, is_stream_k=base.is_stream_k)
+            yield from (unstreamed.split(**{label: n}) for label in sums for n in PARTS)
+        yield from self._deals(schedule, waves)
         if base.stage_count is None and self._model.dots and found.serial:
             yield from map(schedule.stages, STAGES)
         if base.band_depth is None and sum(found.extents[a] > 1 for a in found.parallel) > 1:
             yield from map(schedule.band, BANDS)
+
+    def _deals(self, schedule: Schedule, waves: float) -> Iterator[Schedule]:
+        """Other ways to hand out the tiles. Each drops the searched choices that it bars."""
+        base = self.base
+        plain = replace(schedule, is_stream_k=base.is_stream_k)
+        alone = replace(plain, clusters=base.clusters)
+        if base.is_persistent is None:
+            yield from (plain.persistent(on) for on in (True, False))
+            yield alone.persistent(dynamic=True)
+        if base.is_stream_k is None and self._model.dots and waves <= STREAMED_WAVES:
+            whole = replace(alone, splits=base.splits, is_dynamic=base.is_dynamic)
+            yield replace(whole, is_persistent=base.is_persistent).stream_k()
 
     def _sizes(self, axis: str, size: int, factors: tuple[int, ...]) -> list[int]:
         """Sizes around one: its multiples and fractions, and steps along the side of a product."""
