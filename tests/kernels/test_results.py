@@ -143,6 +143,13 @@ def test_scan_is_exact_in_place_over_more_chunks_than_it_looks_ahead_and_back(an
     assert np.array_equal(kernels.scan(x, out=x), right)
 
 
+def test_a_prefix_keeps_what_float32_would_round_away(anywhere):
+    x, y = np.zeros((2, 9 * 64), np.float32)
+    x[0], x[64::64] = 2**24, 1
+    KERNELS["scan"](x, y, 64)
+    assert y[-1] == 2**24 + 8
+
+
 @wl.kernel
 def sum_of_predecessors(words: wl.Tensor, out: wl.Tensor) -> None:
     window = wl.whole(WINDOW)
@@ -151,11 +158,11 @@ def sum_of_predecessors(words: wl.Tensor, out: wl.Tensor) -> None:
 
 
 def test_look_back_adds_totals_as_far_as_the_nearest_prefix(anywhere):
-    values = np.arange(90, dtype=np.float32) - 20
+    values = np.arange(90.0) - 20
     flags = np.full(90, TOTAL)
     flags[[0, 5]] = PREFIX
     out = np.full(90, np.nan, np.float32)
-    sum_of_predecessors(flags << 32 | values.view(np.uint32), out)
+    sum_of_predecessors(flags << 61 | (values.view(np.uint64) >> 3).view(np.int64), out)
     # A chunk whose own word is a PREFIX already starts a row.
     assert out.tolist() == [values[5 * (ticket >= 5) : ticket].sum() for ticket in range(90)]
 

@@ -26,10 +26,13 @@ WINDOW = 32
 """The words that a block polls at once."""
 EMPTY, TOTAL, PREFIX = 0, 1, 2
 """What a chunk's word holds. The flag shares the word with the value, so no fence is needed."""
+SPARE_BITS = 3
+"""A value is a float64 without its last bits, so that a prefix gathers no error on its way."""
 
 
 def publish(words: wl.Tensor, ticket: wl.Tile, flag: wl.Tile | int, value: wl.Tile) -> None:
-    wl.atomic_max(words, ticket, value.bitcast(wl.uint32).astype(wl.int64) | (flag << 32))
+    bits = value.astype(wl.float64).bitcast(wl.uint64) >> SPARE_BITS
+    wl.atomic_max(words, ticket, bits.astype(wl.int64) | flag << 64 - SPARE_BITS)
 
 
 def look_back(words: wl.Tensor, ticket: wl.Tile, window: wl.Axis) -> wl.Tile:
@@ -38,11 +41,12 @@ def look_back(words: wl.Tensor, ticket: wl.Tile, window: wl.Axis) -> wl.Tile:
     It also waits for this chunk's own word, since in place the chunk must be summed before it is
     overwritten.
     """
-    before, end, searching = wl.zeros((), wl.float32), ticket + 1, wl.full((), True, wl.bool)
+    before, end, searching = wl.zeros((), wl.float64), ticket + 1, wl.full((), True, wl.bool)
     place = wl.index(window).astype(wl.int32)
     while searching:
         word = wl.atomic_load(words, end - WINDOW + window)
-        flag, value = (word >> 32).astype(wl.int32), word.astype(wl.uint32).bitcast(wl.float32)
+        flag = (word >> 64 - SPARE_BITS).astype(wl.int32)
+        value = (word << SPARE_BITS).bitcast(wl.float64)
         # One maximum finds both the place and the flag of the last word that is no TOTAL.
         last = wl.max(wl.where(flag != TOTAL, 4 * place + flag, -4), window)
         counted = (place >= last // 4) & (end - WINDOW + window < ticket)
@@ -78,7 +82,7 @@ def scan_kernel(x: wl.Tensor, y: wl.Tensor, size: wl.Const) -> None:
             values = x[*row, chunk * size + i].astype(wl.float32)
             before = look_back(words, ticket - lead, window)
             publish(words, ticket - lead, PREFIX, before + wl.sum(values, i))
-            y[*row, chunk * size + i] = before + wl.cumsum(values, i)
+            y[*row, chunk * size + i] = wl.cumsum(values, i) + before.astype(wl.float32)
 
 
 @wl.kernel
