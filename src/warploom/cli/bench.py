@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -26,8 +29,14 @@ from warploom.cli.options import (
 from warploom.cli.progress import progress_bar
 from warploom.cli.subject import Subject, load_subject
 from warploom.cli.verification import verify_on_gpu
+from warploom.errors import ArgumentError, WarploomError
+from warploom.files import can_write
 from warploom.schedule import Schedule
+from warploom.trace import Trace, write_trace
 from warploom.user_code.inputs import read_shape
+
+PERSISTENT = "persistent"
+ALL_SUITES = (*SUITES, PERSISTENT)
 
 OneKernel = Annotated[
     str | None,
@@ -35,7 +44,7 @@ OneKernel = Annotated[
 ]
 SuiteOption = Annotated[
     str | None,
-    typer.Option("--suite", metavar="|".join(SUITES), help="The cases; kernels if none."),
+    typer.Option("--suite", metavar="|".join(ALL_SUITES), help="The cases; kernels if none."),
 ]
 KernelOption = Annotated[
     list[str] | None,
@@ -46,7 +55,12 @@ PeersOption = Annotated[
     typer.Option("--peers", metavar="NAMES", help=f"all, none, or of {', '.join(PEERS)}."),
 ]
 OutOption = Annotated[
-    str | None, typer.Option("--out", metavar="FILE.csv", help="Also write the results here.")
+    str | None,
+    typer.Option(
+        "--out",
+        metavar="FILE.csv",
+        help="Also write the results here. The persistent suite takes a directory.",
+    ),
 ]
 
 
@@ -70,10 +84,17 @@ def command(
         raise typer.BadParameter("give either a KERNEL, or --suite and --kernel")
     if not one and (shape or schedule or dtype != DEFAULT_DTYPE):
         raise typer.BadParameter("--shape, --dtype and --schedule need a KERNEL")
+    names = split_list(",".join(kernel or ()))
+    if suite == PERSISTENT:
+        if peers != "all":
+            raise typer.BadParameter("the persistent suite has no --peers to choose")
+        _persistent(names, None if out is None else Path(out), as_json)
+        return
+    if suite and suite not in ALL_SUITES:
+        raise ArgumentError(f"unknown suite {suite!r}", hint=f"use one of {', '.join(ALL_SUITES)}")
     chosen = {"all": list(PEERS), "none": []}.get(peers, split_list(peers))
     check_peers(chosen)
     if one is None:
-        names = split_list(",".join(kernel or ()))
         batches = _library(bench.select(suite or "kernels", names), chosen)
     elif one in LIBRARY and shape:
         case = bench.Case.of(one, dtype, **read_shape(shape))
@@ -132,3 +153,50 @@ def _own(subject: Subject) -> Iterator[list[bench.Row]]:
     if worst:
         row = row._replace(error=worst.error, tolerance=worst.tolerance)
     yield [measure_kernel(subject.kernel, subject.arguments, row)]
+
+
+def _persistent(names: Sequence[str], out: Path | None, as_json: bool) -> None:
+    start = time.monotonic()
+    from warploom.bench.persistent import catalog, report, results, study
+
+    experiments = catalog.select(names)
+    if out and (out.suffix == ".csv" or not can_write(out / "results.csv")):
+        raise ArgumentError(f"--out must be a directory that can be written, and not {out}")
+    rows: list[results.Row] = []
+    timelines: dict[str, Sequence[Trace]] = {}
+    with closing(study.Study()) as running:
+        if not as_json:
+            output.say(f"{running.device}: microseconds a call")
+        for experiment in experiments:
+            for batch in running.run(experiment):
+                rows += batch
+                if not as_json:
+                    print(results.line(batch), flush=True)
+                if out:
+                    results.write_csv(rows, out / "results.csv")
+            if out:
+                try:
+                    timelines[experiment.name] = traces = running.timeline(experiment, rows)
+                except WarploomError as error:
+                    output.note(f"no timeline of {experiment.name}: {error.message}")
+                    continue
+                for number, trace in enumerate(traces):
+                    write_trace(trace, out / "traces" / experiment.name / f"{number}.json")
+
+    seconds = None if names else time.monotonic() - start
+    tables = report.tables(rows, seconds)
+    if as_json:
+        findings = {
+            heading: [dict(zip(table.header, cells, strict=True)) for cells in table.rows]
+            for heading, table in tables.items()
+        }
+        listed = [row._asdict() for row in rows]
+        output.print_json({"version": FORMAT_VERSION, "rows": listed, "tables": findings})
+    else:
+        for heading, table in tables.items():
+            output.say(f"\n{heading}")
+            output.table([table.header, *([str(x) for x in cells] for cells in table.rows)])
+    if out:
+        report.write_report(rows, timelines, out, seconds)
+    if any(row.status != "ok" for row in rows):
+        raise typer.Exit(output.FAILED)
