@@ -30,6 +30,7 @@ SHAPES = {
     "transpose": ["m=128,n=128", "m=67,n=131"],
     "histogram": ["n=4096", "n=3001,bins=7"],
     "two_pass_scan": ["n=8192", "n=13001"],
+    "breadth_first_search": ["vertices=40,edges=90,source=3"],
 }
 LARGE_SHAPES = {
     # More tiles than a GPU has multiprocessors, so that blocks loop and run in clusters.
@@ -43,6 +44,7 @@ LARGE_SHAPES = {
     "transpose": "m=1504,n=2056",
     "histogram": "n=3000001,bins=1000",
     "two_pass_scan": "n=20000003",
+    "breadth_first_search": "vertices=1000003,edges=3000000,source=7",
 }
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
