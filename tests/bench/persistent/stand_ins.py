@@ -125,6 +125,11 @@ class Troubled(Experiment):
         self.calls += 1
         self.output.fill(self.calls)
 
+    def slow(self):
+        judge.LONGEST_CALL_SECONDS = 0.5  # In the child.
+        time.sleep(0.6)
+        self.right()
+
     def race(self):
         """It faults only once its three checks have passed."""
         self.races += 1
@@ -137,20 +142,13 @@ class Troubled(Experiment):
         Version("refused", "persistent", lambda job: fail(LimitError("=too large"))),
         Version("races", "persistent", lambda job: job.race),
         Version("crashes", "rival", lambda job: partial(os._exit, 3)),
+        Version("slow", "rival", lambda job: job.slow),
         Version("also right", "rival", lambda job: job.right),
     )
 
 
 class Hanging(Troubled):
     versions = (Version("hangs", "persistent", lambda job: partial(time.sleep, 60)),)
-
-
-class Slow(Troubled):
-    def __init__(self, rig, n):
-        super().__init__(rig, n)
-        judge.LONGEST_CALL_SECONDS = 0.001  # In the child.
-
-    versions = Troubled.versions[:1]
 
 
 class Unseated(Troubled):

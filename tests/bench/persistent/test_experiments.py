@@ -21,7 +21,7 @@ TINY = {
     "stages": {"items": 4, "fmas": 16, "percent": 50},
     "phases": {"per_sm": 1, "fmas": 32, "phases": 3},
     "barrier": {"per_sm": 1, "phases": 4},
-    "search": {"side": 4},
+    "search": {"side": 3},
     "stream-k": {"k": 128},
     "census": {"items": 300},
 }

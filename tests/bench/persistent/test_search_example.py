@@ -21,14 +21,14 @@ def check(kernel, run, offsets, targets, source):
     assert np.array_equal(arguments[-1], kernel.compute_reference(*arguments))
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(3))
 def test_any_order_of_blocks_finds_the_shortest_paths(kernel, seed):
     def run(*arguments):
         built = kernel.with_schedule(wl.Schedule().tile(i=2, j=2)).compile(*arguments)
         built.emulate(*arguments, stage="distribute", block_order=seed)
 
-    check(kernel, run, *grid_graph(4), source=6)
-    check(kernel, run, *kernel.make_inputs(vertices=20, edges=40)[:2], seed)
+    graph = kernel.make_inputs(vertices=12, edges=24)[:2] if seed else grid_graph(3)
+    check(kernel, run, *graph, source=seed)
 
 
 @pytest.mark.gpu

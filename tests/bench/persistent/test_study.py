@@ -11,7 +11,7 @@ from warploom.bench.persistent import catalog, study
 from warploom.bench.persistent.locality import Stages
 from warploom.errors import DeviceError
 
-from .stand_ins import EmulatedRig, Hanging, Slow, Troubled, Unseated
+from .stand_ins import EmulatedRig, Hanging, Troubled, Unseated
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +26,7 @@ def points_of(experiment):
 
 def test_each_failure_is_a_row_and_the_others_are_timed():
     first, second = points_of(Troubled)
+    assert first.pop("slow").note.startswith("SlowError: a call took")
     assert {name: (row.status, row.note) for name, row in first.items()} == {
         "right": ("ok", ""),
         "idle": ("wrong", "1 of 1 elements differ"),
@@ -36,7 +37,8 @@ def test_each_failure_is_a_row_and_the_others_are_timed():
         "also right": ("ok", ""),
     }
     assert second["idle"].note == "2 of 2 elements differ"
-    assert second["races"].note == second["crashes"].note == "left out after failing at n=1"
+    dropped = [name for name, row in second.items() if row.note == "left out after failing at n=1"]
+    assert dropped == ["races", "crashes", "slow"]
     times = {name: row.median_us for name, row in second.items() if row.median_us}
     assert times == pytest.approx({"right": 5000, "also right": 10000})
 
@@ -46,18 +48,6 @@ def test_a_hang_is_a_row(monkeypatch):
     first, second = points_of(Hanging)
     assert "did not finish" in first["hangs"].note
     assert "left out" in second["hangs"].note
-
-
-def test_a_slow_version_does_not_hold_up_its_sweep():
-    first, second = points_of(Slow)
-    assert "a call took" in first["right"].note
-    assert "left out" in second["right"].note
-
-
-def test_a_sweep_whose_data_cannot_be_made_is_given_up():
-    notes = [{row.note for row in rows.values()} for rows in points_of(Unseated)]
-    assert notes[:2] == [{"LimitError: no room for the data"}] * 2
-    assert notes[2] == {"left out after failing at n=2"}
 
 
 def bench(capsys, *options):
@@ -81,12 +71,13 @@ def test_the_command_writes_rows_and_a_report_though_tracing_fails(monkeypatch, 
     assert (tmp_path / "stages-map.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_failed_version_fails_the_command(monkeypatch, capsys):
+def test_a_sweep_whose_data_cannot_be_made_is_given_up_and_fails(monkeypatch, capsys):
     monkeypatch.setattr(study, "Study", partial(study.Study, EmulatedRig))
     monkeypatch.setattr(catalog, "EXPERIMENTS", {"troubled": Unseated})
     status, out, _ = bench(capsys, "--json")
     document = json.loads(out)
-    assert (status, len(document["rows"])) == (1, 21)
+    notes = ["LimitError: no room for the data"] * 16 + ["left out after failing at n=2"] * 8
+    assert (status, [row["note"] for row in document["rows"]]) == (1, notes)
     assert document["tables"]["Versions without a time"][0]["First at"] == "n=1"
 
 
