@@ -21,10 +21,10 @@ class Fork:
             self.process.start()
         theirs.close()
 
-    def result(self):
+    def result(self, scale=1):
         """What the function returned or raised, or the exit status if the process died first."""
         try:
-            assert self.connection.poll(PATIENCE), "the process hangs"
+            assert self.connection.poll(scale * PATIENCE), "the process hangs"
             answer = self.connection.recv()
         except EOFError:
             self.process.join(PATIENCE)

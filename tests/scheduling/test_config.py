@@ -79,7 +79,7 @@ def test_an_unknown_key_gets_its_path_and_the_nearest_key(scenario):
         ({"sm_mask": 3}, "sm_mask must be a string"),
         ({"thread_count": [1, 1, 1, 1]}, "thread_count has 4 entries, but the limit is 3"),
         ({"terminator": 1}, "terminator must be true or false, not 1"),
-        ({"release_time": float("nan")}, "release_time must be at most"),
+        ({"release_time": float("nan")}, "release_time must be a number, not NaN"),
         ({"mps_thread_percentage": 0}, "must be above 0"),
         ({"additional_info": "1000"}, 'additional_info must be a number, not "1000"'),
         ({"cpu_core": os.cpu_count() + 9}, "cpu_core must be a CPU that this process may use"),

@@ -53,7 +53,7 @@ def test_logs_saved_on_windows_are_read(tmp_path, encoding):
     [
         ('"block_count": 40', '"block_count": 41', r"times\[2\].block_times must be .* 82 numbers"),
         ("[128,", "[-1,", r"times\[2\].block_smids must hold whole numbers"),
-        ("[0.841576050,", "[NaN,", r"block_times\[0\] must be at most"),
+        ("[0.841576050,", "[NaN,", r"block_times\[0\] must be a number"),
         ("[0.841576050,", '["1",', r"block_times\[0\] must be a number"),
         ('"times"', '"tim"', "is not a log"),
         ('"PID"', '"warploom": {"version": 2}, "PID"', "has version 2"),

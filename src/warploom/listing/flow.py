@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -54,7 +55,9 @@ def _jumps(lines: list[Line]) -> Iterator[tuple[int, int]]:
     for row, line in enumerate(lines):
         for target in line.targets:
             if rows := labels.get(target):
-                yield row, min((abs(other - row), other) for other in rows)[1]
+                after = bisect(rows, row)
+                around = rows[max(after - 1, 0) : after + 1]
+                yield row, min((abs(other - row), other) for other in around)[1]
 
 
 def _successors(lines: list[Line]) -> list[list[int]]:

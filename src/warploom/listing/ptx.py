@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from warploom.errors import Location
-from warploom.listing.model import Frames, Function, Line, Listing, split_lines
+from warploom.errors import ArgumentError, Location
+from warploom.listing.model import MAX_LINES, Frames, Function, Line, Listing, split_lines
 from warploom.listing.ptx_cleanup import ParameterNames, clean_up
 from warploom.listing.ptx_statements import NAME, WORD, Statement, instruction, statements
 
 MAX_FRAMES = 64
 
-_HEADER = re.compile(rf"\.(entry|func)\s*(?:\([^)]*\)\s*)?({NAME})")
+_HEADER = re.compile(rf"\.(entry|func)\s*(?:\([^()]*\)\s*)?({NAME})")
 _FILE = re.compile(r'^[ \t]*\.file\s+(\d+)\s+"([^"\n]*)"', re.M)
 _LOC = re.compile(r"\.loc (\d{1,9}) (\d{1,9}) (\d{1,9})(?:.*inlined_at (\d+) (\d+) (\d+))?")
 _REGISTERS = re.compile(r"\.reg ?(?:\.v(\d) ?)?\.(?:pred|[a-z]+(\d{1,3})(x2)?) (.*);")
@@ -26,7 +26,9 @@ def read_ptx(text: str, clean: bool = True, parameters: ParameterNames | None = 
     `parameters` gives the names that the source has for the parameters of a symbol.
     """
     raw, reader = split_lines(text), _Reader(text)
-    for statement in statements(text):
+    for count, statement in enumerate(statements(text), 1):
+        if count > MAX_LINES:
+            raise ArgumentError(f"the PTX has more than the limit of {MAX_LINES:,} statements")
         reader.read(statement)
     functions = [function for function in reader.functions if function.lines]
     for function in functions:

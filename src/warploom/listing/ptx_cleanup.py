@@ -50,8 +50,9 @@ class _Namer:
         self.bare_stems = {word.rstrip(_DIGITS) for word in words if word[-1] in _DIGITS}
 
     def fresh(self, wanted: str, taken: set[str]) -> str:
+        """A name that is neither the module's nor among `taken`, to which it is added."""
         candidates = (f"{wanted}_{number}" if number > 1 else wanted for number in count(1))
-        name = next(each for each in candidates if each not in taken)
+        name = next(each for each in candidates if each not in taken and each not in self.taken)
         taken.add(name)
         return name
 
@@ -59,14 +60,14 @@ class _Namer:
         names = {word: self.symbols[word] for word in words & self.symbols.keys()}
         stems = {name.rstrip(_DIGITS) for name in function.widths}
         declarations = " ".join(line.text for line in function.lines if not line.opcode)
-        families = set(re.findall(r"([%\w$]+)<", declarations))
+        families = set(re.findall(r"(?<![%\w$])([%\w$]+)<", declarations))
         for word in words:
             stem = word.rstrip(_DIGITS)
             if word[0] == "%" and (stem in families or stem in stems):
                 clash = stem[1:] in self.bare_stems if stem in families else word[1:] in self.taken
                 if not clash and word[1:2].isalpha():
                     names[word] = word[1:]
-        taken = self.taken | set(names.values())
+        taken = set(names.values())
         for word in sorted(each for each in words if "_param_" in each):
             if found := re.fullmatch(r"(.+)_param_(\d{1,4})", word):
                 number = int(found[2])

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 NAME = r"[A-Za-z_$%][\w$]*"
-STRING = r'"(?:[^"\\\n]|\\.)*"'
+STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+"""One that is left open ends with its line, or each quote in it would start another search."""
 WORD = re.compile(rf"({STRING}|[A-Za-z_$%](?<![\w$.%:].)[\w$]*)")
 """A name that is no part of a directive, a modifier or a number; or a string, to be left alone."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from warploom.errors import Location
 from warploom.listing.model import Frames, Function, Line, Listing, split_lines
@@ -12,10 +13,11 @@ from warploom.listing.model import Frames, Function, Line, Listing, split_lines
 _VALUE = re.compile(r"%[\w.$']+")
 _RESULTS = re.compile(r"\s*((?:%[\w.$':]+(?:, )?)+) = ")
 _OPCODE = re.compile(r"\s*([\w.]+)")
-_IR_PLACE = re.compile(r" +@(\d+):(\d+):\d+")
+_IR_FILE = re.compile(r'file (\d+) (".*")')
+_IR_PLACE = re.compile(r"(?<! ) +@(\d+):(\d{1,9}):\d+")
 _LLVM_PLACE = re.compile(r",? !dbg !(\d+)")
 _LLVM_NODE = re.compile(r"!(\d+) = (.*)")
-_MLIR_PART = re.compile(r'"([^"]*)":(\d+):\d+|(#loc\d*)')
+_MLIR_PART = re.compile(r'"([^"]*)":(\d{1,9}):\d+|(#loc\d*)')
 _MOST_FRAMES = 64
 
 Placer = Callable[[str], tuple[str, Frames]]
@@ -59,8 +61,10 @@ def _line(text: str, frames: Frames) -> Line:
 
 
 def _ir_placer(raw: list[str]) -> Placer:
-    declared = (line.split(" ", 2) for line in raw if line.startswith("file "))
-    files = {number: json.loads(name) for _, number, name in declared}
+    files = {}
+    for found in filter(None, map(_IR_FILE.fullmatch, raw)):
+        with suppress(ValueError):
+            files[found[1]] = json.loads(found[2])
 
     def placer(text: str) -> tuple[str, Frames]:
         places = _IR_PLACE.findall(text)
@@ -74,12 +78,12 @@ def _llvm_placer(raw: list[str]) -> Placer:
     nodes = {found[1]: found[2] for line in raw if (found := _LLVM_NODE.match(line))}
 
     def field(node: str, name: str) -> str:
-        found = re.search(rf'\b{name}: (?:!?(\d+)|"([^"]*)")', nodes.get(node, ""))
+        found = re.search(rf'\b{name}: (?:!?(\d{{1,9}})|"([^"]*)")', nodes.get(node, ""))
         return (found[1] or found[2]) if found else ""
 
     def chain(node: str) -> Iterator[Location]:
         for _ in range(_MOST_FRAMES):
-            if not (line := field(node, "line")):
+            if not (line := field(node, "line")).isdecimal():
                 return
             file = field(field(field(node, "scope") or node, "file"), "filename")
             data = re.sub(rb"\\([0-9A-F]{2})", lambda x: bytes([int(x[1], 16)]), file.encode())

@@ -76,7 +76,7 @@ class Node:
         return self.value if isinstance(self.value, bool) else self.expected("true or false")
 
     def number(self, least: float = -1e18, most: float = 1e18) -> float:
-        if type(self.value) not in (int, float):
+        if type(self.value) not in (int, float) or self.value != self.value:
             self.expected("a number")
         if not least <= self.value <= most:
             self.expected(f"at least {least:,}" if self.value < least else f"at most {most:,}")
