@@ -3,11 +3,13 @@
  *     launch gemm.sm_90a.json a=a.bin b=b.bin c=c.bin
  *
  * Each file holds the raw bytes of an argument's buffer. One that the kernel writes is saved at the
- * end, and need not exist at the start. An argument without a file starts as zeros. */
+ * end, and need not exist at the start. An argument without a file starts as zeros. If an assert
+ * fails or a queue overflows, nothing is saved and the exit status is 1. */
 #include <cuda.h>
 #include <unistd.h>
 
 #include "json.h"
+#include "logs.h"
 
 #define MOST_FILE_BYTES (64 << 20) /* of the manifest, and of the cubin */
 #define MOST_PARAMETERS 1024
@@ -106,11 +108,26 @@ static void make_buffer(Buffer *buffer, const Json *entry) {
   free(data);
 }
 
-static void save_buffer(const Buffer *buffer) {
-  char *data = must_have(malloc(buffer->bytes + 1));
+/* A copy on the host. The caller frees it. */
+static void *download(const Buffer *buffer) {
+  void *data = must_have(malloc(buffer->bytes + 1));
   if (buffer->bytes) CHECK(cuMemcpyDtoH(data, buffer->address, buffer->bytes));
+  return data;
+}
+
+static void save_buffer(const Buffer *buffer) {
+  void *data = download(buffer);
   write_file(buffer->file, data, buffer->bytes);
   free(data);
+}
+
+/* Whether the kernel reported an error. */
+static int read_log(const Call *call, const Json *log) {
+  const Buffer *buffer = &call->buffers[json_number(log, "buffer", call->buffer_count)];
+  int64_t *words = download(buffer);
+  int failed = write_log(log, words, buffer->bytes / sizeof *words);
+  free(words);
+  return failed;
 }
 
 static CUdeviceptr address_of(const Call *call, const Json *place) {
@@ -228,6 +245,7 @@ int main(int count, char **words) {
   const Json *buffers = json_get(&manifest, "buffers", '[');
   const Json *maps = json_get(&manifest, "tensor_maps", '[');
   const Json *launches = json_get(&manifest, "launches", '[');
+  const Json *logs = json_get(&manifest, "logs", '[');
 
   Call call = {.buffer_count = buffers->count, .map_count = maps->count};
   call.buffers = must_have(calloc(buffers->count + 1, sizeof(Buffer)));
@@ -245,11 +263,13 @@ int main(int count, char **words) {
 
   for (size_t i = 0; i < launches->count; i++) launch(&call, &launches->items[i], NULL);
   CHECK(cuStreamSynchronize(NULL));
+  int failed = 0;
+  for (size_t i = 0; i < logs->count; i++) failed |= read_log(&call, &logs->items[i]);
 
   for (Buffer *buffer = call.buffers; buffer < call.buffers + buffers->count; buffer++) {
-    if (buffer->written && buffer->file) save_buffer(buffer);
+    if (buffer->written && buffer->file && !failed) save_buffer(buffer);
     if (buffer->address) CHECK(cuMemFree(buffer->address));
   }
   CHECK(cuCtxPopCurrent(&context));
-  return 0;
+  return failed;
 }

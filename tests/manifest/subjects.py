@@ -34,3 +34,16 @@ def double(x: wl.Tensor, y: wl.Tensor) -> None:
 @double.inputs
 def specs(dtype):
     return wl.spec(1 << 34, dtype), wl.spec(1 << 34, dtype)
+
+
+@wl.kernel
+def chatty(x: wl.Tensor, y: wl.Tensor) -> None:
+    for i in wl.parallel(x.shape[0]):
+        print(f"{{größe}} {x[i]}", x[i] > 1, (-x[i]).astype(wl.int8))
+        assert x[i] < 2, f"{x[i]} is too large"
+        y[i] = x[i]
+
+
+@chatty.inputs
+def some_numbers(dtype, n=3):
+    return np.arange(n).astype(dtype) + 0.5, np.zeros(n, dtype)

@@ -13,6 +13,8 @@ import pytest
 from warploom import runtime
 from warploom.cli import main
 from warploom.cli.subject import load_subject
+from warploom.errors import RunError
+from warploom.ir import logs
 from warploom.kernels.accuracy import compare
 from warploom.runtime import libcuda
 from warploom.runtime.cuda import CudaDevice
@@ -34,6 +36,8 @@ CALLS = {
     "three loops in a cooperative launch": (SCAN, "n=50000", "float32", '"persistent": true'),
     "stream-K": ("gemm", "m=640,n=640,k=2048", "bfloat16", '"stream_k": true'),
     "dynamic tiles": ("vecadd", "n=3000000", "float32", '"persistent": true, "dynamic": true'),
+    "a queue": (f"{EXAMPLES}/breadth_first_search.py", "", "float32"),
+    "a print and an assert": (f"{HERE}/subjects.py:chatty", "n=2", "float32"),
     "overlaps and numbers": (f"{HERE}/subjects.py:größe", "", "float32"),
 }
 
@@ -51,7 +55,8 @@ def compile_(kernel, shape, dtype, choices=None, target="sm_90a"):
     options = ["--shape", shape, "--dtype", dtype, "--target", target, "--out", "my out"]
     with pytest.raises(SystemExit, match="0"):
         main(["compile", kernel, *options, *["--schedule", schedule] * bool(schedule)])
-    return next(Path("my out").glob("*.json")), load_subject(kernel, shape, dtype, schedule)
+    subject = load_subject(kernel, shape, dtype, schedule)
+    return Path("my out", f"{subject.name}.{target}.json"), subject
 
 
 def tensor_in(data, argument, dtype):
@@ -208,8 +213,8 @@ def test_specs_stand_for_arrays_and_amd_has_a_manifest_too():
 
 def test_the_manual_has_every_key():
     keys, page = set(), (HERE.parents[1] / "docs/manifest.md").read_text()
-    text = compile_(*CALLS["attention"])[0].read_text()
-    json.loads(text, object_hook=keys.update)
+    for name in ("a print and an assert", "attention"):
+        json.loads(compile_(*CALLS[name])[0].read_text(), object_hook=keys.update)
     assert [key for key in keys if f"`{key}`" not in page and f'"{key}"' not in page] == []
 
 
@@ -232,6 +237,41 @@ def test_files_go_in_and_come_out(example, driver):
     np.arange(100, dtype=np.float32).tofile("my ä.bin")
     assert example(path, "a=my ä.bin", "c=sum.bin") == 0
     assert np.fromfile("sum.bin", np.float32).tolist() == list(range(1, 101))
+
+
+@pytest.mark.parametrize("n", [2, 4])
+def test_the_example_reports_what_the_emulator_does(n, example, driver, capfd, monkeypatch):
+    """The emulator fills the logs, and the stand-in's launch copies them in."""
+    path, subject = compile_(f"{HERE}/subjects.py:chatty", f"n={n}", "float32")
+    tables, read, error = {}, logs.read, ""
+
+    def spy(messages, fetch):
+        tables[messages[0].kind] = fetch(1 + n).copy()
+        return read(messages, fetch)
+
+    monkeypatch.setattr(logs, "read", spy)
+    capfd.readouterr()
+    try:
+        subject.kernel.compile(*subject.arguments).emulate(*subject.arguments)
+    except RunError as failure:
+        error = f"{failure.location}: {failure.message}\n"
+    printed = capfd.readouterr().out
+    assert "[i=1] {größe} 1.5 True -1\n" in printed
+    assert ("2.5 is too large" in error) == (n == 4)
+    manifest = json.loads(path.read_text())
+    kinds = {log["buffer"]: log["kind"] for log in manifest["logs"]}
+
+    def fill(name, grid, threads, shared_bytes, stream, device, cells):
+        for number, place in enumerate(manifest["launches"][0]["parameters"]):
+            if kind := kinds.get(place.get("buffer")):
+                address = ctypes.c_void_p.from_address(cells[number])
+                ctypes.memmove(address, tables[kind].ctypes.data, tables[kind].nbytes)
+        return 0
+
+    driver.on_launch(fill)
+    assert example(path, "y=y.bin") == bool(error)
+    assert capfd.readouterr() == (printed, error)
+    assert Path("y.bin").exists() != bool(error)
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
+from string import Formatter
 from typing import Any
 
 import numpy as np
 
 from warploom.codegen import Resources
-from warploom.ir import host
+from warploom.ir import host, ops
 from warploom.jit.arguments import Call
 from warploom.jit.compiled import Compiled
 from warploom.jit.facts import VECTOR_BYTES
@@ -51,6 +52,15 @@ def manifest(built: Compiled, arguments: Sequence[Any], binary: str) -> str:
             _launch(each, kernels[each.op], code.target)
             | {"parameters": list(map(parameter, each.parameters))}
             for each in work.launches
+        ],
+        "logs": [
+            {
+                "buffer": memory.places[log.buffer]["buffer"],
+                "kind": messages[0].kind,
+                "columns": log.shape[1],
+                "messages": list(map(_message, messages)),
+            }
+            for log, messages in work.logs.items()
         ],
     }
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
@@ -126,6 +136,16 @@ def _launch(launch: host.Launch, kernel: Resources, target: Target) -> Record:
         "early": op.early,
         "cooperative": op.cooperative,
     }
+
+
+def _message(message: ops.Message) -> Record:
+    pieces: list[str | Record] = []
+    dtypes = iter(message.dtypes)
+    for text, field, style, _ in Formatter().parse(message.template):
+        pieces += [text] if text else []
+        if field is not None:
+            pieces.append({"dtype": next(dtypes).name, "format": style})
+    return {"location": str(message.location), "pieces": pieces}
 
 
 def _scalar(scalar: host.Scalar) -> Record:
