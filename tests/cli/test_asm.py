@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from warploom import sass
+
 ROOT = Path(__file__).parents[2]
 FERMI = ROOT / "tests/sass/fermi"
 
@@ -25,12 +27,20 @@ def test_the_manuals_example_assembles(warploom):
     assert warploom("asm", "fill.sass", "-o", "fill.cubin", "--strict").status == 0
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_any_text_and_path_works(warploom, encoding):
-    text = "// größe\r\n!Kernel k\r\n\tEXIT\r\n!EndKernel\r\n"
-    Path("my größe.sass").write_bytes(text.encode(encoding))
-    assert warploom("asm", "my größe.sass", "-o", "a b/c.cubin", "--target", "sm_86").status == 0
-    assert warploom("disasm", "a b/c.cubin", "--json").json["target"] == "sm_86"
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "latin-1"])
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_any_text_and_path_gives_the_clean_files_cubin(warploom, encoding, line_end):
+    clean = (ROOT / "examples/sass/powers.sass").read_text()
+    text = "// größe\x85 EXIT\n" + clean.replace(" ", "\t")
+    Path("my größe\t.sass").write_bytes(text.replace("\n", line_end).encode(encoding))
+    assert warploom("asm", "my größe\t.sass", "-o", "a b/c.cubin").status == 0
+    assert Path("a b/c.cubin").read_bytes() == sass.assemble(clean).cubin
+    assert warploom("disasm", "a b/c.cubin", "--json").json["kernels"] == ["powers"]
+
+
+def test_the_manual_names_all_that_is_public():
+    page = (ROOT / "docs/assembler.md").read_text("utf-8")
+    assert [name for name in sass.__all__ if not re.search(rf"`{name}[`(]", page)] == []
 
 
 def test_a_failure_names_its_place_and_writes_nothing(warploom):

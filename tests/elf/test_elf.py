@@ -75,3 +75,26 @@ def test_damage_gives_no_other_error():
             elf.write(file)
             survivors += 1
     assert 0 < survivors < 1000
+
+
+def test_a_small_file_cannot_ask_for_much_memory():
+    file = sample(64)
+    file.section(".strtab").data = b"\0" + b"x" * 60_000 + b"\0"
+    file.section(".symtab").data = (b"\1" + bytes(23)) * 1000
+    with pytest.raises(elf.ElfError, match="overlap"):
+        elf.read_symbols(file, file.section(".symtab"))
+    file.sections += [Section("x" * 60_000)] * 1000
+    with pytest.raises(elf.ElfError, match="overlap"):
+        elf.read(elf.write(file))
+    file.segments *= 2500
+    with pytest.raises(elf.ElfError, match="5,000 segments times 1,008 sections"):
+        elf.read(elf.write(file))
+    file.sections[8:] = [Section("a", Kind.PROGBITS, b"a", alignment=2**16)] * 5000
+    with pytest.raises(elf.ElfError, match="the limit is 268,435,456"):
+        elf.write(file)
+
+
+def test_strings_keep_their_offsets():
+    strings = elf.Strings(b"\0one\0two\0one\0cut")
+    assert [strings.add(text) for text in ("two", "one", "", "cut", "cut")] == [5, 1, 0, 17, 17]
+    assert strings.at(17) == "cut"

@@ -64,10 +64,8 @@ def library(change: str, name: str, dtype: str, shape: str = "") -> None:
 
 def drawn(change: str, seed: str) -> None:
     with TemporaryDirectory() as directory:
-        path = corpus.cuda_module(
-            Path(directory), get_device().target.name, int(seed), DRAWN_KERNELS
-        )
-        cubin = path.read_bytes()
+        target = get_device().target.name
+        cubin = corpus.cuda_module(Path(directory), target, int(seed), DRAWN_KERNELS)
     images, threads = (cubin, changed(cubin, change)), cuda_kernels.THREADS
     inputs = np.random.default_rng(0).integers(0, 2**32, cuda_kernels.INPUTS, np.uint32)
     for kernel in sass.read_cubin(cubin)[1]:

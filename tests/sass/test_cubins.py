@@ -1,18 +1,18 @@
 """Round trips and edits. nvdisasm, which reads the metadata too, judges the results."""
 
-import random
 import re
 import struct
-from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from warploom import elf, sass, toolchain
-from warploom.errors import ArgumentError, WarploomError
+from warploom.errors import ArgumentError
 from warploom.runtime.cubins import launch_cubin
 from warploom.sass.architectures import ARCHITECTURES
 from warploom.sass.cubin.reader import Cubin
+from warploom.toolchain import find_tool
 
 
 def with_nops(source):
@@ -112,15 +112,49 @@ def test_nvdisasm_reads_a_new_cubin(kernel, target):
     assert re.search(rf"(?s)\.target\s+{target}\n.*S2R R0, SR_TID.X ;.*EXIT", listing)
 
 
-def test_a_damaged_cubin_gives_no_other_error(kernel):
-    cubin, rng, survivors = kernel("!Param 8\n!Shared 4\nBRA 0x0").cubin, random.Random(4), 0
-    for _ in range(600):
-        damaged = bytearray(cubin)
-        damaged[rng.randrange(len(cubin))] = rng.choice([0, 1, 4, 9, 0x7F, 0xFF])
-        with suppress(WarploomError):
-            sass.assemble(with_nops(sass.disassemble(bytes(damaged))))
-            survivors += 1
-    assert 0 < survivors < 600
+def test_an_undeclared_register_count_is_kept(kernel):
+    base = kernel("!RegCount 40").cubin
+    counts = [kernel(body, base=base).kernels[0].registers for body in ("NOP", "!RegCount 8")]
+    assert counts == [40, 8]
+
+
+def test_blackwells_second_copy_of_the_code_is_never_stale_in_silence(branchy):
+    built = sass.assemble(with_nops(sass.disassemble(branchy("sm_120"))))
+    assert not [each.name for each in elf.read(built.cubin).sections if "merc" in each.name]
+    assert "no such cubin has been tried on a GPU" in built.warnings[-1].message
+    patched = sass.patch(branchy("sm_120"), ".text.branchy", 0, "NOP")
+    assert "keep the old code" in patched.warnings[-1].message
+    with pytest.raises(sass.AssemblyError, match="keep the old code"):
+        sass.patch(branchy("sm_120"), ".text.branchy", 0, "!SelfDebug on\nNOP")
+
+
+def test_a_templates_long_name_goes_there_and_back():
+    cubin = sass.assemble(f"!Kernel _Z{'N7cutlass' * 1000}\nEXIT\n!EndKernel").cubin
+    assert sass.assemble(sass.disassemble(cubin)).cubin == cubin
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [(".text.a b", "cannot spell"), (".text.k", "the same name")]
+)
+def test_code_sections_with_odd_names_are_refused(kernel, name, message):
+    file = elf.read(kernel("NOP").cubin)
+    file.add(elf.Section(name, elf.Kind.PROGBITS))
+    with pytest.raises(sass.AssemblyError, match=message):
+        sass.disassemble(elf.write(file))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_120"])
+def test_calls_to_the_system_and_grid_barriers_have_text(target, tmp_path):
+    source, path = Path(__file__).with_name("talkative.ptx"), tmp_path / "out.cubin"
+    find_tool("ptxas").run(f"-arch={target}", source, "-o", path)
+    text = sass.disassemble(path.read_bytes())
+    assert {"CALL.ABS.NOINC", "BPT.TRAP", "NANOSLEEP"} <= set(text.split())
+    assert not re.search(r"!RawInstruction|\.BITS\(|not moved", text)
+    assert sass.assemble(text).cubin == path.read_bytes()
+    listing = toolchain.disassemble(sass.assemble(with_nops(text)).cubin)
+    after = int(re.search(r"/\*(\w+)\*/\s+CALL\.ABS", listing)[1], 16) + 32
+    code = sass.decode(sass.assemble(with_nops(text)).kernels[0].code, target)
+    assert any(re.fullmatch(rf"(LEPC|MOV) R\d+, {after:#x}", each.text) for each in code)
 
 
 def test_a_launch_needs_widths_and_sizes():

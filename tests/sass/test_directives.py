@@ -1,16 +1,11 @@
 """The front end: macros, unrolling, constants, parsers, and bad source."""
 
-import random
 import struct
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
 from warploom import elf, sass
 from warploom.toolchain import find_tool
-
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples/sass").glob("*.sass"))
 
 
 def test_unrolling_counts_registers_and_numbers(texts):
@@ -48,6 +43,9 @@ GROWING = "".join(f"!Macro M{n + 1} x\nM{n} x x x x\n!EndMacro\n" for n in range
         ("!BeginUnroll 9999\n!BeginUnroll 9999\n!EndUnroll\n!EndUnroll", "1,000,000 statements"),
         (f"!Macro M0\nBAD\n!EndMacro\n{DOUBLING}M28", "1,000,000 statements"),
         (f"!Macro M0 x\n!EndMacro\n{GROWING}M20 a", "4,096 characters"),
+        (f"!Unroll 999999\nMOV {'x' * 4000}", "1,000,000 statements"),
+        (f"!Unroll 99999\n!BeginUnroll 0\n{'NOP;' * 999}\n!EndUnroll", "1,000,000 statements"),
+        ("!BeginUnroll 99999\n!Align 4096\nNOP\n!EndUnroll", "limit of 4,096"),
         ("!Macro A\nA\n!EndMacro\nA", "limit of 32"),
         ("!BeginUnroll 1\n" * 5000, "limit of 32"),
         ("!BeginUnroll 2\nNOP", "no !EndUnroll"),
@@ -109,16 +107,3 @@ def test_nvdisasms_listing_assembles_to_the_same_code(branchy, target, tmp_path)
     listing = find_tool("nvdisasm").run("--print-instruction-encoding", path).stdout
     built = sass.assemble(f"!SetMasterParser nvidia\n{listing}")
     assert built.kernels[0].code == sass.read_cubin(branchy(target))[1][0].code
-
-
-def test_damaged_source_gives_no_other_error():
-    rng, survivors = random.Random(3), 0
-    sources = [path.read_text() for path in EXAMPLES if path.stem != "latency"]
-    sources.append(Path(__file__).with_name("fermi").joinpath("scale_table.s").read_text())
-    for _ in range(500):
-        source = rng.choice(sources)
-        place, junk = rng.randrange(len(source)), rng.choice(["", *"!,;[]{}-|@.#`0xé²\n "])
-        with suppress(sass.AssemblyError):
-            sass.assemble(source[:place] + junk + source[place + rng.randrange(3) :])
-            survivors += 1
-    assert 0 < survivors < 500

@@ -7,9 +7,10 @@ import pytest
 
 from warploom import sass
 from warploom.sass.architectures import ARCHITECTURES
-from warploom.sass.cubin.code import to_bytes
 from warploom.sass.encoding import table
 from warploom.sass.encoding.codec import codec_for
+from warploom.sass.encoding.control import Control
+from warploom.sass.encoding.words import to_bytes
 from warploom.toolchain import find_tool
 
 TABLES = sorted({architecture.table for architecture in ARCHITECTURES.values()})
@@ -19,7 +20,7 @@ def made_up_words(target, count):
     """Forms from all over the table, with random values and flags."""
     rng, codec, words = random.Random(5), codec_for(target), []
     for entry in rng.sample(list(codec.entries.values()), count):
-        word = entry.base | 0x7000 | sass.Control(5).bits
+        word = entry.base | 0x7000 | Control(5).bits
         for field in entry.layout.fields:
             small = field.scatter(rng.choice([0, 4, 8, 16] if "R" in field.kind else [0, 1]))
             word ^= small if field.kind.isupper() else rng.getrandbits(128) & field.mask
@@ -49,7 +50,7 @@ def test_our_text_is_nvdisasms(target, branchy, tmp_path):
     (tmp_path / "code").write_bytes(code)
     listing = find_tool("nvdisasm").run("-b", target.replace("sm_", "SM"), tmp_path / "code").stdout
     theirs = [text.replace(" ", "") for text in re.findall(r"\*/\s+(.*?);", listing)]
-    additions = r"mdesc\[\w+\]|(?<=NAN)\(\w+\)|RZ\.64\+| "
+    additions = r"mdesc\[\w+\]|(?<=NAN)\(\w+\)| "
     pairs = list(zip(sass.decode(code, target), theirs, strict=True))
     known = [(re.sub(additions, "", ours.text), text) for ours, text in pairs if ours.text]
     assert len(known) >= len(pairs) - 1

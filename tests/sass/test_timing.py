@@ -5,6 +5,7 @@ import re
 import pytest
 
 from warploom import sass
+from warploom.sass.encoding.control import Control
 
 LOAD = "LDS R0, [R1] {stall=2 write=3 read=4}\n"
 
@@ -66,7 +67,7 @@ def test_written_codes_are_kept_and_made_safe_around(kernel):
     built = kernel("FADD R0, R1, R2 {stall=1}\nLDS R3, [R0]\nMOV R4, R3 {stall=7}")
     code = sass.decode(built.kernels[0].code, "sm_90a")[:5]
     assert [each.text.split()[0] for each in code] == ["FADD", "NOP", "LDS", "NOP", "MOV"]
-    assert (code[0].control, code[4].control) == (sass.Control(1), sass.Control(7))
+    assert (code[0].control, code[4].control) == (Control(1), Control(7))
     assert code[3].control.wait >> code[2].control.write & 1
 
 

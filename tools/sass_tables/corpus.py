@@ -1,13 +1,16 @@
-"""The cubins that the learner sees, and those that it must not. Each is compiled once and kept."""
+"""The cubins that the learner sees, and those that it must not."""
 
 from __future__ import annotations
 
+import hashlib
+import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from random import Random
 
-from tools.sass_tables import cuda_kernels, ptx_kernels
+from tools.sass_tables import cuda_kernels, matrix_kernels, ptx_kernels
 from warploom.errors import ToolError, WarploomError
 from warploom.files import write_whole
 from warploom.ir.dtypes import DTYPES
@@ -16,84 +19,94 @@ from warploom.sass.architectures import ARCHITECTURES
 from warploom.toolchain import find_tool
 
 DIRECTORY = Path("build/sass-corpus")
+"""Where cubins are kept, each under a hash of its source."""
 TABLES = sorted({architecture.table for architecture in ARCHITECTURES.values()})
-TRAINING_SEED = 1
-FIRST_HELD_OUT_SEED = 1000
-KERNELS_A_MODULE = 60
+TRAINING_SEEDS = (1, 2, 3)
+HELD_OUT_SEED = 5000
+"""That of the manual's figures. A set that has led to a change of the learner is spent."""
+CUDA_KERNELS, PTX_KERNELS = 60, 330
+"""In a module."""
+
+_MATRIX_UNITS = {
+    "sm_90a": ("sm_90a", matrix_kernels.warpgroup_lines),
+    "sm_100": ("sm_100a", matrix_kernels.tensor_memory_lines),
+}
+_SIZES = {"m": (96, 130, 512, 2048), "n": (200, 1000, 1024, 4096), "k": (64, 203, 1024)}
 
 
-def training(directory: Path, target: str) -> list[Path]:
-    drawn = directory / target / "training-ptx.cubin"
-    if not drawn.exists():
-        _compile_what_is_legal(ptx_kernels.module(TRAINING_SEED, 330, target), drawn, target)
-    calls = {drawn.with_name(f"calls{option}.cubin"): option for option in ("-O3", "-G")}
-    for cubin, option in calls.items():
-        if not cubin.exists():
-            source = Path(__file__).with_name("calls.cu")
-            find_tool("nvcc").run("-cubin", option, f"-arch={target}", source, "-o", cubin)
-    return [drawn, cuda_module(directory, target, TRAINING_SEED), *calls]
+def training(directory: Path, target: str) -> list[bytes]:
+    cubins = [ptx_module(directory, target, seed) for seed in TRAINING_SEEDS]
+    cubins += [cuda_module(directory, target, seed) for seed in TRAINING_SEEDS]
+    system = Path(__file__).with_name("system.cu").read_text()
+    cubins += [_nvcc(directory, system, "-cubin", how, f"-arch={target}") for how in ("-O3", "-G")]
+    if target in _MATRIX_UNITS:
+        specific, lines = _MATRIX_UNITS[target]
+        cubins.append(_ptxas(directory, specific, [*ptx_kernels.header(specific), *lines()]))
+    return cubins
 
 
-def held_out(directory: Path, target: str, modules: int) -> dict[str, list[Path]]:
-    """By where they come from. Triton's are left out where it is not installed."""
-    seeds = range(FIRST_HELD_OUT_SEED, FIRST_HELD_OUT_SEED + modules)
+def held_out(directory: Path, target: str, seed: int, modules: int) -> dict[str, list[bytes]]:
+    """By where they come from. The seed also draws the library's sizes and Triton's options."""
+    seeds = range(seed, seed + modules)
+    if set(seeds) & set(TRAINING_SEEDS):
+        raise ValueError(f"the learner has seen the seeds {TRAINING_SEEDS}")
     found = {
-        "CUDA C++": [cuda_module(directory, target, seed) for seed in seeds],
-        "library": _kept(directory / target / "library", _library(target)),
+        "CUDA C++": [cuda_module(directory, target, each) for each in seeds],
+        "library": list(_library(target, Random(seed))),
     }
     if find_spec("triton"):
         from tools.sass_tables import triton_kernels
 
-        built = triton_kernels.cubins(_capability(target))
-        found["Triton"] = _kept(directory / target / "triton", built)
+        found["Triton"] = list(triton_kernels.cubins(ARCHITECTURES[target].number, Random(seed)))
     return found
 
 
-def cuda_module(directory: Path, target: str, seed: int, kernels: int = KERNELS_A_MODULE) -> Path:
+def cuda_module(directory: Path, target: str, seed: int, kernels: int = CUDA_KERNELS) -> bytes:
     """Targets from sm_80 on share the PTX, as nvcc's front end takes as long as ptxas."""
-    cubin = directory / target / f"cuda-{seed}.cubin"
-    virtual = f"compute_{min(_capability(target), 80)}"
-    ptx = directory / virtual / f"cuda-{seed}.ptx"
-    if not ptx.exists():
-        write_whole(ptx.with_suffix(".cu"), cuda_kernels.module(seed, kernels))
-        find_tool("nvcc").run("-w", "-ptx", f"-arch={virtual}", ptx.with_suffix(".cu"), "-o", ptx)
-    if not cubin.exists():
-        cubin.parent.mkdir(exist_ok=True)
-        find_tool("ptxas").run(f"-arch={target}", ptx, "-o", cubin)
-    return cubin
+    virtual = f"-arch=compute_{min(ARCHITECTURES[target].number, 80)}"
+    ptx = _nvcc(directory, cuda_kernels.module(seed, kernels), "-w", "-ptx", virtual)
+    return _ptxas(directory, target, ptx.decode().split("\n"))
 
 
-def _capability(target: str) -> int:
-    return int(target.removeprefix("sm_").rstrip("a"))
+def ptx_module(directory: Path, target: str, seed: int) -> bytes:
+    return _ptxas(directory, target, ptx_kernels.module(seed, PTX_KERNELS, target), lenient=True)
 
 
-def _compile_what_is_legal(ptx: str, cubin: Path, target: str) -> None:
-    lines, source = ptx.split("\n"), cubin.with_suffix(".ptx")
-    while True:
-        write_whole(source, "\n".join(lines))
-        finished = find_tool("ptxas").run(f"-arch={target}", source, "-o", cubin, check=False)
-        if not finished.returncode:
-            return
+def _kept(directory: Path, *recipe: str) -> Path:
+    tools = [str(find_tool(name).version) for name in ("nvcc", "ptxas")]
+    return directory / hashlib.sha256("\n".join([*tools, *recipe]).encode()).hexdigest()[:16]
+
+
+def _nvcc(directory: Path, text: str, *options: str) -> bytes:
+    if not (result := _kept(directory, text, *options)).exists():
+        write_whole(source := result.with_suffix(".cu"), text)
+        find_tool("nvcc").run(*options, source, "-o", result)
+    return result.read_bytes()
+
+
+def _ptxas(directory: Path, target: str, ptx: Iterable[str], lenient: bool = False) -> bytes:
+    """If `lenient`, the lines that ptxas refuses are left out."""
+    lines = list(ptx)
+    result = _kept(directory, target, *lines)
+    while not result.exists():
+        write_whole(source := result.with_suffix(".ptx"), "\n".join(lines))
+        finished = find_tool("ptxas").run(f"-arch={target}", source, "-o", result, check=False)
         refused = [int(n) - 1 for n in re.findall(r"line (\d+); (?:error|fatal)", finished.stderr)]
-        if not any(lines[number] for number in refused):
+        if finished.returncode and not (lenient and any(lines[number] for number in refused)):
             raise ToolError(f"ptxas refuses {source}:\n{finished.stderr[:2000]}")
         for number in refused:
             lines[number] = ""
+    return result.read_bytes()
 
 
-def _library(target: str) -> Iterator[tuple[str, bytes]]:
+def _library(target: str, rng: Random) -> Iterator[bytes]:
     for name, kernel in KERNELS.items():
         assert kernel.make_inputs
+        known = inspect.signature(kernel.make_inputs).parameters
         for dtype in ("float16", "bfloat16", "float32"):
-            arguments = kernel.make_inputs(dtype=DTYPES[dtype].numpy)
+            sizes = {size: rng.choice(values) for size, values in _SIZES.items() if size in known}
+            arguments = kernel.make_inputs(dtype=DTYPES[dtype].numpy, **sizes)
             try:
-                yield f"{name}-{dtype}", kernel.compile(*arguments, target=target).binary
+                yield kernel.compile(*arguments, target=target).binary
             except WarploomError as error:
                 print(f"{target}: left out {name} in {dtype}: {error.message}")
-
-
-def _kept(directory: Path, cubins: Iterator[tuple[str, bytes]]) -> list[Path]:
-    if not directory.exists():
-        for name, cubin in list(cubins):
-            write_whole(directory / f"{name}.cubin", cubin)
-    return sorted(directory.glob("*.cubin"))

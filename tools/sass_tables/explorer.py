@@ -8,20 +8,23 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from itertools import permutations
 from random import Random
 from typing import NamedTuple
 
 from tools.sass_tables.layouts import Numbers, Reading, Study, read
-from tools.sass_tables.oracle import GUARD_MASK, Answer, Oracle, Task
+from tools.sass_tables.oracle import Answer, Oracle, Task
 from warploom.sass.encoding import control, floats, shapes
 from warploom.sass.encoding.table import Entry, Layout
+from warploom.sass.encoding.words import GUARD_MASK, OPCODE_MASK
 
 EXAMPLES = 40
 """How many of ptxas's words for a form must be reproduced."""
 FORMS_A_MNEMONIC = (5000, 1500, 300, 200, 200)
 """A mnemonic takes forms that lie so many steps from a known one until it has this many."""
+MORE_FORMS = {"HGMMA": 5000}
+"""Its widths alone multiply its forms by 32."""
 SWEPT_FORMS = 30
 
 _GRAPHICS = re.compile(r"AL2P|ALD|AST|IPA|ISBE|LDTRAM|OUT|PIXLD|TTU|__")
@@ -35,8 +38,6 @@ _BACKGROUNDS = [
 class Donor(NamedTuple):
     layout: Layout
     steering: list[int]
-    hidden: int
-    """The bits that do not show in the text."""
 
 
 class Explorer:
@@ -50,36 +51,46 @@ class Explorer:
         self.donors: dict[object, list[Donor]] = defaultdict(list)
         self.studying: set[object] = set()
         self.tasks: list[Task] = []
-        self.habits: dict[str, list[tuple[set[str], int, int]]] = defaultdict(list)
-        """By mnemonic, each form that ptxas used: its features, base and hidden bits."""
         self.used_mnemonics: set[str] = set()
         self.unsettled: set[str] = set()
         """The forms that ptxas used and that are still being learnt."""
 
-    def learn(self, words: Iterable[int]) -> dict[str, Entry]:
+    def learn(self, words: Iterable[int], earlier: Mapping[str, Entry]) -> None:
+        """`words` are ptxas's. The forms of an earlier table are not explored again."""
         unique = dict.fromkeys(word & ~control.MASK & ~GUARD_MASK for word in words)
         for reading in filter(None, map(read, self.oracle.ask(list(unique)))):
             self.used[reading.shape.key].append(reading)
-        self.unsettled = set(self.used)
         self.used_mnemonics = set(map(shapes.mnemonic_of, self.used))
         for readings in self.used.values():
             self.rng.shuffle(readings)
-            del readings[EXAMPLES:]
-            self._claim(min(readings, key=lambda each: "NAN" in str(each.values)), 0)
+        self.entries = {key: each for key, each in earlier.items() if self._still_fits(key, each)}
+        self.claimed = set(self.entries)
+        self.counts.update(map(shapes.mnemonic_of, self.entries))
+        self.unsettled = self.used.keys() - self.claimed
+        for key in sorted(self.unsettled):
+            self._claim(min(self.used[key], key=lambda each: "NAN" in str(each.values)), 0)
         self.tasks += [self._cross(), self._sweep()]
         self.oracle.serve(self.tasks)
-        return self.entries
+
+    def _still_fits(self, key: str, entry: Entry) -> bool:
+        """Whether an earlier entry gives ptxas's words, but for bits that are not printed."""
+        readings = self.used.get(key, [])[:EXAMPLES]
+        bases = (self.numbers.base(reading, entry.layout) for reading in readings)
+        return all(
+            base is not None and not (base ^ entry.base) & ~entry.unprinted for base in bases
+        )
 
     def _claim(self, reading: Reading, distance: int) -> None:
         key = reading.shape.key
-        if key not in self.claimed and self._has_room(key, distance):
+        if key not in self.claimed and (key in self.used or self._has_room(key, distance)):
             self.claimed.add(key)
             self.counts[shapes.mnemonic_of(key)] += 1
             self.tasks.append(self._adopt(reading, distance))
 
     def _has_room(self, key: str, distance: int) -> bool:
-        count = self.counts[shapes.mnemonic_of(key)]
-        if shapes.mnemonic_of(key) not in self.used_mnemonics:
+        mnemonic = shapes.mnemonic_of(key)
+        count = self.counts[mnemonic] - MORE_FORMS.get(mnemonic, 0)
+        if mnemonic not in self.used_mnemonics:
             return count < SWEPT_FORMS
         return distance < len(FORMS_A_MNEMONIC) and count < FORMS_A_MNEMONIC[distance]
 
@@ -89,15 +100,15 @@ class Explorer:
         while family in self.studying and not self.donors[family]:
             yield []
         for donor in self.donors[family][-2:]:
-            entry = self._fit(seed, donor, strictly=True)
+            entry = self._fit(seed, donor.layout, strictly=True)
             if entry and (yield from self._confirm(key, entry, strictly=True)):
                 break
         else:
             self.studying.add(family)
             study = Study(self.numbers, seed)
             if entry := (yield from study.run(self.rng)):
-                donor = Donor(entry.layout, study.steering, sum(1 << bit for bit in study.hidden))
-                entry = self._fit(seed, donor, strictly=False)
+                donor = Donor(entry.layout, study.steering)
+                entry = self._fit(seed, donor.layout, strictly=False)
             if entry and (yield from self._confirm(key, entry, strictly=False)):
                 self.donors[family].append(donor)
             else:
@@ -105,38 +116,19 @@ class Explorer:
             self.studying.discard(family)
         if entry:
             self.entries[key] = entry
-        if entry and key in self.used:
-            self.habits[shapes.mnemonic_of(key)].append((_features(key), entry.base, donor.hidden))
         self.unsettled.discard(key)
         while self.unsettled:
             yield []
         if entry:
             yield from self._look_around(key, distance, donor.steering)
 
-    def _fit(self, seed: Reading, donor: Donor, strictly: bool) -> Entry | None:
-        """The bits that the text does not show are set as ptxas sets them."""
-        key = seed.shape.key
-        examples = self.used.get(key, [seed])
-        bases = Counter(self.numbers.base(reading, donor.layout) for reading in examples)
+    def _fit(self, seed: Reading, layout: Layout, strictly: bool) -> Entry | None:
+        examples = self.used.get(seed.shape.key, [seed])[:EXAMPLES]
+        bases = Counter(self.numbers.base(reading, layout) for reading in examples)
         if strictly and len(bases) > 1:
             return None
         base = next((base for base, _ in bases.most_common() if base is not None), None)
-        if base is None:
-            return None
-        if key not in self.used:
-            base = base & ~donor.hidden | self._customary(key, base, donor.hidden)
-        return Entry(base, donor.layout)
-
-    def _customary(self, key: str, base: int, hidden: int) -> int:
-        """Each hidden bit as in the nearest form that ptxas used and that hides it too."""
-        features, bits = _features(key), 0
-        for _, theirs, also_hidden in sorted(
-            self.habits[shapes.mnemonic_of(key)],
-            key=lambda habit: (len(habit[0] ^ features), (habit[1] ^ base) & 0xFFF),
-        ):
-            bits |= theirs & hidden & also_hidden
-            hidden &= ~also_hidden
-        return bits
+        return None if base is None else Entry(base, layout)
 
     def _confirm(
         self, key: str, entry: Entry, strictly: bool
@@ -178,19 +170,22 @@ class Explorer:
         siblings = defaultdict(list)
         for key in self.used.keys() & self.entries.keys():
             siblings[_family(key, self.entries[key].base)].append(key)
+        features = {key: _features(key) for keys in siblings.values() for key in keys}
         changes = defaultdict(set)
         for keys in siblings.values():
             for one, other in permutations(keys, 2):
-                lost, gained = _features(one) - _features(other), _features(other) - _features(one)
+                lost, gained = features[one] - features[other], features[other] - features[one]
                 if len(lost) <= 1 and len(gained) <= 2:
                     change = self.entries[one].base ^ self.entries[other].base
-                    changes[shapes.mnemonic_of(one)].add((tuple(lost), change))
-        words = [
-            self.numbers.sample(self.entries[key], self.rng) ^ change
-            for key in sorted(self.used.keys() & self.entries.keys())
-            for lost, change in sorted(changes[shapes.mnemonic_of(key)])
-            if _features(key).issuperset(lost)
-        ]
+                    changes[shapes.mnemonic_of(one), min(lost, default="")].add(change)
+        tried, words = {entry.base for entry in self.entries.values()}, []
+        for key in sorted(features):
+            entry, mnemonic = self.entries[key], shapes.mnemonic_of(key)
+            own = set().union(*(changes[mnemonic, lost] for lost in ("", *features[key])))
+            for change in sorted(own):
+                if entry.base ^ change not in tried:
+                    tried.add(entry.base ^ change)
+                    words.append(self.numbers.sample(entry, self.rng) ^ change)
         for reading in filter(None, map(read, (yield words))):
             self._claim(reading, 0)
 
@@ -207,7 +202,9 @@ class Explorer:
 
 def _family(key: str, word: int) -> object:
     """Forms of one family are likely to have one layout."""
-    return word & 0xFFF, tuple(tuple(shapes.files_of(each)) for each in shapes.operands_of(key))
+    return word & OPCODE_MASK, tuple(
+        tuple(shapes.files_of(each)) for each in shapes.operands_of(key)
+    )
 
 
 def _features(key: str) -> set[str]:

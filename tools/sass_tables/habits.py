@@ -7,12 +7,13 @@ from collections.abc import Iterable
 
 from tools.sass_tables.oracle import Oracle
 from warploom.errors import UNKNOWN
-from warploom.sass.encoding.codec import ALWAYS, OPCODE_MASK, Codec
+from warploom.sass.encoding.codec import Codec
 from warploom.sass.encoding.control import MAX_STALL, NO_BARRIER, Control, control_of
 from warploom.sass.encoding.table import Entry, Habits
+from warploom.sass.encoding.words import ALWAYS, OPCODE_MASK
 from warploom.sass.instruction import Instruction
 from warploom.sass.source.statements import Statement
-from warploom.sass.timing.hazards import KNOWN_DELAYS, dependencies
+from warploom.sass.timing.stalls import KNOWN_DELAYS, dependencies
 
 HORIZON = 16
 ENOUGH = 200
@@ -67,3 +68,14 @@ def learn_habits(codec: Codec, kernels: Iterable[list[int]]) -> dict[str, Habits
         for mnemonic, seen in controls.items()
         if mnemonic
     }
+
+
+def with_earlier(habits: dict[str, Habits], earlier: dict[str, Habits]) -> dict[str, Habits]:
+    """Both are ptxas's doing. An earlier stall stays, so that filled-in codes do not drift."""
+    merged = earlier | habits
+    for mnemonic in habits.keys() & earlier.keys():
+        new, old = habits[mnemonic], earlier[mnemonic]
+        delays = {use: min(n, old.least_delay.get(use, n)) for use, n in new.least_delay.items()}
+        signals, holds = new.signals or old.signals, new.holds or old.holds
+        merged[mnemonic] = Habits(signals, holds, old.least_stall, old.least_delay | delays)
+    return merged

@@ -9,10 +9,10 @@ from random import Random
 from typing import NamedTuple
 
 from tools.sass_tables.oracle import Answer
-from warploom.sass.architectures import INSTRUCTION_BYTES
 from warploom.sass.encoding import floats, shapes
 from warploom.sass.encoding.fields import REGISTER_KINDS, Field
 from warploom.sass.encoding.table import Entry, Layout
+from warploom.sass.encoding.words import INSTRUCTION_BYTES
 from warploom.sass.errors import Refusal
 
 BITS = (9, 10, 11, *range(16, 105), *range(122, 126))
@@ -103,8 +103,6 @@ class Study:
     """For each value, the bit of the word that holds each of its bits."""
     flags: dict[str, int] = field(default_factory=dict)
     seen: list[Reading] = field(default_factory=list)
-    hidden: set[int] = field(default_factory=set)
-    """Bits that change nothing in the text."""
     steering: list[int] = field(default_factory=list)
     """Bits that make another form, or an illegal word."""
 
@@ -117,7 +115,6 @@ class Study:
             if not (start and again and start.shape.key == self.seed.shape.key):
                 break
             self.kinds = self.kinds or _kinds(start, again)
-            self.hidden.clear()
             self.steering.clear()
             bits = [
                 bit
@@ -156,7 +153,6 @@ class Study:
                 if before != after:
                     changes[index] = 0 if before is None or after is None else before ^ after
         if not flags and not changes:
-            self.hidden.add(bit)
             return False
         if len(flags) == 1 and not changes:
             self.flags.setdefault(min(flags), bit)

@@ -9,16 +9,21 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from warploom import elf
-from warploom.sass.architectures import INSTRUCTION_BYTES, Architecture
-from warploom.sass.cubin.code import to_bytes, to_words
+from warploom.sass.architectures import Architecture
 from warploom.sass.encoding import control
+from warploom.sass.encoding.words import (
+    ALWAYS,
+    INSTRUCTION_BYTES,
+    NOP_OPCODE,
+    OPCODE_MASK,
+    to_bytes,
+    to_words,
+)
 from warploom.toolchain import find_tool
 
-GUARD_MASK = 0xF000
 BATCH = 250_000
 
-_NOP = 0x7918
-_PLAIN_CONTROL = control.Control(stall=5).bits
+PLAIN_CONTROL = control.Control(stall=5).bits
 _SHOW_DESCRIPTOR = 1 << 101
 """From sm_80 to sm_89, nvdisasm prints an access's descriptor register only with this bit.
 
@@ -68,16 +73,16 @@ class Oracle:
             tasks.clear()
 
     def _batch(self, words: Sequence[int], own_controls: bool) -> list[Answer]:
-        shown = [word & ~control.MASK | _PLAIN_CONTROL | self.extra_bits for word in words]
+        shown = [word & ~control.MASK | PLAIN_CONTROL | self.extra_bits for word in words]
         shown = list(words) if own_controls else shown
         # nvdisasm refuses opcode 0 without saying where it is.
-        illegal = {index for index, word in enumerate(words) if not word & 0xFFF}
+        illegal = {index for index, word in enumerate(words) if not word & OPCODE_MASK}
         name = self.architecture.name.replace("sm_", "SM")
         with TemporaryDirectory() as directory:
             path = Path(directory, "words.bin")
             while True:
                 for index in illegal:
-                    shown[index] = _NOP | _PLAIN_CONTROL
+                    shown[index] = NOP_OPCODE | ALWAYS | PLAIN_CONTROL
                 path.write_bytes(to_bytes(shown))
                 finished = find_tool("nvdisasm").run("-b", name, path, check=False, timeout=1800)
                 if not finished.returncode:
@@ -107,9 +112,9 @@ def _resume(task: Task, answers: list[Answer] | None) -> list[int] | None:
         return None
 
 
-def kernels_in(cubins: Iterable[Path]) -> Iterator[list[int]]:
+def kernels_in(cubins: Iterable[bytes]) -> Iterator[list[int]]:
     """The words of each code section."""
-    for path in cubins:
-        for section in elf.read(path.read_bytes()).sections:
+    for cubin in cubins:
+        for section in elf.read(cubin).sections:
             if section.name.startswith(".text."):
                 yield to_words(section.data)

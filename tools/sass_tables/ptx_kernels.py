@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from itertools import product
 from pathlib import Path
 from random import Random
 
@@ -25,18 +24,19 @@ _IMMEDIATES = {
 }
 
 
-def module(seed: int, kernels: int, target: str) -> str:
+def header(target: str) -> list[str]:
+    return [".version 9.0", f".target {target}", ".address_size 64"]
+
+
+def module(seed: int, kernels: int, target: str) -> list[str]:
     """One pattern a line, so that a line which ptxas refuses can be dropped."""
-    rng = Random(seed)
-    lines = [".version 9.0", f".target {target}", ".address_size 64"]
+    rng, lines = Random(seed), header(target)
     lines += [".const .align 16 .b8 table[256];", ".shared .align 128 .b8 tile[4096];"]
     for number in range(kernels):
         lines += _kernel(rng, f"drawn{number}", uniform=number % 3 == 0)
-    if target == "sm_90a":
-        lines += _warpgroup_kernels(rng)
     if target.startswith("sm_8"):  # ptxas 13.0 crashes on some of these.
         lines = [line for line in lines if "mbarrier.test_wait" not in line]
-    return "\n".join(lines)
+    return lines
 
 
 def _kernel(rng: Random, name: str, uniform: bool) -> list[str]:
@@ -95,40 +95,3 @@ def _operand(rng: Random, kind: str, count: str | None) -> str:
     if kind in _IMMEDIATES and rng.random() < 0.2:
         return rng.choice(_IMMEDIATES[kind])
     return f"%{kind.lower()}{rng.randrange(POOL)}"
-
-
-def _warpgroup_kernels(rng: Random) -> list[str]:
-    """A loop around `wgmma` for each input type and width, with A in registers and without."""
-    inputs = ["k16.f32.f16.f16", "k16.f32.bf16.bf16", "k8.f32.tf32.tf32", "k32.s32.s8.s8"]
-    inputs += ["k32.f32.e4m3.e4m3", "k32.f32.e5m2.e5m2"]
-    lines = []
-    for number, (kind, width) in enumerate(product(inputs, [8, 16, 32, 64, 96, 128, 192, 256])):
-        sums = [f"%a{index}" for index in range(width // 2)]
-        lines += [
-            f".entry group{number}(.param .b64 out, .param .b32 n) .maxntid 256 .minnctapersm 1 {{",
-            ".reg .b32 %a<128>, %x<4>, %n; .reg .b64 %o, %d; .reg .pred %p;",
-            "setmaxnreg.inc.sync.aligned.u32 232;" if number % 8 == 1 else "",
-            "ld.param.b64 %o, [out]; ld.param.b32 %n, [n]; mov.b64 %d, %o;",
-            "ld.global.v4.b32 {%x0, %x1, %x2, %x3}, [%o];",
-            *(f"mov.b32 {register}, 0;" for register in sums),
-            "again: setp.gt.s32 %p, %n, 7; wgmma.fence.sync.aligned;",
-        ]
-        for step in range(32):
-            in_registers = rng.random() < 0.4
-            tail = "" if "s8" in kind else ", 1, 1"
-            if kind.startswith("k16"):
-                tail += "".join(f", {rng.randrange(2)}" for _ in range(1 if in_registers else 2))
-            first = "{%x0, %x1, %x2, %x3}" if in_registers else "%o"
-            lines.append(
-                f"wgmma.mma_async.sync.aligned.m64n{width}{kind} {{{', '.join(sums)}}}, {first}, "
-                f"%d, {rng.choice(['%p', '1', '1', '0'] if step else ['%p', '0'])}{tail};"
-            )
-            lines.append("wgmma.commit_group.sync.aligned;" if rng.random() < 0.4 else "")
-        lines += [
-            "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;",
-            "add.s64 %d, %d, 2; sub.s32 %n, %n, 1; @%p bra again;",
-            *(f"st.global.b32 [%o+{4 * index}], {name};" for index, name in enumerate(sums)),
-            "setmaxnreg.dec.sync.aligned.u32 40;" if number % 8 == 1 else "",
-            "ret; }",
-        ]
-    return lines

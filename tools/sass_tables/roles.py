@@ -9,14 +9,12 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 from tools.sass_tables.layouts import Numbers
-from tools.sass_tables.oracle import Oracle
-from warploom.sass.architectures import INSTRUCTION_BYTES
+from tools.sass_tables.oracle import PLAIN_CONTROL, Oracle
 from warploom.sass.cubin import build
-from warploom.sass.cubin.code import to_bytes
-from warploom.sass.encoding import control, shapes
-from warploom.sass.encoding.codec import ALWAYS
+from warploom.sass.encoding import shapes
 from warploom.sass.encoding.fields import FILE_STARTS
 from warploom.sass.encoding.table import Entry
+from warploom.sass.encoding.words import ALWAYS, EXIT_OPCODE, INSTRUCTION_BYTES, to_bytes
 from warploom.sass.kernel import Kernel
 from warploom.sass.timing.classes import FLOW, TEXTURES
 from warploom.toolchain import find_tool
@@ -24,7 +22,7 @@ from warploom.toolchain import find_tool
 _COLUMNS = {"GPR": "R", "PRED": "P", "UGPR": "UR", "UPRED": "UP"}
 _SPACING = {"R": 16, "UR": 12, "P": 1, "UP": 1}
 _ROLES = {"v": "r", "^": "w", "x": "x"}
-_EXIT = 0x03800000 << 64 | 0x794D
+_EXIT = 7 << 87 | ALWAYS | EXIT_OPCODE
 _KERNEL_SIZE = 100
 _ACCUMULATOR = 96
 """Where a warpgroup's matrix product keeps its up to 128 sums."""
@@ -34,14 +32,14 @@ Marks = dict[str, dict[int, str]]
 
 
 def with_roles(oracle: Oracle, entries: dict[str, Entry]) -> dict[str, Entry]:
-    """A form whose registers nvdisasm does not account for is left out."""
+    """For the forms that lack them. One that nvdisasm does not account for is left out."""
     numbers, rng = Numbers(oracle.architecture.uniform_zero), Random(0)
-    keys = [key for key in entries if shapes.mnemonic_of(key) not in FLOW]
+    keys = [key for key in entries if not (entries[key].roles or shapes.mnemonic_of(key) in FLOW)]
     chosen = {key: _spread_out(key, entries[key]) for key in keys}
     words = [_word(entries[key], numbers.sample(entries[key], rng), chosen[key]) for key in keys]
     legal = [(key, a.word) for key, a in zip(keys, oracle.ask(words), strict=True) if a.text]
     found = {
-        key: entry._replace(roles=_flow_roles(key, entry))
+        key: entry._replace(roles=entry.roles or _flow_roles(key, entry))
         for key, entry in entries.items()
         if key not in chosen
     }
@@ -102,7 +100,7 @@ def _word(entry: Entry, sample: int, chosen: list[int | None]) -> int:
     for field, number in zip(entry.layout.fields, chosen, strict=True):
         if number is not None:
             sample = sample & ~field.mask | (entry.base & field.mask) ^ field.scatter(number)
-    return sample | ALWAYS | control.Control(stall=5).bits
+    return sample | ALWAYS | PLAIN_CONTROL
 
 
 def _role(marks: dict[int, str], kind: str, number: int | None) -> str:
@@ -117,7 +115,7 @@ def _role(marks: dict[int, str], kind: str, number: int | None) -> str:
 
 
 def _life_ranges(oracle: Oracle, words: list[int]) -> Iterator[Marks]:
-    end = _EXIT | control.Control(stall=5).bits
+    end = _EXIT | PLAIN_CONTROL
     groups = [words[start : start + _KERNEL_SIZE] for start in range(0, len(words), _KERNEL_SIZE)]
     kernels = [
         Kernel(f"k{number}", to_bytes([*group, end]), registers=255, barriers=16)

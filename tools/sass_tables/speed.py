@@ -17,18 +17,17 @@ from tempfile import TemporaryDirectory
 
 from tools.sass_tables import corpus
 from warploom import sass
-from warploom.sass.architectures import ARCHITECTURES, INSTRUCTION_BYTES
+from warploom.sass.architectures import ARCHITECTURES
 from warploom.sass.cubin.build import build
+from warploom.sass.encoding.words import INSTRUCTION_BYTES
 
 TARGET = "sm_90a"
 STEPS = ("disassemble", "assemble with hazards", "assemble")
 
 
-def write_cubin(path: Path, cubins: list[Path], instructions: int) -> int:
+def write_cubin(path: Path, cubins: list[bytes], instructions: int) -> int:
     kernels, count = [], 0
-    for kernel in cycle(
-        [each for cubin in cubins for each in sass.read_cubin(cubin.read_bytes())[1]]
-    ):
+    for kernel in cycle([each for cubin in cubins for each in sass.read_cubin(cubin)[1]]):
         kernels.append(replace(kernel, name=f"k{len(kernels)}"))
         count += len(kernel.code) // INSTRUCTION_BYTES
         if count >= instructions:
@@ -52,9 +51,8 @@ def main() -> None:
     parser.add_argument("--corpus", type=Path, default=corpus.DIRECTORY)
     parser.add_argument("--instructions", type=int, default=1_000_000)
     options = parser.parse_args()
-    cubins = [
-        path for paths in corpus.held_out(options.corpus, TARGET, 3).values() for path in paths
-    ]
+    groups = corpus.held_out(options.corpus, TARGET, corpus.HELD_OUT_SEED, 3)
+    cubins = [cubin for group in groups.values() for cubin in group]
     with TemporaryDirectory() as directory:
         count = write_cubin(path := Path(directory, "large.cubin"), cubins, options.instructions)
         for step in STEPS:

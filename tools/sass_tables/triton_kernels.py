@@ -1,6 +1,7 @@
 """Triton kernels for the held-out check. Compiling them needs Triton, but no GPU."""
 
 from collections.abc import Iterator
+from random import Random
 
 import triton
 import triton.language as tl
@@ -59,15 +60,27 @@ def rank(a, b, c, m, n, k, BLOCK: tl.constexpr):
     tl.atomic_add(c + columns // m, tl.log(tl.abs(running)))
 
 
-def cubins(capability: int) -> Iterator[tuple[str, bytes]]:
-    for kernel in (product, attend, normalise, rank):
-        for dtype, block in (("fp16", 128), ("bf16", 64), ("fp32", 32)):
+@triton.jit
+def tally(a, b, c, m, n, k, BLOCK: tl.constexpr):
+    places = tl.program_id(0) * BLOCK * 8 + tl.arange(0, BLOCK * 8)
+    values = tl.load(a + places, places < n, 0.0).to(tl.float32)
+    bins = tl.clamp(tl.floor(tl.sqrt(tl.abs(values)) * m), 0, 31).to(tl.int32)
+    tl.store(b + tl.arange(0, 32), tl.histogram(bins, 32))
+    tl.store(c + places, tl.flip(tl.sin(values) / tl.cos(values + k), 0), places < n)
+    if k > 9:
+        tl.device_print("peak", tl.max(values))
+
+
+def cubins(capability: int, rng: Random) -> Iterator[bytes]:
+    for kernel in (product, attend, normalise, rank, tally):
+        for dtype in ("fp16", "bf16", "fp32"):
             if dtype == "bf16" and capability < 80:
                 continue
+            block = rng.choice([32, 64] if dtype == "fp32" else [32, 64, 128])
             signature = dict.fromkeys("abc", f"*{dtype}") | dict.fromkeys("mnk", "i32")
-            aligned = {(n,): [["tt.divisibility", 16]] for n in range(6 if block > 32 else 0)}
+            aligned = {(n,): [["tt.divisibility", 16]] for n in range(6) if rng.random() < 0.8}
             source = ASTSource(
                 kernel, signature | {"BLOCK": "constexpr"}, {"BLOCK": block}, aligned
             )
-            built = triton.compile(source, GPUTarget("cuda", capability, 32))
-            yield f"{kernel.__name__}-{dtype}", built.asm["cubin"]
+            options = {"num_warps": rng.choice([4, 8]), "num_stages": rng.choice([1, 2, 3, 4])}
+            yield triton.compile(source, GPUTarget("cuda", capability, 32), options).asm["cubin"]

@@ -66,15 +66,20 @@ def command(
     """Assemble SASS into a cubin. It needs neither a GPU nor NVIDIA's tools."""
     if (file is None) == (inline is None):
         raise typer.BadParameter("give either FILE or -I TEXT")
-    if replace and base:
-        raise typer.BadParameter("give either --base or -r")
+    if replace and (base or syntax != "asfermi"):
+        raise typer.BadParameter("-r goes with neither --base nor --syntax")
     if not (destination := out or (replace and replace[0])):
         raise typer.BadParameter("give -o CUBIN, or -r CUBIN SECTION OFFSET")
     source = inline or "" if file is None else read_text(file, MAX_SOURCE_CHARACTERS)
     if replace:
         cubin, section, offset = replace
         built = sass.patch(
-            elf.read_bytes(cubin), section, _offset(offset), source, file=file or "-I"
+            elf.read_bytes(cubin),
+            section,
+            _offset(offset),
+            source,
+            file=file or "-I",
+            hazards=hazards,
         )
     else:
         built = sass.assemble(

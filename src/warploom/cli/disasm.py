@@ -35,8 +35,8 @@ def command(
     data = elf.read_bytes(cubin)
     try:
         source = sass.disassemble(data, embed=embed, controls=controls)
-    except (sass.AssemblyError, elf.ElfError) as error:
-        raise type(error)(f"{cubin}: {error.message}", hint=error.hint) from None
+    except sass.AssemblyError as error:
+        raise sass.AssemblyError(f"{cubin}: {error.message}", hint=error.hint) from None
     if out:
         write_whole(out, source)
     if as_json:

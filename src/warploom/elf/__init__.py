@@ -6,6 +6,7 @@ contents of sections: `entries` packs and unpacks them.
 """
 
 from warploom.elf.entries import (
+    MAX_ENTRIES,
     Note,
     Relocation,
     Strings,
@@ -17,12 +18,23 @@ from warploom.elf.entries import (
     read_relocations,
     read_symbols,
 )
-from warploom.elf.model import Elf, ElfError, Flag, Kind, Part, Section, Segment, SegmentKind
-from warploom.elf.reader import MAX_BYTES, read, read_bytes
+from warploom.elf.model import (
+    MAX_BYTES,
+    Elf,
+    ElfError,
+    Flag,
+    Kind,
+    Part,
+    Section,
+    Segment,
+    SegmentKind,
+)
+from warploom.elf.reader import read, read_bytes
 from warploom.elf.writer import offsets, write
 
 __all__ = [
     "MAX_BYTES",
+    "MAX_ENTRIES",
     "Elf",
     "ElfError",
     "Flag",

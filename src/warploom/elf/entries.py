@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from struct import Struct
 from typing import Any, NamedTuple
 
 from warploom.elf.model import Elf, ElfError, Kind, Section
 
 MAX_NAME_BYTES = 2**16
+MAX_ENTRIES = 2**20
+"""In one section."""
+MAX_SHARING = 8
+"""Names and sections may overlap, but not come to more than this many times what holds them."""
 
+_STRING = re.compile(rb"(?<=\0)[^\0]++(?=\0)")
 _SYMBOL = {32: Struct("<IIIBBH"), 64: Struct("<IBBHQQ")}
 _RELOCATION = {
     (32, False): Struct("<II"),
@@ -25,26 +32,39 @@ class Strings:
     """A string table that only grows, so that offsets into it stay right."""
 
     def __init__(self, data: bytes = b"") -> None:
-        self.data = data or b"\0"
+        self._data = bytearray(data or b"\0")
+
+    @property
+    def data(self) -> bytes:
+        return bytes(self._data)
+
+    @cached_property
+    def _offsets(self) -> dict[bytes, int]:
+        offsets = {b"": 0}
+        for found in _STRING.finditer(self.data):
+            offsets.setdefault(found[0], found.start())
+        return offsets
 
     def add(self, text: str) -> int:
         """The offset of a string, which is appended unless it is there."""
-        wanted = b"\0" + text.encode(errors="surrogateescape") + b"\0"
-        if not text:
-            return 0
-        if (found := self.data.find(wanted)) < 0:
-            found = len(self.data) - 1
-            self.data += wanted[1:]
-        return found + 1
+        try:
+            wanted = text.encode(errors="surrogateescape")
+        except UnicodeEncodeError:
+            raise ElfError(f"the name {text!a} is not valid Unicode") from None
+        if wanted not in self._offsets:
+            self._data += b"\0" * bool(self._data[-1])
+            self._offsets[wanted] = len(self._data)
+            self._data += wanted + b"\0"
+        return self._offsets[wanted]
 
     def at(self, offset: int) -> str:
-        end = self.data.find(b"\0", offset, offset + MAX_NAME_BYTES)
+        end = self._data.find(b"\0", offset, offset + MAX_NAME_BYTES)
         if end < 0:
             raise ElfError(
                 f"the name at offset {offset} does not end within its string table, "
                 f"or within the limit of {MAX_NAME_BYTES:,} bytes"
             )
-        return self.data[offset:end].decode(errors="surrogateescape")
+        return self._data[offset:end].decode(errors="surrogateescape")
 
 
 class Symbol(NamedTuple):
@@ -75,12 +95,15 @@ def read_symbols(file: Elf, table: Section) -> list[Symbol]:
     if table.link >= len(file.sections):
         raise ElfError(f"{table.name} takes its names from section {table.link}, which is missing")
     strings, symbols = Strings(file.sections[table.link].data), []
+    room = MAX_SHARING * (len(table.data) + len(strings.data))
     for fields in _records(table, _SYMBOL[file.bits]):
         if file.bits == 32:
             name, value, size, info, other, section = fields
         else:
             name, info, other, section, value, size = fields
         symbols.append(Symbol(strings.at(name), value, size, info, other, section))
+        if (room := room - len(symbols[-1].name)) < 0:
+            raise ElfError(f"the names of {table.name} overlap more than {MAX_SHARING} times over")
     return symbols
 
 
@@ -138,4 +161,6 @@ def pack_notes(notes: Iterable[Note]) -> bytes:
 def _records(section: Section, shape: Struct) -> Iterator[tuple[Any, ...]]:
     if len(section.data) % shape.size:
         raise ElfError(f"{section.name} is no whole number of entries of {shape.size} bytes")
+    if len(section.data) > MAX_ENTRIES * shape.size:
+        raise ElfError(f"{section.name} exceeds the limit of {MAX_ENTRIES:,} entries")
     return shape.iter_unpack(section.data)

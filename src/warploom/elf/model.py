@@ -8,6 +8,8 @@ from struct import Struct
 
 from warploom.errors import WarploomError
 
+MAX_BYTES = 256 * 2**20
+"""For a file."""
 MAGIC = b"\x7fELF"
 FILE_HEADER = {32: Struct("<4s5B7xHHIIIIIHHHHHH"), 64: Struct("<4s5B7xHHIQQQIHHHHHH")}
 SECTION_HEADER = {32: Struct("<10I"), 64: Struct("<IIQQQQIIQQ")}

@@ -6,10 +6,11 @@ import os
 from pathlib import Path
 from struct import Struct
 
-from warploom.elf.entries import Strings
+from warploom.elf.entries import MAX_SHARING, Strings
 from warploom.elf.model import (
     FILE_HEADER,
     MAGIC,
+    MAX_BYTES,
     SECTION_HEADER,
     SEGMENT_HEADER,
     Elf,
@@ -21,9 +22,8 @@ from warploom.elf.model import (
     Segment,
 )
 
-MAX_BYTES = 256 * 2**20
-"""For a file, and for its sections together, which may overlap."""
-MAX_SEGMENTS = 1024
+MAX_PAIRS = 2**22
+"""Of a segment and a section: each pair is tried, to see what the segment covers."""
 MAX_ALIGNMENT = 2**16
 
 _CUDA, _CUDA_WITHOUT_DATA = 190, (0x70000007, 0x70000009, 0x7000000A)
@@ -52,8 +52,9 @@ def read(data: bytes) -> Elf:
     header = FILE_HEADER[bits].unpack(_slice(data, 0, FILE_HEADER[bits].size, "the file header"))
     os_abi, abi_version, kind, machine, version, entry, segments_at, sections_at = header[4:12]
     flags, _, _, segment_count, _, section_count, names = header[12:]
-    if segment_count > MAX_SEGMENTS:
-        raise ElfError(f"the file has {segment_count} segments, and the limit is {MAX_SEGMENTS}")
+    if segment_count * section_count > MAX_PAIRS:
+        counts = f"{segment_count:,} segments times {section_count:,} sections"
+        raise ElfError(f"the file's {counts} exceed the limit of {MAX_PAIRS:,}")
     if names >= section_count:
         raise ElfError(f"the section names are in section {names}, of only {section_count}")
 
@@ -105,8 +106,8 @@ def _sections(data: bytes, rows: list[tuple[int, ...]], names: int, machine: int
         else:
             section.data = _slice(data, start, size, f"the section {section.name}")
         total += len(section.data) + len(section.name)
-        if total > MAX_BYTES:
-            raise ElfError(f"the sections together exceed the limit of {MAX_BYTES:,} bytes")
+        if total > min(MAX_SHARING * len(data), 2 * MAX_BYTES):
+            raise ElfError(f"the sections overlap to {total:,} bytes, in a file of {len(data):,}")
         sections.append(section)
     return sections
 

@@ -8,6 +8,7 @@ from warploom.elf.entries import Strings
 from warploom.elf.model import (
     FILE_HEADER,
     MAGIC,
+    MAX_BYTES,
     SECTION_HEADER,
     SEGMENT_HEADER,
     Elf,
@@ -53,7 +54,10 @@ def write(file: Elf) -> bytes:
     except struct.error as error:
         raise ElfError(f"a value does not fit a header of {file.bits}-bit ELF: {error}") from None
     contents.update(enumerate(section.data for section in file.sections))
-    image = bytearray(max(places[item] + len(data) for item, data in contents.items()))
+    size = max(places[item] + len(data) for item, data in contents.items())
+    if size > MAX_BYTES:
+        raise ElfError(f"the file would have {size:,} bytes, and the limit is {MAX_BYTES:,}")
+    image = bytearray(size)
     for item, data in contents.items():
         image[places[item] : places[item] + len(data)] = data
     return bytes(image)

@@ -14,7 +14,7 @@ from warploom.listing.sass import PTX_SECTION
 _TARGET = re.compile(
     r"((?:@\S+ )?(?:BRA|BSSY|CALL\.REL|RET\.REL|LEPC|WARPSYNC\.COLL).* )(0x[0-9a-f]+)"
 )
-_INDIRECT = re.compile(r"(?:@\S+ )?(?:BRX|JM[PX])")
+_UNLIKE_NVDISASM = re.compile(r"(?:@\S+ )?(?:BRX|JM[PX]|\S+\.BITS\()")
 _FUNCTION, _ENTRY = 2, 0x10
 
 
@@ -35,7 +35,7 @@ def decode_quickly(cubin: bytes, target: str, ptx: str) -> str | None:
     for index, section in enumerate(file.sections):
         if section.name.startswith(".text."):
             decoded = sass.decode(section.data, target)
-            if any(not each.text or _INDIRECT.match(each.text) for each in decoded):
+            if any(not each.text or _UNLIKE_NVDISASM.match(each.text) for each in decoded):
                 return None
             own = (
                 each for each in symbols if each.section == index and each.info & 15 == _FUNCTION

@@ -8,8 +8,7 @@ from warploom.errors import ArgumentError
 from warploom.targets import Target, get_target
 
 FERMI = ("sm_20", "sm_21")
-INSTRUCTION_BYTES = 16
-"""From sm_75 on."""
+BLOCK_BARRIERS = 16
 
 
 @dataclass(frozen=True)

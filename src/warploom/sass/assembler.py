@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from warploom import elf
-from warploom.errors import UNKNOWN, Location
+from warploom.errors import UNKNOWN, ArgumentError, Location
 from warploom.sass import fermi, modern
-from warploom.sass.architectures import ARCHITECTURES, FERMI, INSTRUCTION_BYTES, check_target
-from warploom.sass.cubin import build, edit
-from warploom.sass.cubin.reader import TEXT, Cubin, target_of
+from warploom.sass.architectures import ARCHITECTURES, FERMI, check_target
+from warploom.sass.cubin import build, edit, stale
+from warploom.sass.cubin.reader import TEXT, target_of
+from warploom.sass.disassembler import read_cubin
 from warploom.sass.encoding.codec import codec_for
-from warploom.sass.errors import AssemblyError, Notice, Refusal
+from warploom.sass.encoding.words import INSTRUCTION_BYTES
+from warploom.sass.errors import AssemblyError, Notice, as_assembly_errors
 from warploom.sass.kernel import Kernel
 from warploom.sass.source import parsers
 from warploom.sass.source.expansion import Expander
@@ -48,11 +50,13 @@ def assemble(
     `!Arch` and `!Machine` in the source override `target` and `bits`. `base` is a cubin whose
     kernels the source replaces, in place of a `!Cubin` block. `syntax` is the first master parser.
     """
-    if base is not None:
-        target = target or Cubin(base).architecture.name
+    if bits not in (None, 32, 64):
+        raise ArgumentError(f"a machine has 32 or 64 bits, not {bits}")
+    if base is not None and not target:
+        target = read_cubin(base)[0]
     program = Program(target and check_target(target), bits)
     try:
-        with _pointing_into(source):
+        with as_assembly_errors(source):
             return _assemble(program, source, file, syntax, base, hazards)
     except AssemblyError:
         if target is None and program.chosen_target in (None, *FERMI):
@@ -64,50 +68,45 @@ def assemble(
 
 
 def patch(
-    cubin: bytes, section: str, offset: int, source: str, *, file: str = "<source>"
+    cubin: bytes,
+    section: str,
+    offset: int,
+    source: str,
+    *,
+    file: str = "<source>",
+    hazards: bool = True,
 ) -> Assembly:
     """Overwrite code from an offset of a section, and change no other byte of the file.
 
     The source has no `!Kernel`. Its branch targets count from the start of the patch.
     """
-    parsed = elf.read(cubin)
-    target = target_of(parsed)
-    target = target if target in FERMI else Cubin(cubin).architecture.name
-    old, step = parsed.section(section), fermi.WORD_BYTES if target in FERMI else INSTRUCTION_BYTES
-    if not section.startswith(TEXT) or offset < 0 or offset % step:
-        raise AssemblyError(f"a patch starts at a multiple of {step} in a {TEXT}NAME section")
-    draft = Draft(Kernel(section.removeprefix(TEXT)), Location(file, 1))
-    program, warnings = Program(target, parsed.bits, draft), []
-    with _pointing_into(source):
-        for each in _drafts(program, source, file, "asfermi"):
-            warnings += _assemble_kernel(program, each, hazards=True, whole=False)
-    code = draft.kernel.code
-    if program.target != target and not (program.is_fermi and target in FERMI):
-        raise AssemblyError(f"the source is for {program.target}, but the cubin is for {target}")
-    if offset + len(code) > old.size:
-        raise AssemblyError(
-            f"{len(code)} bytes from {offset:#x} do not fit the {old.size} bytes of {section}"
-        )
-    declared = old.info >> 24
-    if target not in FERMI:
-        declared = Cubin(cubin).originals[draft.kernel.name].kernel.registers
-    if draft.kernel.registers > declared:
-        problem = f"the patch needs {draft.kernel.registers} registers, of {declared} declared"
-        warnings.append(Notice(problem, draft.location))
-    start = old.offset + offset
-    image = cubin[:start] + code + cubin[start + len(code) :]
-    return Assembly(image, target, (draft.kernel,), tuple(warnings))
-
-
-@contextmanager
-def _pointing_into(source: str) -> Iterator[None]:
-    """Lets errors show their line, whether or not the source is a file."""
-    try:
-        yield
-    except AssemblyError as error:
-        raise AssemblyError(error.message, error.location, error.hint, source) from None
-    except Refusal as refusal:
-        raise AssemblyError(refusal.message, hint=refusal.hint) from None
+    with as_assembly_errors(source):
+        parsed = elf.read(cubin)
+        target, old = target_of(parsed), parsed.section(section)
+        step = fermi.WORD_BYTES if target in FERMI else INSTRUCTION_BYTES
+        if not section.startswith(TEXT) or offset < 0 or offset % step:
+            raise AssemblyError(f"a patch starts at a multiple of {step} in a {TEXT}NAME section")
+        kernel, declared = Kernel(section.removeprefix(TEXT)), old.info >> 24
+        if target not in FERMI:
+            target, kernels = read_cubin(cubin)
+            declared = next(each.registers for each in kernels if each.name == kernel.name)
+        program = Program(target, parsed.bits, Draft(kernel, start := Location(file, 1)))
+        (draft,) = _drafts(program, source, file, "asfermi")
+        if program.target != target and not (program.is_fermi and target in FERMI):
+            problem = f"the source is for {program.target}, but the cubin is for {target}"
+            raise AssemblyError(problem)
+        warnings = _assemble_kernel(program, draft, hazards, whole=False)
+        if offset + (size := len(kernel.code)) > len(old.data):
+            room = f"the {len(old.data)} bytes of {section}"
+            raise AssemblyError(f"{size} bytes from {offset:#x} do not fit {room}")
+        if kernel.registers > declared:
+            problem = f"the patch needs {kernel.registers} registers, of {declared} declared"
+            warnings.append(Notice(problem, start))
+        if any(map(stale.is_second_copy, parsed.sections)):
+            problem = "the .nv.merc sections keep the old code, and the driver may run that"
+            warnings.append(Notice(problem, UNKNOWN))
+        image = cubin[: old.offset + offset] + kernel.code + cubin[old.offset + offset + size :]
+        return _finished(program, image, [kernel], warnings)
 
 
 def _drafts(program: Program, source: str, file: str, syntax: str) -> Iterator[Draft]:
@@ -123,19 +122,18 @@ def _assemble_kernel(program: Program, draft: Draft, hazards: bool, whole: bool)
 def _assemble(
     program: Program, source: str, file: str, syntax: str, base: bytes | None, hazards: bool
 ) -> Assembly:
-    located, warnings = [], []
+    replacements, warnings = [], []
     for draft in _drafts(program, source, file, syntax):
+        declared = bool(draft.kernel.registers)
         warnings += _assemble_kernel(program, draft, hazards, whole=True)
-        located.append((draft.kernel, draft.location))
-    kernels, target = [kernel for kernel, _ in located], program.target
+        replacements.append(edit.Replacement(draft.kernel, draft.location, declared))
+    kernels, target = [each.kernel for each in replacements], program.target
     constants = bytes(program.bank.data) if program.bank else None
     base = program.cubin if base is None else base
     if not kernels and base is None:
         raise AssemblyError("the source has no kernel", hint="start one with !Kernel NAME")
     if base is not None:
-        if (theirs := Cubin(base).architecture.name) != target:
-            raise AssemblyError(f"the source is for {target}, but the original is for {theirs}")
-        cubin, notices = edit.edit(base, located, constants)
+        cubin, notices = edit.edit(base, target, replacements, constants)
         warnings += notices
     elif program.is_fermi:
         cubin = fermi.build(target, program.bits or 32, kernels, constants)
@@ -146,6 +144,12 @@ def _assemble(
         if use := _COMPILER_BANK.search(source):
             problem = f"a new cubin has no bank 2 or 4: on {target}, !Constant2 is c[0x3]"
             warnings.append(Notice(problem, Location(file, source.count("\n", 0, use.start()) + 1)))
+    return _finished(program, cubin, kernels, warnings)
+
+
+def _finished(
+    program: Program, cubin: bytes, kernels: list[Kernel], warnings: list[Notice]
+) -> Assembly:
     if program.strict and warnings:
         raise AssemblyError(*warnings[0], "!SelfDebug makes warnings errors")
-    return Assembly(cubin, target, tuple(kernels), tuple(warnings))
+    return Assembly(cubin, program.target, tuple(kernels), tuple(warnings))

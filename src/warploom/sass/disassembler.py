@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from warploom.sass.architectures import ARCHITECTURES, INSTRUCTION_BYTES, check_target
+from warploom.sass.architectures import ARCHITECTURES, check_target
 from warploom.sass.cubin import addresses
-from warploom.sass.cubin.code import LABEL, MARK, to_words
-from warploom.sass.cubin.reader import Cubin, Original
+from warploom.sass.cubin.reader import LABEL, MARK, Cubin, Original
 from warploom.sass.encoding.codec import Codec, codec_for
 from warploom.sass.encoding.control import Control, control_of
-from warploom.sass.errors import AssemblyError
+from warploom.sass.encoding.words import INSTRUCTION_BYTES, to_words
+from warploom.sass.errors import AssemblyError, as_assembly_errors
 from warploom.sass.kernel import Kernel
-from warploom.sass.source.program import VERSION, encode_cubin
+from warploom.sass.source import embedded
+from warploom.sass.source.program import VERSION
 
 _CONTROL_COLUMN = 56
+_NAME = re.compile(r"(?:[^ ;/]|/(?![/*]))+")
 
 
 class Decoded(NamedTuple):
-    """One instruction as NVIDIA writes it, with a branch's target as an offset."""
+    """One instruction as `disassemble` writes it, but with a branch's target as an offset."""
 
     offset: int
     text: str | None
@@ -41,12 +44,14 @@ def decode(code: bytes, target: str) -> list[Decoded]:
     return decoded
 
 
+@as_assembly_errors()
 def read_cubin(cubin: bytes) -> tuple[str, list[Kernel]]:
     """A cubin's target and its kernels."""
     parsed = Cubin(cubin)
     return parsed.architecture.name, [each.kernel for each in parsed.originals.values()]
 
 
+@as_assembly_errors()
 def disassemble(cubin: bytes, *, embed: bool = True, controls: bool = True) -> str:
     """Source for a cubin's kernels.
 
@@ -59,13 +64,13 @@ def disassemble(cubin: bytes, *, embed: bool = True, controls: bool = True) -> s
     parts += ["\n".join(_kernel(codec, each, controls)) for each in parsed.originals.values()]
     if embed:
         about = "// The original, for its data and metadata. Without it, a new cubin is made."
-        parts.append("\n".join([about, "!Cubin", *encode_cubin(cubin), "!EndCubin"]))
+        parts.append("\n".join([about, "!Cubin", *embedded.encode(cubin), "!EndCubin"]))
     return "\n\n".join(parts) + "\n"
 
 
 def _kernel(codec: Codec, original: Original, controls: bool) -> Iterator[str]:
     yield from _declarations(original.kernel)
-    found = addresses.decode(codec, original)
+    found = addresses.survey(codec, original)
     if found.obstacle:
         yield f"// Instructions here can be replaced, but not moved: {found.obstacle}."
     size = len(original.kernel.code)
@@ -94,6 +99,8 @@ def _kernel(codec: Codec, original: Original, controls: bool) -> Iterator[str]:
 
 
 def _declarations(kernel: Kernel) -> Iterator[str]:
+    if not kernel.name.isprintable() or not _NAME.fullmatch(kernel.name):
+        raise AssemblyError(f"source cannot spell the name of the kernel {kernel.name[:80]!a}")
     yield f"!Kernel {kernel.name}"
     end = 0
     for offset, size in kernel.parameters:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
+from warploom.elf import ElfError
 from warploom.errors import Location, WarploomError
 
 
@@ -30,3 +33,14 @@ class Notice(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.location}: {self.message}" if self.location.line else self.message
+
+
+@contextmanager
+def as_assembly_errors(source: str | None = None) -> Iterator[None]:
+    """Gives every fault one class. With `source`, errors show their line even if it is no file."""
+    try:
+        yield
+    except (AssemblyError, ElfError) as error:
+        raise AssemblyError(error.message, error.location, error.hint, source) from None
+    except Refusal as refusal:
+        raise AssemblyError(refusal.message, hint=refusal.hint) from None

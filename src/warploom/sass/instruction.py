@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from warploom.sass.encoding.codec import ALWAYS, GUARD_MASK, Form, Reference
+from warploom.sass.encoding.codec import Codec, Form, Reference
 from warploom.sass.encoding.control import Control
 from warploom.sass.encoding.fields import FILE_STARTS
+from warploom.sass.encoding.words import ALWAYS, GUARD_MASK, NEGATED_GUARD
 from warploom.sass.source.statements import Statement
 from warploom.sass.timing.classes import TEXTURES
 
@@ -52,6 +53,15 @@ class Instruction:
         return self.word & GUARD_MASK
 
     @property
+    def description(self) -> str:
+        return f"the {self.mnemonic} on line {self.statement.location.line}"
+
+    def excludes(self, condition: int) -> bool:
+        """Whether its guard and another never both hold."""
+        own = self.condition
+        return own ^ condition == NEGATED_GUARD or ALWAYS | NEGATED_GUARD in (own, condition)
+
+    @property
     def is_wide_product(self) -> bool:
         return self.form is not None and self.form.name.startswith(_WIDE_PRODUCTS)
 
@@ -69,3 +79,8 @@ class Instruction:
             for place, count in ((first, 2), (last, 4)):
                 if mask.bit_count() >= count:
                     self.writes |= place.registers[(self.word ^ form.base) & place.mask] << 1
+
+
+def nop(codec: Codec, beside: Instruction, control: Control) -> Instruction:
+    form, word, _ = codec.encode("NOP")
+    return Instruction(beside.statement, form, word, control)

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from warploom.sass.architectures import INSTRUCTION_BYTES
+from warploom.sass.architectures import BLOCK_BARRIERS
 from warploom.sass.cubin.build import CODE_ALIGNMENT
-from warploom.sass.cubin.code import MARK, to_bytes
+from warploom.sass.cubin.reader import MARK
 from warploom.sass.encoding import control
 from warploom.sass.encoding.codec import Codec, Form
 from warploom.sass.encoding.fields import FILE_MASKS, Slot
+from warploom.sass.encoding.words import INSTRUCTION_BYTES, to_bytes, to_words
 from warploom.sass.errors import AssemblyError, Notice, Refusal
-from warploom.sass.instruction import Instruction
+from warploom.sass.instruction import Instruction, nop
 from warploom.sass.kernel import Kernel
 from warploom.sass.source.program import Draft
-from warploom.sass.source.statements import Statement, new_label, whole_number
+from warploom.sass.source.statements import Statement, new_label, raw_bytes, whole_number
 from warploom.sass.timing import classes, filler, hazards
 
 SPARE_REGISTERS = 2
 """ptxas declares this many more registers than its code names."""
 MAX_ALIGNMENT = 4096
-BLOCK_BARRIERS = 16
 
 _IDLE = control.Control(stall=0, yields=True)
 """What ptxas gives the padding after the last instruction."""
@@ -57,7 +56,7 @@ def assemble_kernel(codec: Codec, draft: Draft, check: bool, pad: bool = True) -
     notices = hazards.check(code, jumps, codec.table.habits) if check and is_written else []
     if pad:
         notices += _falls_off(code, max(jumps.values(), default=0))
-        code += [_nop(codec, code[-1], _IDLE)] * (-end % CODE_ALIGNMENT // INSTRUCTION_BYTES)
+        code += [nop(codec, code[-1], _IDLE)] * (-end % CODE_ALIGNMENT // INSTRUCTION_BYTES)
 
     bits = {kind: kind.bits for kind in {each.control for each in code} if kind}
     kernel.code = to_bytes([each.word | bits[each.control] for each in code if each.control])
@@ -124,17 +123,10 @@ def _alignment(arguments: list[str]) -> int:
 
 
 def _raw(codec: Codec, statement: Statement, arguments: list[str]) -> Instruction:
-    if len(arguments) != 4 or not all(re.fullmatch(r"0[xX][0-9a-fA-F]{1,8}", n) for n in arguments):
-        raise Refusal("a raw instruction is four hex words of 32 bits, the lowest first")
-    word = sum(int(part, 16) << 32 * index for index, part in enumerate(arguments))
+    (word,) = to_words(raw_bytes(arguments, (4,)))
     decoded = codec.decode(word)
     form = decoded[0] if decoded else None
     return Instruction(statement, form, word & ~control.MASK, control.control_of(word))
-
-
-def _nop(codec: Codec, beside: Instruction, code: control.Control) -> Instruction:
-    form, word, _ = codec.encode("NOP")
-    return Instruction(beside.statement, form, word, code)
 
 
 def _aligned(
@@ -143,7 +135,8 @@ def _aligned(
     offset = 0
     for instruction in code:
         gap = -offset % alignments.get(instruction, 1)
-        yield from (_nop(codec, instruction, control.Control(1)) for _ in range(0, gap, 16))
+        if gap:
+            yield from [nop(codec, instruction, control.Control(1))] * (gap // INSTRUCTION_BYTES)
         yield instruction
         offset += gap + INSTRUCTION_BYTES
 

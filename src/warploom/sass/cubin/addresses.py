@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from warploom.sass.architectures import INSTRUCTION_BYTES
-from warploom.sass.cubin.code import to_words
 from warploom.sass.cubin.reader import Original
 from warploom.sass.encoding import control
 from warploom.sass.encoding.codec import Codec, Form
+from warploom.sass.encoding.words import INSTRUCTION_BYTES, to_words
 from warploom.sass.timing.classes import ENDS_PATH
 
 _ADDRESSING = ("BRX", "BRXU", "CALL", "JMP", "JMX", "JMXU", "LEPC")
@@ -16,7 +15,7 @@ _MOVES = ("MOV R#, #", "UMOV UR#, #", "IMAD.U32 R#, R#, R#, #")
 
 
 @dataclass
-class Decoded:
+class Survey:
     """A code section in text, by the position of each instruction."""
 
     words: list[int]
@@ -29,8 +28,8 @@ class Decoded:
     """Why the instructions cannot move, if they cannot."""
 
 
-def decode(codec: Codec, original: Original) -> Decoded:
-    found = Decoded(to_words(original.kernel.code), [], [])
+def survey(codec: Codec, original: Original) -> Survey:
+    found = Survey(to_words(original.kernel.code), [], [])
     for index, word in enumerate(found.words):
         offset = index * INSTRUCTION_BYTES
         code = control.control_of(word)
@@ -47,7 +46,7 @@ def decode(codec: Codec, original: Original) -> Decoded:
     return found
 
 
-def _follow(found: Decoded, index: int, form: Form, original: Original) -> None:
+def _follow(found: Survey, index: int, form: Form, original: Original) -> None:
     offset, word = index * INSTRUCTION_BYTES, found.words[index]
     after, target = offset + INSTRUCTION_BYTES, None
     if form.target or (form.mnemonic.startswith("BRX") and form.key.endswith(" #")):
@@ -73,7 +72,7 @@ def _follow(found: Decoded, index: int, form: Form, original: Original) -> None:
             found.obstacle = f"the return address of the CALL at {offset:#x} was not found"
 
 
-def _find_move(found: Decoded, positions: range, address: int) -> bool:
+def _find_move(found: Survey, positions: range, address: int) -> bool:
     """Marks the nearest move of `address` into a register, short of the end of the path."""
     for index in positions:
         form, text = found.forms[index], found.texts[index]

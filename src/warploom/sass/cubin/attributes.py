@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
+from warploom import elf
 from warploom.sass.errors import AssemblyError
 
 BYTE, HALF, SIZED = 2, 3, 4
@@ -51,6 +52,8 @@ def sized(code: int, *words: int) -> Attribute:
 
 
 def small(code: int, value: int, format: int = HALF) -> Attribute:
+    if value > 0xFFFF:
+        raise AssemblyError(f"attribute {code:#x} cannot hold {value:,}")
     return Attribute(code, format, value.to_bytes(2, "little"))
 
 
@@ -69,13 +72,15 @@ def pack(attributes: Iterable[Attribute]) -> bytes:
 
 
 def unpack(data: bytes, section: str) -> list[Attribute]:
-    attributes, place = [], 0
+    attributes, place = list[Attribute](), 0
     while place < len(data):
         start, end = place + 2, place + 4
         if data[place] == SIZED:
             start, end = end, end + int.from_bytes(data[start:end], "little")
         if end > len(data):
             raise AssemblyError(f"the attribute at byte {place} of {section} runs past its end")
+        if len(attributes) == elf.MAX_ENTRIES:
+            raise AssemblyError(f"{section} exceeds the limit of {elf.MAX_ENTRIES:,} attributes")
         attributes.append(Attribute(data[place + 1], data[place], data[start:end]))
         place = end
     return attributes

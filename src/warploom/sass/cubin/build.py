@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from warploom import elf
 from warploom.elf import Flag, Kind, Part, Section, Segment, SegmentKind, Symbol
-from warploom.sass.architectures import INSTRUCTION_BYTES, Architecture
+from warploom.sass.architectures import Architecture
 from warploom.sass.cubin import attributes
 from warploom.sass.cubin.attributes import BYTE, Code, sized, small
+from warploom.sass.encoding.words import EXIT_OPCODE, INSTRUCTION_BYTES
 from warploom.sass.errors import AssemblyError
 from warploom.sass.kernel import Kernel
 
@@ -20,8 +21,7 @@ SECTION_SYMBOL, OBJECT_SYMBOL, KERNEL_SYMBOL, ENTRY = 0x03, 0x01, 0x12, 0x10
 SPECIFIC = 0x09
 """The attribute of `.nv.compat` which says that the code runs on this architecture alone."""
 CODE_ALIGNMENT = 128
-EXIT_OPCODE = 0x94D
-MAX_PARAMETER_BYTES = 4096
+MAX_NEW_PARAMETER_BYTES = 4096
 
 _CUDA_VERSION = 130
 _STRINGS, _SYMBOLS, _TOOL_NOTE, _CUDA_NOTE = 2, 3, 4, 5
@@ -139,8 +139,8 @@ def _compat(architecture: Architecture) -> bytes:
 
 
 def _kernel_info(architecture: Architecture, kernel: Kernel, bank_symbol: int) -> bytes:
-    if kernel.parameter_bytes > MAX_PARAMETER_BYTES:
-        limit = f"a new cubin's limit of {MAX_PARAMETER_BYTES:,} bytes"
+    if kernel.parameter_bytes > MAX_NEW_PARAMETER_BYTES:
+        limit = f"a new cubin's limit of {MAX_NEW_PARAMETER_BYTES:,} bytes"
         raise AssemblyError(f"the parameters of {kernel.name} exceed {limit}")
     records = [sized(Code.API_VERSION, _CUDA_VERSION)]
     for ordinal, (offset, size) in reversed(list(enumerate(kernel.parameters))):

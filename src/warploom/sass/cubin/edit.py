@@ -6,22 +6,24 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from warploom import elf
-from warploom.errors import UNKNOWN, Location
-from warploom.sass.architectures import INSTRUCTION_BYTES
-from warploom.sass.cubin import addresses, attributes, build
+from warploom.errors import Location
+from warploom.sass.cubin import addresses, attributes, build, stale
 from warploom.sass.cubin.attributes import Attribute, Code, sized, small
-from warploom.sass.cubin.code import LABEL, MARK, to_words
-from warploom.sass.cubin.reader import FUNCTION, PLACELESS, SITE_LISTS, Cubin, Original
+from warploom.sass.cubin.reader import FUNCTION, LABEL, MARK, PLACELESS, SITE_LISTS, Cubin, Original
 from warploom.sass.encoding.codec import Codec, codec_for
 from warploom.sass.encoding.control import MASK, REUSE_MASK
+from warploom.sass.encoding.words import INSTRUCTION_BYTES, to_words
 from warploom.sass.errors import AssemblyError, Notice
 from warploom.sass.kernel import Kernel
 
-_PORTABLE = (".nv.capmerc.", ".nv.merc.")
-"""Blackwell's second copy of the code, which only ptxas can write."""
-_LINE_TABLES = (".debug_", ".nv_debug_")
+
+class Replacement(NamedTuple):
+    kernel: Kernel
+    location: Location
+    declares_registers: bool
 
 
 @dataclass
@@ -82,19 +84,21 @@ class _Change:
 
 
 def edit(
-    data: bytes, kernels: Sequence[tuple[Kernel, Location]], constants: bytes | None
+    data: bytes, target: str, kernels: Sequence[Replacement], constants: bytes | None
 ) -> tuple[bytes, list[Notice]]:
     """Kernels that are not given stay as they are. `constants` replace bank 3."""
     cubin, changes = Cubin(data), []
-    for kernel, location in kernels:
+    if (theirs := cubin.architecture.name) != target:
+        raise AssemblyError(f"the source is for {target}, but the original is for {theirs}")
+    for kernel, location, declares_registers in kernels:
         if kernel.name not in cubin.originals:
             hint = "only its own kernels can be changed; without it, a new cubin is made"
             raise AssemblyError(f"the original cubin has no kernel {kernel.name}", location, hint)
         original = cubin.originals[kernel.name]
-        change = _Change(codec_for(cubin.architecture.name), original, kernel, location)
+        change = _Change(codec_for(target), original, kernel, location)
         if kernel.parameters not in ([], original.kernel.parameters):
             raise change.refuse("its parameters differ from the original's")
-        _inherit(kernel, original.kernel)
+        _inherit(kernel, original.kernel, declares_registers)
         if _resources(kernel) != _resources(original.kernel) or kernel.code != original.kernel.code:
             changes.append(change)
     if not changes and constants is None:
@@ -107,13 +111,16 @@ def edit(
         bank.data = constants
     for change in changes:
         _apply(cubin, change)
-    notices = _drop_line_tables(cubin.file) if any(each.reordered for each in changes) else []
-    notices += _drop_portable_code(cubin.file)
+    _pack_shared_tables(cubin)
+    notices = stale.drop_line_tables(cubin.file) if any(each.reordered for each in changes) else []
+    notices += stale.drop_second_copy(cubin.file)
     return elf.write(cubin.file), notices
 
 
-def _inherit(kernel: Kernel, original: Kernel) -> None:
+def _inherit(kernel: Kernel, original: Kernel, declares_registers: bool) -> None:
     """What the source does not declare, as a listing does not, stays as it was."""
+    if not declares_registers:  # A function that it calls may need more than its own code names.
+        kernel.registers = max(kernel.registers, original.registers)
     kernel.parameters = original.parameters
     kernel.shared_bytes = kernel.shared_bytes or original.shared_bytes
     kernel.local_bytes = kernel.local_bytes or original.local_bytes
@@ -137,22 +144,17 @@ def _apply(cubin: Cubin, change: _Change) -> None:
         text.info = kernel.registers << 24 | original.symbol
     if own := cubin.sections.get(f".nv.info.{kernel.name}"):
         own.data = attributes.pack(_own_attributes(change))
-    if totals := cubin.sections.get(".nv.info"):
-        values = build.function_attributes(kernel)
-        cubin.totals = [
-            sized(each.code, original.symbol, values[each.code])
-            if each.code in values and each.words[:1] == [original.symbol]
-            else each
-            for each in cubin.totals
-        ]
-        totals.data = attributes.pack(cubin.totals)
+    values = build.function_attributes(kernel)
+    for index, each in enumerate(cubin.totals):
+        if each.code in values and each.words[:1] == [original.symbol]:
+            cubin.totals[index] = sized(each.code, original.symbol, values[each.code])
     if kernel.shared_bytes != original.kernel.shared_bytes:
         _resize_shared(cubin, change)
 
 
 def _check_movable(change: _Change) -> None:
     hint = "instructions can still be replaced one for one"
-    obstacle = addresses.decode(change.codec, change.original).obstacle
+    obstacle = addresses.survey(change.codec, change.original).obstacle
     for attribute in change.original.attributes:
         is_known = attribute.code in PLACELESS or attribute.code in SITE_LISTS
         if attribute.format == attributes.SIZED and not is_known:
@@ -222,7 +224,12 @@ def _move_symbols(cubin: Cubin, change: _Change) -> None:
         if symbol.section == change.original.section and symbol.info & 0xF == FUNCTION:
             start, end = change.place(symbol.value), change.place(symbol.value + symbol.size)
             cubin.symbols[index] = symbol._replace(value=start, size=max(end - start, 0))
-    table = cubin.sections[".symtab"]
+
+
+def _pack_shared_tables(cubin: Cubin) -> None:
+    if totals := cubin.sections.get(".nv.info"):
+        totals.data = attributes.pack(cubin.totals)
+    table = cubin.file.section(".symtab")
     strings = elf.Strings(cubin.file.sections[table.link].data)
     table.data = elf.pack_symbols(cubin.symbols, strings, cubin.file.bits)
     cubin.file.sections[table.link].data = strings.data
@@ -234,7 +241,7 @@ def _move_relocations(cubin: Cubin, change: _Change) -> None:
     inside = {index for index, symbol in enumerate(cubin.symbols) if symbol.section == own}
     for section, entries in cubin.relocations:
         points_inside = any(each.symbol in inside and each.addend for each in entries)
-        if change.moved and points_inside and not _is_debug(section):
+        if change.moved and points_inside and not stale.is_debug(section):
             raise change.refuse(f"{section.name} points into the middle of its code")
         if section.info == own:
             moved = [
@@ -253,27 +260,3 @@ def _resize_shared(cubin: Cubin, change: _Change) -> None:
         hint = "ask for dynamic shared memory at the launch, or leave the original cubin out"
         raise change.refuse("the original has no shared memory to resize", hint)
     cubin.sections[new.name].reserved = new.reserved
-
-
-def _drop_line_tables(file: elf.Elf) -> list[Notice]:
-    stale = [each for each in file.sections if _is_debug(each)]
-    had_lines = any(section.data and "line" in section.name for section in stale)
-    for section in stale:
-        section.data = b""
-    return [Notice("instructions moved, so the line tables were left out", UNKNOWN)] * had_lines
-
-
-def _is_debug(section: elf.Section) -> bool:
-    return section.name.removeprefix(".rela").removeprefix(".rel").startswith(_LINE_TABLES)
-
-
-def _drop_portable_code(file: elf.Elf) -> list[Notice]:
-    count = sum(not section.name.startswith(_PORTABLE) for section in file.sections)
-    if count == len(file.sections):
-        return []
-    if not all(section.name.startswith(_PORTABLE) for section in file.sections[count:]):
-        raise AssemblyError("cannot change this cubin: its .nv.merc sections are not its last")
-    del file.sections[count:]
-    for segment in file.segments:
-        segment.covers = tuple(n for n in segment.covers if not isinstance(n, int) or n < count)
-    return [Notice("the .nv.merc sections held the old code, so they were left out", UNKNOWN)]

@@ -7,13 +7,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from warploom import elf
-from warploom.sass.architectures import ARCHITECTURES, INSTRUCTION_BYTES, Architecture
+from warploom.sass.architectures import ARCHITECTURES, Architecture
 from warploom.sass.cubin import attributes, build
 from warploom.sass.cubin.attributes import Attribute, Code
+from warploom.sass.encoding.words import INSTRUCTION_BYTES
 from warploom.sass.errors import AssemblyError
 from warploom.sass.kernel import Kernel, Parameter
 
 TEXT = ".text."
+LABEL, MARK = ".L_", ".I_"
+"""Each goes before an offset in the original cubin, in hex, to name what its metadata points at.
+
+A label is a place that code can reach, and a mark is one instruction.
+"""
 FUNCTION = 2
 """The type in a symbol's `info`."""
 
@@ -74,6 +80,9 @@ class Cubin:
         self.architecture = _architecture(file)
         self.symbols = elf.read_symbols(file, file.section(".symtab"))
         self.sections = {section.name: section for section in file.sections}
+        texts = [section.name for section in file.sections if section.name.startswith(TEXT)]
+        if len(set(texts)) < len(texts):
+            raise AssemblyError("two code sections of this cubin have the same name")
         self.totals = self.attributes_of(".nv.info")
         by_symbol: dict[int, dict[int, int]] = defaultdict(dict)
         for attribute in self.totals:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import difflib
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from functools import cache, cached_property, lru_cache
 
-from warploom.sass.architectures import ARCHITECTURES, INSTRUCTION_BYTES, Architecture
-from warploom.sass.encoding import control, shapes, table
-from warploom.sass.encoding.fields import FILE_STARTS, GUARD_RUNS, Field, Slot, integer, slot
+from warploom.sass.architectures import ARCHITECTURES, Architecture
+from warploom.sass.encoding import control, shapes, table, unprinted
+from warploom.sass.encoding.fields import FILE_STARTS, Field, Slot, integer, slot
+from warploom.sass.encoding.words import (
+    ALWAYS,
+    GUARD_MASK,
+    GUARD_RUNS,
+    INSTRUCTION_BYTES,
+    NEGATED_GUARD,
+    OPCODE_MASK,
+)
 from warploom.sass.errors import Refusal
-
-OPCODE_MASK = 0xFFF
-GUARD_MASK = 0xF000
-ALWAYS = 0x7000
-NEGATED_GUARD = 0x8000
 
 _SPECIFIC = re.compile(r"[A-Z]GMMA|WARPGROUP|USETMAXREG")
 """What sm_90a has and sm_90 lacks. nvdisasm does not tell the two apart."""
@@ -34,7 +36,7 @@ class Form:
         zero, roles = architecture.uniform_zero, entry.roles.split(",")
         self.slots = [slot(*pair, zero) for pair in zip(self.layout.fields, roles, strict=False)]
         self.guard = slot(Field(self.layout.guard or "P", GUARD_RUNS), "r1", zero)
-        self.bans = entry.bans.split()
+        self.bans, self.unprinted, self.proved = entry.bans.split(), entry.unprinted, entry.proved
         self.flags = {flag: 1 << bit for flag, bit in self.layout.flags}
         self.flag_mask = sum(set(self.flags.values()))
         self.registers = [each for each in self.slots if each.kind in FILE_STARTS]
@@ -54,12 +56,11 @@ class Form:
                 return item
         return ""
 
-    def text(self, word: int, address: int, name: Callable[[int], str] = hex) -> str:
-        """`name` gives the text for the address of a branch's target."""
+    def text(self, word: int, address: int) -> str:
         bits, values = word ^ self.base, []
         for place in self.slots:
             if place is self.target:
-                values.append(name(address + INSTRUCTION_BYTES + place.field.gather(bits)))
+                values.append(hex(address + INSTRUCTION_BYTES + place.field.gather(bits)))
             else:
                 part = bits & place.mask
                 values.append(place.known_texts.get(part) or place.decode(part))
@@ -81,11 +82,12 @@ class Codec:
         self.architecture, self.table = architecture, learnt
         self._forms: dict[str, Form] = {}
         self._plans: dict[shapes.Shape, tuple[Form, int, list[Slot]]] = {}
-        self._patterns: dict[int, list[tuple[int, dict[int, str]]]] = {}
+        self._patterns = cache(self._index)
         self.encode = lru_cache(maxsize=2**13)(self._encode)
 
     def _encode(self, text: str) -> tuple[Form, int, tuple[Reference, ...]]:
         """The word, with no control code and with zeros in the fields that are references."""
+        text, given = unprinted.detach(text)
         shape, values = shapes.split(text)
         form, word, slots = self._plans.get(shape) or self._plan(shape, text)
         references: tuple[Reference, ...] = ()
@@ -102,13 +104,21 @@ class Codec:
             _check_alias(shape, values[bool(shape.guard) :])
         if form.has_ties:
             word = _untie(form, word, slots, values)
+        if given is not None or not form.proved:
+            word = _with_unprinted(form, word, given)
         return form, word, references
 
     def decode(self, word: int, address: int = 0) -> tuple[Form, str] | None:
         """The form and the text that encode to this word, if the table has them."""
-        patterns = self._patterns.get(word & OPCODE_MASK) or self._index(word & OPCODE_MASK)
+        if found := self._match(word, address, plain=True):
+            return found
+        if found := self._match(word, address, plain=False):
+            return found[0], unprinted.attach(found[1], word & found[0].unprinted)
+        return None
+
+    def _match(self, word: int, address: int, plain: bool) -> tuple[Form, str] | None:
         found = None
-        for mask, keys in patterns:
+        for mask, keys in self._patterns(word & OPCODE_MASK, plain):
             if key := keys.get(word & mask):
                 form = self._forms.get(key) or self._form(key)
                 if not form.layout.guard and word & GUARD_MASK != ALWAYS:
@@ -202,15 +212,18 @@ class Codec:
             keys[entry.base & OPCODE_MASK].append(key)
         return dict(keys)
 
-    def _index(self, opcode: int) -> list[tuple[int, dict[int, str]]]:
-        """An opcode's forms by their fixed bits. Those that leave most operands out come first."""
+    def _index(self, opcode: int, plain: bool) -> list[tuple[int, dict[int, str]]]:
+        """An opcode's forms by their fixed bits. Those that leave most operands out come first.
+
+        `plain` asks for the words that need no `.BITS`.
+        """
         patterns: dict[int, dict[int, str]] = defaultdict(dict)
         for key in self._keys_by_opcode.get(opcode, ()):
             entry = self.entries[key]
-            mask = _fixed_bits(entry.layout)
-            patterns[mask][entry.base & mask] = key
-        self._patterns[opcode] = sorted(patterns.items(), key=lambda item: -item[0].bit_count())
-        return self._patterns[opcode]
+            if entry.proved or not plain:
+                mask = entry.layout.fixed_bits & ~(0 if plain else entry.unprinted)
+                patterns[mask][entry.base & mask] = key
+        return sorted(patterns.items(), key=lambda item: -item[0].bit_count())
 
 
 @cache
@@ -219,17 +232,24 @@ def codec_for(target: str) -> Codec:
     return Codec(architecture, table.load(architecture.table))
 
 
-@cache
-def _fixed_bits(layout: table.Layout) -> int:
-    free = GUARD_MASK | control.MASK | sum({1 << bit for _, bit in layout.flags})
-    for field in layout.fields:
-        free |= field.mask
-    return 2**128 - 1 & ~free
-
-
 def _words(key: str) -> list[str]:
     operands = [f"{position} {operand}" for position, operand in enumerate(shapes.operands_of(key))]
     return [*key.partition(" ")[0].split("."), *operands, *re.findall(r"\w+#", key)]
+
+
+def _with_unprinted(form: Form, word: int, given: int | None) -> int:
+    known = f"its unprinted bits are {unprinted.numbers(form.unprinted) or 'none'}"
+    if given is None:
+        raise Refusal(
+            f"this form of {form.name} has bits that nvdisasm does not print, "
+            "and whose values are not proved",
+            f"list those that are set, as in {form.name}.BITS(), which sets none; {known}",
+            form.name,
+        )
+    if printed := given & ~form.unprinted:
+        problem = f"this form of {form.name} has no unprinted bit {printed.bit_length() - 1}"
+        raise Refusal(problem, known, unprinted.MODIFIER)
+    return word & ~form.unprinted | given
 
 
 def _check_alias(shape: shapes.Shape, values: list[str]) -> None:

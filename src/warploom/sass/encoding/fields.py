@@ -42,9 +42,6 @@ class Field(NamedTuple):
         return value | self.fixed
 
 
-GUARD_RUNS = ((3, 12, 0),)
-
-
 class Slot:
     """A field with what the instruction does to it. It remembers the registers that it has met.
 

@@ -9,10 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from warploom.sass.encoding import control
 from warploom.sass.encoding.fields import Field
+from warploom.sass.encoding.words import GUARD_MASK
 from warploom.sass.errors import AssemblyError
 
-VERSION = 1
+VERSION = 2
 DIRECTORY = Path(__file__).parent.parent / "tables"
 
 
@@ -25,6 +27,11 @@ class Layout(NamedTuple):
     flags: tuple[tuple[str, int], ...]
     """Each flag with the bit that it flips."""
 
+    @property
+    def fixed_bits(self) -> int:
+        """Those that no value, flag, guard or control code takes."""
+        return _fixed_bits(self)
+
 
 class Entry(NamedTuple):
     """One form of one instruction, as nvdisasm confirmed it."""
@@ -36,6 +43,10 @@ class Entry(NamedTuple):
     """For each field, with commas between, what `Slot` calls its role."""
     bans: str = ""
     """Which of `wait`, `write` and `read` its control code cannot have."""
+    unprinted: int = 0
+    """The fixed bits that change nothing in nvdisasm's text."""
+    proved: bool = False
+    """Whether ptxas's code shows their values to be those in `base`."""
 
 
 class Habits(NamedTuple):
@@ -61,8 +72,16 @@ class Table:
     def to_bytes(self) -> bytes:
         layouts: dict[Layout, int] = {}
         rows = [
-            [key, f"{base:x}", layouts.setdefault(layout, len(layouts)), roles, bans]
-            for key, (base, layout, roles, bans) in sorted(self.entries.items())
+            [
+                key,
+                f"{base:x}",
+                layouts.setdefault(layout, len(layouts)),
+                roles,
+                bans,
+                f"{mask:x}",
+                proved,
+            ]
+            for key, (base, layout, roles, bans, mask, proved) in sorted(self.entries.items())
         ]
         document = {
             "version": VERSION,
@@ -72,6 +91,14 @@ class Table:
             "entries": rows,
         }
         return lzma.compress(json.dumps(document, separators=(",", ":")).encode())
+
+
+@cache
+def _fixed_bits(layout: Layout) -> int:
+    free = GUARD_MASK | control.MASK | sum({1 << bit for _, bit in layout.flags})
+    for field in layout.fields:
+        free |= field.mask
+    return 2**128 - 1 & ~free
 
 
 def path_of(name: str) -> Path:
@@ -97,8 +124,8 @@ def load(name: str) -> Table:
         for guard, fields, flags in document["layouts"]
     ]
     entries = {
-        key: Entry(int(base, 16), layouts[layout], roles, bans)
-        for key, base, layout, roles, bans in document["entries"]
+        key: Entry(int(base, 16), layouts[layout], roles, bans, int(mask, 16), proved)
+        for key, base, layout, roles, bans, mask, proved in document["entries"]
     }
     habits = {mnemonic: Habits(*row) for mnemonic, row in document["habits"].items()}
     return Table(entries, habits, document["tools"])

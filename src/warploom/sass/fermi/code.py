@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import re
-
+from warploom.sass.architectures import BLOCK_BARRIERS
 from warploom.sass.errors import Notice, Refusal
 from warploom.sass.fermi.encoder import encode
 from warploom.sass.fermi.operands import WORD_BYTES
 from warploom.sass.source.program import Draft
-from warploom.sass.source.statements import Statement, new_label
-
-BARRIERS = 16
+from warploom.sass.source.statements import Statement, new_label, raw_bytes
 
 
 def assemble_kernel(draft: Draft) -> list[Notice]:
@@ -36,8 +33,8 @@ def assemble_kernel(draft: Draft) -> list[Notice]:
         kernel.registers = max(kernel.registers, word.registers)
         kernel.barriers = max(kernel.barriers, word.barriers)
     kernel.code = bytes(code)
-    problem = f"{kernel.name} has {kernel.barriers} barriers, and the chip has {BARRIERS}"
-    return [Notice(problem, draft.location)] if kernel.barriers > BARRIERS else []
+    problem = f"{kernel.name} has {kernel.barriers} barriers, and the chip has {BLOCK_BARRIERS}"
+    return [Notice(problem, draft.location)] if kernel.barriers > BLOCK_BARRIERS else []
 
 
 def _directive(text: str, offset: int, labels: dict[str, int]) -> bytes:
@@ -50,8 +47,4 @@ def _directive(text: str, offset: int, labels: dict[str, int]) -> bytes:
             raise Refusal("on Fermi, write !Align 0 or !Align 8")
         needs_gap = (offset % 16 == 8) == (arguments == ["0"])
         return encode("NOP").bits.to_bytes(WORD_BYTES, "little") * needs_gap
-    if len(arguments) not in (1, 2) or not all(
-        re.fullmatch(r"0[xX][0-9a-fA-F]{1,8}", n) for n in arguments
-    ):
-        raise Refusal("a raw instruction is one or two hex words of 32 bits, the lower first")
-    return b"".join(int(part, 16).to_bytes(4, "little") for part in arguments)
+    return raw_bytes(arguments, (1, 2))

@@ -15,6 +15,8 @@ from warploom.sass.source.statements import Statement, checked, whole_number
 
 MAX_EXPANDED = 1_000_000
 """The statements that all macros and unrollings together may produce."""
+CHARACTERS_A_STATEMENT = 128
+"""A longer statement counts as several."""
 MAX_DEPTH = 32
 
 _ENDS = {"!beginunroll": "!EndUnroll", "!macro": "!EndMacro"}
@@ -69,9 +71,10 @@ class Expander:
             caller = None if isinstance(item, Block) else statement.location
             for binding in bindings:
                 self.expansions += 1
-                self.produced += max(len(body), 1)
-                self._check_size(0)
+                self.produced += not body
                 for part in _substituted(body, binding, caller, str(self.expansions)):
+                    self.produced += _weight(part)
+                    self._check_size(0)
                     yield from self._run(part, depth + 1)
         except Refusal as refusal:
             raise statement.error(refusal) from None
@@ -104,7 +107,7 @@ class Expander:
             raise Refusal(problem, "a macro cannot use itself")
         if name in self.sizes:
             return self.sizes[name]
-        size = max(sum(1 + self._size(part, depth + 1) for part in body), 1)
+        size = max(sum(_weight(part) + self._size(part, depth + 1) for part in body), 1)
         if isinstance(item, Statement):
             self.sizes[name] = size
             return size
@@ -112,6 +115,12 @@ class Expander:
             return size * _count(item.head)
         except Refusal:
             return size
+
+
+def _weight(item: Item) -> int:
+    if isinstance(item, Block):
+        return _weight(item.head) + sum(map(_weight, item.body))
+    return 1 + len(item.text) // CHARACTERS_A_STATEMENT
 
 
 def _word(statement: Statement) -> str:

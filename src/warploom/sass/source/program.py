@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import base64
-import binascii
 import difflib
 import inspect
-import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from warploom import elf
 from warploom.errors import Location
-from warploom.sass.architectures import ARCHITECTURES, FERMI, TARGETS
+from warploom.sass.architectures import ARCHITECTURES, BLOCK_BARRIERS, FERMI, TARGETS
 from warploom.sass.errors import AssemblyError, Refusal
 from warploom.sass.kernel import Kernel, Parameter
-from warploom.sass.source import constants, parsers
+from warploom.sass.source import constants, embedded, parsers, spellings
 from warploom.sass.source.statements import Statement, whole_number
 
 VERSION = 1
 """Of the source format."""
 DEFAULT_TARGET = "sm_90a"
 MAX_KERNELS = 10_000
+MAX_ALIGNS = 4096
+"""From sm_75 on, where each may add 255 NOPs."""
 MAX_LOCAL_BYTES = 512 * 1024
 MAX_PARAMETER_BYTES = 32764
 TEXTURE_BYTES = 8
@@ -55,6 +52,7 @@ class Program:
         self._block: Statement | None = None
         """The `!Constant` or `!Cubin` whose lines are being read."""
         self._encoded: list[str] = []
+        self._aligns = 0
         self._capitalize, self._has_code = False, False
         self._spelling: parsers.InstructionParser | None = None
         self._statement = Statement("", Location())
@@ -96,7 +94,10 @@ class Program:
                     self._in_block(self._block, statement.text)
                 elif statement.text[0] != "!":
                     self._add_code(self._respelt(statement))
-                elif statement.text.split(None, 1)[0].lower() in _IN_CODE:
+                elif (word := statement.text.split(None, 1)[0].lower()) in _IN_CODE:
+                    self._aligns += word == "!align" and not self.is_fermi
+                    if self._aligns > MAX_ALIGNS:
+                        raise Refusal(f"this !Align is past the limit of {MAX_ALIGNS:,}")
                     self._add_code(statement)
                 else:
                     self._directive(statement)
@@ -115,7 +116,7 @@ class Program:
     def _respelt(self, statement: Statement) -> Statement:
         if not self._capitalize and not self._spelling:
             return statement
-        text = parsers.capitalized(statement.text) if self._capitalize else statement.text
+        text = spellings.capitalized(statement.text) if self._capitalize else statement.text
         text = self._spelling(text, self.is_fermi) if self._spelling else text
         return statement._replace(text=text)
 
@@ -152,7 +153,7 @@ class Program:
         if text.lower() == f"!end{name}".lower():
             self._block = None
             if name.lower() == "cubin":
-                self.cubin = _decode_cubin("".join(self._encoded))
+                self.cubin = embedded.decode("".join(self._encoded))
         elif text[0] == "!":
             raise Refusal(f"no directive can come between !{name} and !End{name}")
         elif name.lower() == "cubin":
@@ -235,7 +236,7 @@ class Program:
         self._current.registers = whole_number(count, "the register count", most)
 
     def _bar_count(self, count: str) -> None:
-        most = 127 if self.is_fermi else 16
+        most = 127 if self.is_fermi else BLOCK_BARRIERS
         self._current.barriers = whole_number(count, "the barrier count", most)
 
     def _constant2(self, size: str) -> None:
@@ -268,20 +269,3 @@ def _is_on(switch: str) -> bool:
     if switch.lower() not in ("on", "off"):
         raise Refusal(f"write on or off, not {switch}", culprit=switch)
     return switch.lower() == "on"
-
-
-def encode_cubin(cubin: bytes) -> list[str]:
-    """The lines of a `!Cubin` block. The URL alphabet has no `/`, which would start comments."""
-    return re.findall(".{1,100}", base64.urlsafe_b64encode(zlib.compress(cubin, 1)).decode())
-
-
-def _decode_cubin(text: str) -> bytes:
-    stream = zlib.decompressobj()
-    try:
-        cubin = stream.decompress(base64.urlsafe_b64decode(text), elf.MAX_BYTES)
-    except (binascii.Error, ValueError, zlib.error):
-        cubin = b""
-    if not cubin or not stream.eof:
-        problem = f"the !Cubin block is damaged, or exceeds {elf.MAX_BYTES:,} bytes"
-        raise Refusal(problem, "disassemble the cubin again")
-    return cubin

@@ -10,10 +10,12 @@ from warploom.errors import Location
 from warploom.sass.errors import AssemblyError, Refusal
 
 MAX_SOURCE_CHARACTERS = 2**28
+MAX_LINE_CHARACTERS = 2**16
 MAX_STATEMENT_CHARACTERS = 4096
 
 _COMMENT = re.compile(r"//|/\*")
 _LABEL = re.compile(r"([^\s:;!@\[{][^\s:\[{]*):\s*")
+_HEX_WORD = re.compile(r"0[xX][0-9a-fA-F]{1,8}")
 _BLANKS = str.maketrans(dict.fromkeys([*range(32), 0xA0, 0xFEFF], " "))
 
 
@@ -67,8 +69,8 @@ def lines(source: str, file: str) -> Iterator[tuple[str, Location]]:
         text, start = source[start:end], end + 1
         if not text.isprintable():
             text = text.translate(_BLANKS)
-        if len(text) > 16 * MAX_STATEMENT_CHARACTERS:
-            problem = f"this line exceeds the limit of {16 * MAX_STATEMENT_CHARACTERS:,} characters"
+        if len(text) > MAX_LINE_CHARACTERS:
+            problem = f"this line exceeds the limit of {MAX_LINE_CHARACTERS:,} characters"
             raise AssemblyError(problem, Location(file, number))
         yield text, Location(file, number, len(text) - len(text.lstrip()) + 1)
 
@@ -95,9 +97,13 @@ def _divided(line: str, location: Location, comments: Comments) -> Iterator[Stat
 
 
 def checked(statement: Statement) -> Statement:
-    if len(statement.text) > MAX_STATEMENT_CHARACTERS:
-        problem = f"this statement exceeds the limit of {MAX_STATEMENT_CHARACTERS:,} characters"
-        raise AssemblyError(problem, statement.location)
+    """A kernel's name may fill a line, as those of C++ templates do."""
+    text = statement.text
+    if len(text) > MAX_STATEMENT_CHARACTERS:
+        most = MAX_LINE_CHARACTERS if text[:8].lower() == "!kernel " else MAX_STATEMENT_CHARACTERS
+        if len(text) > most:
+            problem = f"this statement exceeds the limit of {most:,} characters"
+            raise AssemblyError(problem, statement.location)
     return statement
 
 
@@ -118,3 +124,11 @@ def new_label(arguments: list[str], defined: Container[object]) -> str:
     if arguments[0] in defined:
         raise Refusal(f"this kernel already has a label {arguments[0]}", culprit=arguments[0])
     return arguments[0]
+
+
+def raw_bytes(arguments: list[str], counts: tuple[int, ...]) -> bytes:
+    """What a `!RawInstruction` gives. `counts` says how many words it may have."""
+    if len(arguments) not in counts or not all(map(_HEX_WORD.fullmatch, arguments)):
+        count = " or ".join(map(str, counts))
+        raise Refusal(f"a raw instruction is {count} hex words of 32 bits, the lowest first")
+    return b"".join(int(part, 16).to_bytes(4, "little") for part in arguments)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from warploom.sass.encoding.codec import Codec
 from warploom.sass.encoding.control import BARRIERS, MAX_STALL, NO_BARRIER, REUSE_MASK, Control
 from warploom.sass.encoding.fields import FILE_MASKS
-from warploom.sass.instruction import Instruction
+from warploom.sass.instruction import Instruction, nop
 from warploom.sass.timing import classes
 
 SIMPLE_DELAY = 6
@@ -174,8 +174,7 @@ class _Filler:
                 self._pad(instruction, min(until - self.now, MAX_STALL))
 
     def _pad(self, before: Instruction, stall: int, wait: int = 0) -> None:
-        form, word, _ = self.codec.encode("NOP")
-        self.code.append(Instruction(before.statement, form, word, _control(stall, wait=wait)))
+        self.code.append(nop(self.codec, before, _control(stall, wait=wait)))
         self.now += stall
         self.last_is_ours = True
 

@@ -1,16 +1,16 @@
-"""A code section as words of 128 bits."""
+"""What every word of 128 bits has in common, and code as a list of them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-from warploom.sass.architectures import INSTRUCTION_BYTES
-
-LABEL, MARK = ".L_", ".I_"
-"""Each goes before an offset in the original cubin, in hex, to name what its metadata points at.
-
-A label is a place that code can reach, and a mark is one instruction.
-"""
+INSTRUCTION_BYTES = 16
+OPCODE_MASK = 0xFFF
+GUARD_MASK = 0xF000
+GUARD_RUNS = ((3, 12, 0),)
+ALWAYS = 0x7000
+NEGATED_GUARD = 0x8000
+NOP_OPCODE, EXIT_OPCODE = 0x918, 0x94D
 
 
 def to_words(code: bytes) -> list[int]:
