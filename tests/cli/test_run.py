@@ -20,6 +20,7 @@ def test_the_report_as_json(warploom, user_file) -> None:
     kernel = user_file({"return x + x": "print('chatter')\n    return x + x"})
     outcome = warploom("run", kernel, "--dtype", "int32", "--target=sm_80", "--emulate", "--json")
     assert outcome.json == {
+        "version": 1,
         "kernel": "double",
         "dtype": "int32",
         "shape": {"n": 300},

@@ -10,11 +10,14 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from warploom.errors import WarploomError
 
 FAILED = 1
 NO_DEVICE = 77
+JSON_VERSION = 1
+"""Of what the commands print, unless it is a format with a version of its own."""
 
 
 def say(text: str = "") -> None:
@@ -33,9 +36,9 @@ def table(rows: Iterable[Sequence[str]]) -> None:
         say("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def print_json(document: object) -> None:
+def print_json(document: dict[str, Any]) -> None:
     """Strict JSON, which has no infinity or NaN: they become null."""
-    say(json.dumps(_finite(document), indent=2, allow_nan=False))
+    say(json.dumps(_finite({"version": JSON_VERSION} | document), indent=2, allow_nan=False))
 
 
 def report(error: WarploomError, as_json: bool) -> None:

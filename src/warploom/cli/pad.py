@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from warploom.cli.options import JsonOption
+from warploom.cli.output import JSON_VERSION
 from warploom.pad.server import serving
 from warploom.pad.worker import Limits
 
@@ -55,7 +56,9 @@ async def _serve(
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     async with serving(file, port, limits) as url:
         greeting = f"The pad is at {url}\nPress Ctrl+C to stop it."
-        print(json.dumps({"url": url}) if as_json else greeting, flush=True)
+        print(
+            json.dumps({"version": JSON_VERSION, "url": url}) if as_json else greeting, flush=True
+        )
         if open_browser:
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
         await stopped.wait()
