@@ -79,3 +79,12 @@ def test_the_manuals_configuration_is_simulated(warploom):
     Path("two.json").write_text(manual.split("```json")[1].split("```")[0])
     logs = warploom("sched", "simulate", "two.json", "--json").json["logs"]
     assert [(log["label"], log["blocks"]) for log in logs] == [("bulk", 600), ("urgent", 100)]
+
+
+def test_a_kernels_schedule_is_refused_at_its_place(warploom):
+    entry = {"filename": "vecadd", "additional_info": {"schedule": {"warps": 8}}}
+    root = {"name": "k", "max_iterations": 1, "max_time": 0, "benchmarks": [entry]}
+    Path("k.json").write_text(json.dumps(root))
+    outcome = warploom("sched", "simulate", "k.json", "--json")
+    assert outcome.json["version"] == 1
+    assert "k.json: benchmarks[0].additional_info.schedule is wrong" in outcome.err

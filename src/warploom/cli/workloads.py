@@ -8,8 +8,11 @@ from functools import cache
 
 from warploom.cli.options import DEFAULT_DTYPE
 from warploom.cli.subject import load_subject
+from warploom.errors import ScheduleError
+from warploom.schedule import Schedule
 from warploom.scheduling.config import Benchmark
 from warploom.scheduling.custom import KernelCall, WorkloadClass
+from warploom.trace.documents import Node
 from warploom.user_code import scripts
 
 _loading = threading.Lock()
@@ -26,7 +29,14 @@ def load_workload(benchmark: Benchmark) -> KernelCall | WorkloadClass:
         info.allow(("shape", "dtype", "schedule"))
         sizes = info.get("shape", {})
         shape = ",".join(f"{key}={sizes.get(key).integer()}" for key in sizes.members())
-        schedule = json.dumps(info.get("schedule").members()) if "schedule" in info else None
+        schedule = _schedule(info.get("schedule")) if "schedule" in info else None
         dtype = info.get("dtype", DEFAULT_DTYPE).text()
         subject = load_subject(benchmark.filename, shape, dtype, schedule)
     return KernelCall(subject.kernel, subject.arguments)
+
+
+def _schedule(node: Node) -> str:
+    try:
+        return Schedule.from_json(json.dumps(node.members())).to_json()
+    except ScheduleError as error:
+        node.refuse(f"is wrong: {error.message}", error.hint)
