@@ -15,7 +15,8 @@ from typing import assert_type
 
 import numpy as np
 
-from warploom import kernels
+from warploom import bench, kernels, listing, runtime, sass, scheduling, trace
+from warploom.targets import get_target
 
 
 @wl.kernel
@@ -39,6 +40,26 @@ any_kernels: list[wl.Kernel] = [gemm, fast]
 built = gemm.compile(a, a, wl.spec((4, 4), "float32"), target="sm_90a")
 assert_type(built.binary, bytes)
 assert_type(built.stages["ptx"], str)
+assert_type(built, wl.Compiled)
+assert_type(built.resources.registers, int)
+assert_type(gemm.tune(a, a, a).schedule, wl.Schedule)
+assert_type(built.trace(a, a, a), trace.Trace)
+assert_type(sass.assemble(sass.disassemble(built.binary)).cubin, bytes)
+assert_type(listing.read("ptx", "").lines, list[listing.Line])
+assert_type(bench.read_csv("results.csv"), list[bench.Row])
+assert_type(runtime.time_interleaved({}, 0)["one"].median, float)
+logs = scheduling.simulate(scheduling.read_scenario("two.json"), get_target("sm_90"))
+assert_type(logs, dict[str, trace.Trace])
+
+
+@wl.kernel
+def visit(visits: wl.Tensor) -> None:
+    todo = wl.queue(visits.shape[0])
+    todo.push(0)
+    for i, node in wl.drain(todo):
+        assert_type(i, wl.Axis)
+        assert node >= 0, f"{node} is negative"
+        todo.push(node + 1, where=wl.atomic_add(visits, node, 1) == 0)
 """
 
 MISTAKES = """

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
         uint64,
     )
     from warploom.ir.dtypes import bool_ as bool
-    from warploom.jit import Kernel, kernel, spec
+    from warploom.jit import Compiled, EmulationWarning, Kernel, kernel, spec
     from warploom.language import (
         Axis,
         Const,
@@ -90,10 +90,12 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "Axis",
+    "Compiled",
     "Const",
     "DType",
     "DeviceError",
     "EmulationError",
+    "EmulationWarning",
     "IRError",
     "Kernel",
     "KernelError",
@@ -168,7 +170,7 @@ __all__ = [
 
 
 def _load(name: str) -> object:
-    if name in ("Kernel", "kernel", "spec"):
+    if name in ("Compiled", "EmulationWarning", "Kernel", "kernel", "spec"):
         return getattr(import_module("warploom.jit"), name)
     if name == "Schedule":
         return import_module("warploom.schedule").Schedule

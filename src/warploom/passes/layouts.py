@@ -9,7 +9,8 @@ from math import gcd, prod
 from warploom.ir import Digit, Layout, Tile, ops
 from warploom.passes.analysis.accesses import VECTOR_BYTES, nearest_axis
 from warploom.passes.analysis.dots import free_axes, instructions_for, loads_behind
-from warploom.targets import MatrixInstruction, Target
+from warploom.targets import Target
+from warploom.targets.matrix import MatrixInstruction
 
 PANEL_BYTES = 128
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from warploom.ir import Block, Op, Value, ops
 from warploom.ir.dtypes import float32
-from warploom.targets import MatrixInstruction, Target
+from warploom.targets import Target
+from warploom.targets.matrix import MatrixInstruction
 
 
 def free_axes(dot: ops.Dot) -> tuple[list[str], list[str]]:

@@ -13,7 +13,7 @@ from warploom.passes.lower import shared_memory
 from warploom.passes.lower.registers import assembled, corners, fragment, locate
 from warploom.passes.lower.shared_memory import SWIZZLE_ROWS, Buffer
 from warploom.passes.lower.threads import Threads, held
-from warploom.targets import MatrixInstruction
+from warploom.targets.matrix import MatrixInstruction
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 """As a descriptor numbers them. A tensor map counts the other way."""
