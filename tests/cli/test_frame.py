@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,11 @@ def test_help_lists_the_commands_without_loading_the_compiler() -> None:
     assert not imported & {"numpy", "rich", "asyncio", "importlib.metadata", "torch"}
     ours = {name for name in imported if name.startswith("warploom.")}
     assert ours == {"warploom.cli", "warploom.cli.output", "warploom.errors"}
+
+
+def test_the_version_is_the_projects(warploom) -> None:
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))
+    assert warploom("--version")[:2] == (0, f"warploom {project['project']['version']}\n")
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -10,10 +10,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
+from warploom import __version__
 from warploom.cli import output
 from warploom.errors import NoDeviceError, WarploomError
 
@@ -50,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _application(chosen: str) -> typer.Typer:
     application = typer.Typer(
         help="A GPU kernel workbench: plain Python kernels, with every stage in view.",
-        callback=lambda: None,
+        callback=_options,
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,
@@ -61,6 +62,20 @@ def _application(chosen: str) -> typer.Typer:
         function = import_module(f"{__name__}.{name}").command if name == chosen else _unloaded
         application.command(name, short_help=summary)(function)
     return application
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        output.say(f"warploom {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Those that come before any command."""
 
 
 def _unloaded() -> None:
