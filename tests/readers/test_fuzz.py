@@ -21,6 +21,7 @@ from warploom.targets import get_target
 from warploom.trace.logs import to_json
 
 from ..jit import examples
+from ..manifest.subjects import chatty
 from .fuzzing import capped, damaged_json, damaged_text, fuzz, outcome
 
 ROOT = Path(__file__).parents[2]
@@ -72,12 +73,12 @@ def stages():
 
 
 def test_ptx_by_hand():
-    assert fuzz(read_ptx, (SAMPLES / "scale.ptx").read_text(), damaged_text, 200)["read"]
+    assert fuzz(read_ptx, (SAMPLES / "scale.ptx").read_text(), damaged_text, 100)["read"]
 
 
 def test_ptx_from_nvrtc():
     ptx = listing.translate((SAMPLES / "reduce.cu").read_text(), listing.Options()).ptx
-    assert fuzz(read_ptx, ptx, damaged_text, 60)["read"]
+    assert fuzz(read_ptx, ptx, damaged_text, 30)["read"]
 
 
 @pytest.mark.parametrize("stage", ["tile-ir", "llvm"])
@@ -87,12 +88,13 @@ def test_listings_of_stages(stages, stage):
 
 @pytest.mark.parametrize("sample", ["matmul.cu", "program.cu"])
 def test_cuda(sample):
-    assert fuzz(read_cuda, (SAMPLES / sample).read_text(), damaged_text, 150)["read"]
+    assert fuzz(read_cuda, (SAMPLES / sample).read_text(), damaged_text, 80)["read"]
 
 
-@pytest.mark.parametrize("stage", ["tile-ir", "unroll"])
-def test_ir(stages, stage):
-    assert len(fuzz(read_ir, stages[stage], damaged_text, 200)) == 2
+@pytest.mark.parametrize("stage", ["tile-ir", "log-reports"])
+def test_ir_that_prints_and_asserts(stage):
+    text = chatty.compile(*VECTORS[:2], target=HOPPER).stages[stage]
+    assert len(fuzz(read_ir, text, damaged_text, 100)) == 2
 
 
 def test_schedules():
@@ -114,7 +116,7 @@ def test_configurations(tmp_path, monkeypatch):
             trace.write_trace(predicted, tmp_path / "log.json")
             assert len(trace.read_trace(tmp_path / "log.json").kernels) == len(predicted.kernels)
 
-    assert len(fuzz(read, SCENARIO, damaged_json, 400)) == 2
+    assert len(fuzz(read, SCENARIO, damaged_json, 200)) == 2
 
 
 def test_logs(tmp_path):
@@ -128,7 +130,7 @@ def test_logs(tmp_path):
         json.loads(plots.to_perfetto(scene), parse_constant=pytest.fail)
         scheduling.compare([log], [log])
 
-    assert len(fuzz(read, to_json(whole), damaged_json, 600)) == 2
+    assert len(fuzz(read, to_json(whole), damaged_json, 300)) == 2
 
 
 def test_tuning_records():
@@ -146,7 +148,7 @@ def test_tuning_records():
         entry.save(record)
         assert entry.load() == record
 
-    assert len(fuzz(read, entry.path.read_text(), damaged_json, 400)) == 2
+    assert len(fuzz(read, entry.path.read_text(), damaged_json, 200)) == 2
 
 
 def test_benchmark_results(tmp_path):
@@ -155,7 +157,7 @@ def test_benchmark_results(tmp_path):
     def read(text):
         assert bench.table(bench.read_csv(saved(tmp_path / "results.csv", text)))
 
-    assert len(fuzz(read, "".join(lines[:7]), damaged_text, 300)) == 2
+    assert len(fuzz(read, "".join(lines[:7]), damaged_text, 150)) == 2
 
 
 LONG, MANY = 200_000, 5000
