@@ -7,6 +7,7 @@ or else at a small size on the emulator. The exit status is 1 if it is wrong.
 
 import argparse
 import copy
+import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,8 +21,7 @@ from torch.nn import functional
 
 import warploom as wl
 from warploom.bench.gpu import Gpu, open_gpu
-from warploom.kernels.attention import attention_kernel, base2_scale
-from warploom.kernels.layernorm import layernorm_kernel
+from warploom.kernels.catalog import KERNELS
 from warploom.pytorch import custom_op
 
 SIZES = {"cuda": (4, 2048, 16, 128), "cpu": (2, 24, 2, 32)}
@@ -66,9 +66,16 @@ def heads_side_by_side(q: Tensor) -> Tensor:
 
 linear = custom_op("block::linear", linear_kernel, outputs={"y": features})
 add_linear = custom_op("block::add_linear", add_linear_kernel, outputs={"y": features})
-attention = custom_op("block::attention", attention_kernel, outputs={"out": heads_side_by_side})
+
+
+def base2_scale(size: int) -> float:
+    """The library's attention works in base 2."""
+    return math.log2(math.e) / math.sqrt(size)
+
+
+attention = custom_op("block::attention", KERNELS["attention"], outputs={"out": heads_side_by_side})
 layernorm = custom_op(
-    "block::layernorm", layernorm_kernel, outputs={"y": lambda x: torch.empty_like(x)}
+    "block::layernorm", KERNELS["layernorm"], outputs={"y": lambda x: torch.empty_like(x)}
 )
 
 

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from warploom import sass
-from warploom.errors import WarploomError
+from warploom import WarploomError, sass
 from warploom.runtime.cubins import launch_cubin
 
 PROBED = ("FADD", "FMUL", "HADD2", "VIADD")

@@ -80,12 +80,14 @@ def test_the_environment_variables_are_listed():
     assert variables(prose(PAGES["api.md"])) == variables(source) | tools
 
 
-def test_the_manual_imports_only_what_is_public():
+def test_the_manual_and_the_examples_import_only_what_is_public():
     public = listed("Packages") | listed("Single names")
+    public["warploom.bench.gpu"] = {"Gpu", "open_gpu"}  # For the transformer block's --bench.
+    examples = [x for x in ROOT.glob("examples/**/*.py") if not x.name.startswith("benchmark")]
+    texts = [text for page in PAGES for text in blocks(page, "python")]
     imported = {
         (node.module, alias.name)
-        for page in PAGES
-        for text in blocks(page, "python")
+        for text in texts + [path.read_text("utf-8") for path in examples]
         for node in ast.walk(ast.parse(text))
         if isinstance(node, ast.ImportFrom) and node.module.startswith("warploom")
         for alias in node.names
