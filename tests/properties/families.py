@@ -108,10 +108,12 @@ def serial_scan(draw: Drawing) -> None:
 
 
 def _operand_dtype(draw: Drawing, *others: str) -> str:
-    """A 16-bit float, or one of the others unless the kernel is to take the fastest path."""
+    """A 16-bit float or one of the others. For the fastest path, float32 is read as tf32."""
     if draw.chance(0.6):
         draw.fast = draw.tidy = True
-    dtype = draw.pick("bfloat16", "float16", *(() if draw.fast else others))
+    dtype = draw.pick(
+        "bfloat16", "float16", *(x for x in others if x != "float64" or not draw.fast)
+    )
     draw.dtype = {"int8": "int32", "float64": "float64"}.get(dtype, "float32")
     return dtype
 
@@ -130,7 +132,8 @@ def _dot(draw: Drawing, left: Term, right: Term, axis: str) -> Term:
         return np.expand_dims(np.einsum(a, dimensions, b, dimensions, kept), along(axis))
 
     draw.expect_exact(product(np.abs(left.value), np.abs(right.value)))
-    text = f"wl.dot({left.text}, {right.text}, {axis})"
+    rounds = draw.fast and max(np.abs(x.value).max() for x in (left, right)) <= 2**11
+    text = f"wl.dot({left.text}, {right.text}, {axis}, {'tf32' if rounds else 'full'!r})"
     return Term(text, (left.axes | right.axes) - {axis}, product(left.value, right.value))
 
 

@@ -22,6 +22,8 @@ class Pairs:
 
     def __init__(self, body: Block) -> None:
         self._distances: dict[Value, int] = {}
+        self._quads = {op.a for op in body.find(ops.Wgmma) if op.a.dtype.bytes == 1}
+        """Fragments of bytes, which must be packed before the fence that they come from."""
         relevant = [op for op in body.walk() if any(map(_pairable, (*op.results, *op.operands)))]
         # What a use needs counts for more than what a load happens to bring.
         for wishes in (_needed, _brought):
@@ -35,7 +37,7 @@ class Pairs:
         """The numbers of a tile's registers, in one row for each word."""
         numbers = np.arange(value.tile.elements)
         if not _pairable(value):
-            return numbers[:, None]
+            return numbers.reshape(-1, 4 if value in self._quads else 1)
         distance = self._distances.get(value, 1)
         return numbers.reshape(-1, 2, distance).transpose(0, 2, 1).reshape(-1, 2)
 

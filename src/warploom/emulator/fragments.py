@@ -90,9 +90,9 @@ def _matrix_places(matrices: int, transpose: bool) -> Array:
 def _rows(frame: Warpgroup, address: Value, fragment: Value) -> tuple[int, Access]:
     """How many matrices move, and their rows: lanes 8j to 8j + 7 address those of matrix j."""
     frame.whole_warps()
-    matrices = fragment.tile.elements // 2
-    if fragment.dtype.bytes != 2 or fragment.tile.shape not in ((2,), (4,), (8,)):
-        raise Fault(f"{frame.op.name} moves 2, 4 or 8 elements of 16 bits, not {fragment.type}")
+    matrices, rest = divmod(fragment.tile.elements * fragment.dtype.bytes, 4)
+    if rest or matrices not in (1, 2, 4) or len(fragment.axes) != 1:
+        raise Fault(f"{frame.op.name} moves a row of 4, 8 or 16 bytes, not {fragment.type}")
     chosen = frame.threads % LANES < 8 * matrices
     if frame.active is not None:
         chosen &= frame.active
@@ -102,16 +102,17 @@ def _rows(frame: Warpgroup, address: Value, fragment: Value) -> tuple[int, Acces
 @handles(ops.LoadMatrix)
 def _load_matrix(frame: Warpgroup, op: ops.LoadMatrix) -> None:
     matrices, access = _rows(frame, op.address, op.result)
-    rows = frame.block.shared.read(access).view(op.result.dtype.numpy)
+    rows = frame.block.shared.read(access).view(np.uint16)
     fragments = np.zeros((len(frame.threads), 2 * matrices), rows.dtype)
     running = slice(None) if frame.active is None else frame.active
     fragments[running] = distribute(rows, _matrix_places(matrices, op.transpose))
-    frame.give(fragments)
+    frame.give(fragments.view(op.result.dtype.numpy))
 
 
 @handles(ops.StoreMatrix)
 def _store_matrix(frame: Warpgroup, op: ops.StoreMatrix) -> None:
     matrices, access = _rows(frame, op.address, op.fragment)
     fragments = frame.each(op.fragment)[slice(None) if frame.active is None else frame.active]
-    rows = assemble(fragments, _matrix_places(matrices, op.transpose), 8 * matrices)
+    halves = np.ascontiguousarray(fragments).view(np.uint16)
+    rows = assemble(halves, _matrix_places(matrices, op.transpose), 8 * matrices)
     frame.block.shared.write(access, rows)

@@ -17,18 +17,19 @@ from warploom.emulator.interpreter import Fault, handles
 from warploom.emulator.machine import WARPGROUP, Warpgroup
 from warploom.emulator.registers import FENCED, PLAIN, Claimed, claimed
 from warploom.emulator.shared import CHUNK, Access, swizzled
+from warploom.emulator.values import to_tf32
 from warploom.ir import Value, ops
 from warploom.ir.arithmetic import Array
-from warploom.ir.dtypes import bfloat16, float16
 
-_ROWS, _DEPTH = 64, 16
+_ROWS, _DEPTH_BYTES = 64, 32
+_DEPTH = 16
+"""In elements of 16 bits, which alone can be transposed."""
 _SWIZZLES = (0, 128, 64, 32)
-_DTYPES = {"f16": float16, "bf16": bfloat16}
 
 
 @cache
 def _offsets(rows: int, leading: int, stride: int, swizzle: int, transposed: bool) -> Array:
-    """The bytes from an operand's start to each chunk of 8 elements, before the swizzle.
+    """The bytes from an operand's start to each chunk of 16 bytes, before the swizzle.
 
     K-major, a chunk is half a row, and the shape is (rows, 2). Transposed, it is 8 rows at one k,
     and the shape is (rows / 8, 16).
@@ -68,13 +69,17 @@ def _queue(frame: Warpgroup) -> int:
 def _operand(
     frame: Warpgroup, op: ops.Wgmma, chunks: _Chunks, readers: Array, transposed: bool
 ) -> Array:
-    """An operand in shared memory, with a row of 16 for each m or n."""
+    """An operand in shared memory, with a row for each m or n."""
     addresses, swizzle = chunks
     access = Access(addresses, CHUNK, readers, _queue(frame), frame.clocks.now, True, swizzle)
-    elements = frame.block.shared.read(access).view(_DTYPES[op.dtype].numpy).astype(np.float32)
+    elements = frame.block.shared.read(access).view(op.element.numpy)
     if transposed:
         elements = elements.reshape(-1, _DEPTH, 8).transpose(0, 2, 1)
-    return elements.reshape(-1, _DEPTH)
+    return _widened(op, elements.reshape(-1, _DEPTH_BYTES // op.element.bytes))
+
+
+def _widened(op: ops.Wgmma, elements: Array) -> Array:
+    return to_tf32(elements) if op.dtype == "f32" else elements.astype(op.result.dtype.numpy)
 
 
 def _fenced(frame: Warpgroup, value: Value, what: str) -> Claimed:
@@ -87,11 +92,12 @@ def _fenced(frame: Warpgroup, value: Value, what: str) -> Claimed:
 def _a(frame: Warpgroup, op: ops.Wgmma) -> Array:
     """Each warp supplies or reads its own 16 rows."""
     if op.a.axes:
-        if op.transpose_a or op.a.dtype != _DTYPES[op.dtype]:
+        if op.transpose_a or op.a.dtype != op.element:
             raise Fault(f"an A operand in registers must be {op.dtype}, and cannot be transposed")
         _fenced(frame, op.a, "A operand")
-        rows = assemble(frame.each(op.a), a_places(_DEPTH, 2), _ROWS // WARPGROUP)
-        return rows.reshape(_ROWS, _DEPTH).astype(np.float32)
+        places = a_places(_DEPTH_BYTES // op.element.bytes, 4 // op.element.bytes)
+        rows = assemble(frame.each(op.a), places, _ROWS // WARPGROUP)
+        return _widened(op, rows.reshape(_ROWS, -1))
     chunks = _chunks(frame.uniform(op.a, "a descriptor"), _ROWS, op.transpose_a)
     readers = frame.threads[::LANES].repeat(len(chunks.addresses) // WARPGROUP)
     return _operand(frame, op, chunks, readers, op.transpose_a)
@@ -103,6 +109,8 @@ def _wgmma(frame: Warpgroup, op: ops.Wgmma) -> None:
     registers, stamp = op.result.tile.elements, frame.clocks.stamp(op)
     if (width := 2 * registers) not in range(8, 257, 8):
         raise Fault(f"wgmma's N is a multiple of 8 up to 256, not {width}")
+    if not op.element.is_float and width > 32 and width % 16:
+        raise Fault(f"an integer wgmma's N beyond 32 is a multiple of 16, not {width}")
     if not frame.fenced:
         raise Fault("its registers were not fenced: no wgmma_fence comes before the first wgmma")
     chunks = _chunks(frame.uniform(op.b, "a descriptor"), width, op.transpose_b)

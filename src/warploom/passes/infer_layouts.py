@@ -19,7 +19,7 @@ from dataclasses import replace
 from warploom.ir import Builder, Layout, Op, Program, Tile, Value, ops
 from warploom.ir.rewrite import rewrite, users, values_in
 from warploom.passes.analysis.accesses import aligned_width, contiguous_axis, nearest_axis
-from warploom.passes.analysis.dots import is_chained, operand_loads
+from warploom.passes.analysis.dots import can_read, is_chained, operand_loads
 from warploom.passes.analysis.facts import Facts
 from warploom.passes.context import Context
 from warploom.passes.cse import tidy
@@ -128,9 +128,12 @@ class _Inference:
 
     def wanted_for_a(self, dot: ops.Dot) -> Layout | None:
         """The layout of a first operand that goes to a matrix instruction in registers."""
-        if not dot.instruction or isinstance(dot.a.op, ops.Load):
+        if not dot.instruction:
             return None
-        return operand_layout(dot, self.target.instruction(dot.instruction), first=True)
+        instruction = self.target.instruction(dot.instruction)
+        if isinstance(dot.a.op, ops.Load) and can_read(instruction, dot.a, dot.axis):
+            return None
+        return operand_layout(dot, instruction, first=True)
 
     def accesses_near(self, value: Value) -> list[Op | None]:
         """The ops that make or take the tiles that will share a value's layout."""

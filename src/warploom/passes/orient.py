@@ -3,16 +3,19 @@
     %c = dot(%x, %weights, k)       →       %c = dot(%weights, %x, k)
 
 Only the first can come from registers, and its free axis, the rows, comes in large steps. So it
-should be the one whose rows no other dot contracts, then the one that is computed rather than
-loaded, and then not the one with a handful of rows.
+should be the one that lets the best instruction read the other, then the one whose rows no other
+dot contracts, then the one that is computed rather than loaded, and then not the one with a handful
+of rows.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from warploom.ir import Program, ops
 from warploom.passes.analysis.dots import free_axes, instructions_for
 from warploom.passes.analysis.facts import Facts
-from warploom.passes.analysis.survey import outer_loops, survey
+from warploom.passes.analysis.survey import Survey, outer_loops, survey
 from warploom.passes.context import Context
 from warploom.passes.defaults import given, matrix_dots
 
@@ -20,20 +23,20 @@ from warploom.passes.defaults import given, matrix_dots
 def orient(program: Program, context: Context) -> None:
     facts = Facts(program)
     for loop in outer_loops(program):
-        if not loop.body.find(ops.Dot):
-            continue
-        found = survey(loop, facts, context)
-        lengths = found.extents | given(context.schedule.tiles, list(found.extents))
-        contracted = {dot.axis for dot in loop.body.find(ops.Dot)}
-        for dot in matrix_dots(found):
-            step = max((x.m * x.warps for x in instructions_for(dot, context.target)), default=1)
-            claim_a, claim_b = (
-                (
-                    contracted.isdisjoint(axes),
-                    not isinstance(operand.op, ops.Load),
-                    2 * lengths[found.main(axes)] > step,
-                )
-                for operand, axes in zip((dot.a, dot.b), free_axes(dot), strict=True)
-            )
-            if claim_b > claim_a:
-                dot.a, dot.b = dot.b, dot.a
+        if loop.body.find(ops.Dot):
+            _orient(survey(loop, facts, context), context)
+
+
+def _orient(found: Survey, context: Context) -> None:
+    lengths = found.extents | given(context.schedule.tiles, list(found.extents))
+    contracted = {dot.axis for dot in found.loop.body.find(ops.Dot)}
+
+    def merit(dot: ops.Dot) -> tuple[int, ...]:
+        rows = free_axes(dot)[0]
+        step = max((x.m * x.warps for x in instructions_for(dot, context.target)), default=1)
+        computed = not isinstance(dot.a.op, ops.Load)
+        return step, contracted.isdisjoint(rows), computed, 2 * lengths[found.main(rows)] > step
+
+    for dot in matrix_dots(found):
+        if merit(replace(dot, a=dot.b, b=dot.a)) > merit(dot):
+            dot.a, dot.b = dot.b, dot.a

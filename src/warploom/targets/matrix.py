@@ -38,6 +38,11 @@ class MatrixInstruction:
     """It comes in every multiple of `n` up to this one."""
 
     @property
+    def transposes(self) -> bool:
+        """Whether an operand in shared memory may be contiguous along another axis than `k`."""
+        return self.family != "wgmma" or self.dtype.bytes == 2
+
+    @property
     def name(self) -> str:
         return f"{self.family}_{self.dtype.short}"
 
@@ -69,6 +74,6 @@ def _cdna(dtype: DType) -> MatrixInstruction:
 _HALVES = (float16, bfloat16)
 TURING = (_nvidia("mma", float16, 8),)
 AMPERE = tuple(_nvidia("mma", d, 32 // d.bytes) for d in (*_HALVES, float32, int8, uint8))
-HOPPER = (*(_nvidia("wgmma", dtype, 16, warps=4, widest=256) for dtype in _HALVES), *AMPERE)
+HOPPER = (*(_nvidia("wgmma", x.dtype, x.k, warps=4, widest=256) for x in AMPERE), *AMPERE)
 RDNA3 = tuple(map(_rdna3, _HALVES))
 CDNA = tuple(map(_cdna, _HALVES))

@@ -22,6 +22,10 @@ def _fragment(emitter: Emitter, value: Value) -> list[Operand]:
     return [emitter.code.convert("bitcast", word, "i32") for word in words]
 
 
+def _total(op: ops.Mma | ops.Wgmma) -> str:
+    return "f32" if op.result.dtype.is_float else "s32"
+
+
 def _matrices(words: int, transpose: bool) -> str:
     return f"sync.aligned.m8n8.x{words}{'.trans' if transpose else ''}.shared.b16"
 
@@ -46,7 +50,7 @@ def _store_matrix(emitter: Emitter, op: ops.StoreMatrix) -> None:
 @RULES.of(ops.Mma)
 def _mma(emitter: Emitter, op: ops.Mma) -> None:
     ptx = Inline(emitter.code, tied=emitter.words([op.accumulator], op.results))
-    total = "f32" if op.result.dtype.is_float else "s32"
+    total = _total(op)
     types = f"{total}.{_PTX_TYPES[op.a.dtype.short]}.{_PTX_TYPES[op.b.dtype.short]}.{total}"
     a, b = (ptx.vector(_fragment(emitter, value)) for value in (op.a, op.b))
     c = braces(ptx.outputs)
@@ -58,15 +62,18 @@ def _mma(emitter: Emitter, op: ops.Mma) -> None:
 def _wgmma(emitter: Emitter, op: ops.Wgmma) -> None:
     count = op.result.tile.elements
     tied = emitter.words([op.accumulator], op.results) if op.accumulator else []
-    ptx = Inline(emitter.code, ["float"] * count, tied)
+    ptx = Inline(emitter.code, [llvm_type(op.result.dtype)] * count, tied)
     if op.a.axes:
         a, transposes = ptx.vector(_fragment(emitter, op.a)), [op.transpose_b]
     else:
         a, transposes = ptx.use(emitter.scalar(op.a)), [op.transpose_a, op.transpose_b]
-    scales = [bool(op.accumulator), 1, 1]  # Of the accumulator, a and b.
+    kind, bits = _PTX_TYPES[op.dtype], op.element.bits
+    signs = [1, 1] if op.result.dtype.is_float else []  # Of a and b.
+    flags = [bool(op.accumulator), *signs, *(transposes if bits == 16 else [])]
     operands = [braces(ptx.outputs), a, ptx.use(emitter.scalar(op.b))]
-    operands += [str(int(flag)) for flag in (*scales, *transposes)]
-    opcode = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{op.dtype}.{op.dtype}"
+    operands += [str(int(flag)) for flag in flags]
+    types = f"{_total(op)}.{kind}.{kind}"
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{256 // bits}.{types}"
     emitter.define(op.result, ptx.emit(f"{opcode} {', '.join(operands)};"))
 
 

@@ -33,6 +33,7 @@ from warploom.ir.ops.nvidia import (
     WaitGroup,
     Wgmma,
     WgmmaFence,
+    WgmmaType,
 )
 from warploom.ir.ops.probes import GlobalTime, MultiprocessorId
 from warploom.ir.ops.reports import Message, Report, Trap
@@ -173,6 +174,7 @@ __all__ = [
     "WaitGroup",
     "Wgmma",
     "WgmmaFence",
+    "WgmmaType",
     "While",
     "Whole",
     "Wmma",

@@ -17,8 +17,10 @@ from warploom.ir.core import (
     TensorValue,
     TileValue,
 )
+from warploom.ir.dtypes import DTYPES, DType, float32, int32
 
 STATE = Effect.STATE
+WgmmaType = Literal["f16", "bf16", "f32", "i8", "u8"]
 Queue = Literal["copy", "bulk", "matrix"]
 """What a group is made of: `cp.async` copies, TMA stores, or wgmma."""
 
@@ -41,7 +43,7 @@ class GridDependency(Op, name="grid_dependency", effects=STATE, level="threads")
 
 
 class LoadMatrix(Op, name="ldmatrix", returns="tile", effects=STATE, level="threads"):
-    """`ldmatrix.m8n8.b16`. A fragment of 2, 4 or 8 elements makes it `.x1`, `.x2` or `.x4`."""
+    """`ldmatrix.m8n8.b16`. A fragment of 4, 8 or 16 bytes makes it `.x1`, `.x2` or `.x4`."""
 
     address: ScalarValue
     transpose: bool = False
@@ -71,14 +73,15 @@ class WgmmaFence(Op, name="wgmma_fence", returns="many", effects=STATE, level="t
 
 
 class Wgmma(Op, name="wgmma", returns="tile", effects=STATE, level="threads"):
-    """`wgmma.mma_async.m64n{N}k16.f32`, where the result has N / 2 registers.
+    """`wgmma.mma_async.m64n{N}`, 32 bytes deep, where the result has N / 2 registers.
 
     `b` is a uint64 descriptor, and `a` is one too or a fragment. Without an accumulator it
     overwrites. The result is in flight until an `await` covers its group. Until then it may only
     be accumulated into, renamed by `pick`, fenced, or carried round a loop.
     """
 
-    dtype: Literal["f16", "bf16"]
+    dtype: WgmmaType
+    """The operands'. float32 is read as tf32, and only 16-bit ones can be transposed."""
     a: TileValue
     b: ScalarValue
     accumulator: TileValue | None = None
@@ -86,6 +89,17 @@ class Wgmma(Op, name="wgmma", returns="tile", effects=STATE, level="threads"):
     """M, not K, is contiguous in shared memory."""
     transpose_b: bool = False
     """N, not K, is contiguous in shared memory."""
+
+    @property
+    def element(self) -> DType:
+        return next(dtype for dtype in DTYPES.values() if dtype.short == self.dtype)
+
+    def check(self) -> str | None:
+        if self.result.dtype != (float32 if self.element.is_float else int32):
+            return f"products of {self.dtype} do not sum to {self.result.dtype.short}"
+        if self.element.bits != 16 and (self.transpose_a or self.transpose_b):
+            return "only 16-bit operands can be transposed"
+        return None
 
 
 class CommitGroup(Op, name="commit_group", effects=STATE, level="threads"):

@@ -54,7 +54,7 @@ def _request(op: Op, lanes: int) -> tuple[Value, int, int] | None:
             return op.address, data.dtype.bytes * (op.vector[1] if op.vector else 1), lanes
         case ops.LoadMatrix() | ops.StoreMatrix():
             fragment = op.result if isinstance(op, ops.LoadMatrix) else op.fragment
-            return op.address, MATRIX_ROW_BYTES, 4 * fragment.tile.elements
+            return op.address, MATRIX_ROW_BYTES, 2 * fragment.tile.elements * fragment.dtype.bytes
         case ops.CopyAsync():
             return op.address, op.bytes, lanes
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from warploom.ir import Block, Op, Value, ops
 from warploom.ir.dtypes import float32
+from warploom.passes.analysis.accesses import contiguous_axis
 from warploom.targets import Target
 from warploom.targets.matrix import MatrixInstruction
 
@@ -18,7 +19,14 @@ def instructions_for(dot: ops.Dot, target: Target) -> list[MatrixInstruction]:
     """The matrix instructions that compute a dot as precisely as it asks, best first."""
     if dot.a.dtype == float32 and dot.precision != "tf32":
         return []
-    return [instruction for instruction in target.matrix if instruction.dtype == dot.a.dtype]
+    typed = (instruction for instruction in target.matrix if instruction.dtype == dot.a.dtype)
+    return [instruction for instruction in typed if can_read(instruction, dot.b, dot.axis)]
+
+
+def can_read(instruction: MatrixInstruction, operand: Value, axis: str) -> bool:
+    """Whether an instruction that contracts `axis` can take an operand from its buffer."""
+    load = operand.op
+    return instruction.transposes or (isinstance(load, ops.Load) and contiguous_axis(load) == axis)
 
 
 def is_wgmma(op: Op) -> bool:

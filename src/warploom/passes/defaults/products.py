@@ -19,7 +19,7 @@ class _Unit(NamedTuple):
     """A kind of multiplier, and the tiles that suit it as (rows, columns, warps), best first."""
 
     rate: int
-    """Multiply-adds in a cycle on one multiprocessor."""
+    """Multiply-adds in a cycle on one multiprocessor; for a matrix unit, of 16-bit operands."""
     depth_bytes: int
     accumulators: int
     """The registers that a thread can spare for results."""
@@ -59,6 +59,7 @@ class Products:
         self.dots, self.chained = matrix_dots(found), is_chained(found.loop.body)
         best = instructions_for(self.dots[0], self.target)[:1]
         self.unit = _SCALAR if not best else _WARPGROUPS if best[0].warps > 1 else _WARPS
+        self.rate = self.unit.rate * (2 / best[0].dtype.bytes if best else 1)
         self.rows, self.columns = (found.main(axes) for axes in free_axes(self.dots[0]))
 
     def options(self) -> list[tuple[dict[str, int], int]]:
@@ -178,7 +179,7 @@ class Products:
         operands = [dot.a.tile.sizes | dot.b.tile.sizes for dot in self.dots]
         work = sum(prod(sizes[axis] for axis in axes) for axes in operands)
         fetched = {**sizes, self.columns: sizes[self.columns] // (1 + self.pairs_up(sizes))}
-        math, memory = work / self.unit.rate, self.streamed(fetched)[0] / _BYTES_PER_CYCLE
+        math, memory = work / self.rate, self.streamed(fetched)[0] / _BYTES_PER_CYCLE
         if self.chained:
             between = (
                 prod(sizes[axis] for axis in self.dots[0].result.tile.sizes) / _ELEMENTS_PER_CYCLE

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from itertools import product
 from math import gcd, lcm
+from typing import cast
 
 from warploom.ir import Axis, Block, Digit, Layout, Op, Tile, Value, constant_of, ops
-from warploom.ir.dtypes import bfloat16, int32, uint32, uint64
+from warploom.ir.dtypes import int32, uint32, uint64
 from warploom.passes.analysis.dots import free_axes
 from warploom.passes.layouts import named, operand_layout
 from warploom.passes.lower import shared_memory
@@ -121,7 +122,7 @@ def _wgmma(b: Threads, op: ops.Dot, instruction: MatrixInstruction) -> Value:
     kind = Tile(result.dtype, (Axis("r", len(places[0])),))
     for depth, top in product(depths, tops):
         multiply = ops.Wgmma(
-            "bf16" if instruction.dtype == bfloat16 else "f16",
+            cast(ops.WgmmaType, instruction.dtype.short),
             first.descriptor({rows: top, k: depth}) if first else inputs[top, depth],
             second.descriptor({k: depth}),
             inputs.get((top, None)),

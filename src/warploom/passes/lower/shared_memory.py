@@ -149,11 +149,18 @@ def update(b: Threads, op: ops.Update) -> None:
 
 
 def _in_matrices(kind: Shared, tile: Tile) -> bool:
-    """Whether each warp holds the tile as 8 x 8 matrices of 16-bit elements."""
-    if not tile.layout or len(tile.axes) != 2 or kind.dtype.bytes != 2:
+    """Whether each warp holds the tile as matrices of 8 rows of 16 bytes, a word to a lane.
+
+    Those of 16-bit elements may also be transposed.
+    """
+    if not tile.layout or not len(tile.axes) == len(kind.axes) == 2:
         return False
-    x, y = tile.sizes
-    return tile.layout.lanes in [(Digit(p, 4, 2), Digit(q, 8, 1)) for p, q in ((x, y), (y, x))]
+    if kind.dtype.bytes > 4 or kind.dtype.kind == "bool":
+        return False
+    (outer, _), (inner, _) = kind.axes
+    ways = [(inner, outer), *[(outer, inner)] * (kind.dtype.bytes == 2)]
+    word = 4 // kind.dtype.bytes
+    return tile.layout.lanes in [(Digit(p, 4, word), Digit(q, 8, 1)) for p, q in ways]
 
 
 def _matrices(
@@ -162,22 +169,26 @@ def _matrices(
     """For each `ldmatrix` or `stmatrix`: this lane's address, the registers, and `.trans`."""
     assert tile.layout
     pairs, (outer, inner) = tile.layout.lanes[0].axis, (axis.name for axis in target.kind.axes)
+    sides = {outer: 8, inner: VECTOR_BYTES // tile.dtype.bytes}
     halves = [
         Digit(axis, 2, stride << bit)
         for axis, size in tile.axes
         for count, stride in tile.layout.registers(axis, size)
         for bit in range((count & -count).bit_length() - 1)
-        if stride >= 8
+        if stride >= sides[axis]
     ]
-    together = sorted(halves, key=lambda digit: (digit.stride, digit.axis != first))[:2]
+    together = sorted(
+        halves, key=lambda digit: (digit.stride // sides[digit.axis or outer], digit.axis != first)
+    )[:2]
     # Each lane names one 16-byte row of one matrix, which makes a layout of its own.
     lanes = [Digit(outer, 8, 1), *together, Digit(None, 4 // prod(d.size for d in together))]
     rows = Tile(tile.dtype, tile.axes, Layout.of(lanes, tile.layout.warps, tile.layout.blocks))
-    address = addresses(b, target, rows, (inner, 8))
-    starts = [registers.corners(rows, axis, 8) for axis in tile.sizes]
+    address = addresses(b, target, rows, (inner, sides[inner]))
+    starts = [registers.corners(rows, axis, sides[axis]) for axis in tile.sizes]
     for place, corner in enumerate(product(*starts)):
         one = registers.pick(
             b, [address], registers.numbered(address.tile).ravel()[[place]], Tile(address.dtype)
         )
         at = dict(zip(tile.sizes, corner, strict=True))
-        yield one, registers.locate(tile, [Digit(pairs, 2, 1), *together], at), pairs != inner
+        word = Digit(pairs, sides[inner] // 4, 1)
+        yield one, registers.locate(tile, [word, *together], at), pairs != inner
