@@ -27,6 +27,7 @@ def missing(instructions, ptx):
 
 def test_every_op_of_a_kernel_has_a_rule():
     on_host = {ops.Size, ops.Stride, ops.TensorMap, ops.Temporary, ops.SameSize, ops.Launch}
+    on_host |= {ops.Report, ops.Message}
     in_kernel = {kind for kind in OPS.values() if kind.level != "tiles"} - on_host
     assert in_kernel == set(nvidia.BACKEND.rules) | set(amd.BACKEND.rules)
 

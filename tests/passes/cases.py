@@ -479,3 +479,103 @@ def float64_products():
                 c[m, n] += wl.dot(a[m, k], b[k, n], k)
 
     return Case(kernel, (a, b, np.ones((20, 36))), {2: a @ b + 1}, (S, S.tile(k=7)), 1e-14)
+
+
+@wl.kernel
+def extremes_and_sums(x: T, out: T, rounds: int):
+    for m in wl.parallel(x.shape[0]):
+        top, low, total, running = wl.full(m, -1.0), wl.full(m, 9.0), wl.full(m, 5.0), wl.zeros(m)
+        for _ in range(rounds):
+            for j in wl.serial(x.shape[1]):
+                for k in wl.serial(x.shape[2]):
+                    top = wl.maximum(wl.max(x[m, j, k], (j, k)), top)
+                    low = wl.minimum(low, wl.min(wl.max(x[m, j, k], k), j))
+                    total += wl.sum(x[m, j, k], (j, k))
+                    running = running / 2 + wl.sum(x[m, j, k] * 0, (j, k))
+        out[m, 0], out[m, 1] = top + running, total
+        out[m, 2] = low <= top
+
+
+@case
+def deferred_reductions():
+    x = normal(5, 7, 70) - 3
+    right = np.stack([np.maximum(x.max((1, 2)), -1), 5 + 2 * wide(x).sum((1, 2)), np.ones(5)], 1)
+    arguments, has = (x, np.zeros((5, 3), np.float32), 2), {"defer-reductions": "%parts"}
+    return Case(extremes_and_sums, arguments, {1: right}, (S.tile(m=2, j=4, k=32), S), has=has)
+
+
+@wl.kernel
+def weight_gradient(x: T, weights: T, lowest: T):
+    n = wl.whole(x.shape[1])
+    for m in wl.parallel(x.shape[0]):
+        row = x[m, n] / wl.sqrt(wl.sum(x[m, n] * x[m, n], n))
+        part = wl.sum(wl.maximum(row, 0), m)
+        wl.atomic_add(weights, n + 4, wl.where(part > 0, part, 1000), where=part > 0)
+        wl.atomic_min(lowest, 0, wl.min(wl.argmax(row, n), m).astype(lowest.dtype))
+
+
+@case
+def atomics_gathered_in_registers():
+    x = normal(21, 96)
+    rows = np.maximum(wide(x) / np.linalg.norm(wide(x), axis=1, keepdims=True), 0)
+    right = {1: 1 + np.r_[np.zeros(4), rows.sum(0)[:92]], 2: x.argmax(1).min(keepdims=True)}
+    arguments = x, np.ones(96, np.float32), np.full(1, 99, np.int32)
+    schedules = S.tile(m=2).persistent(), S.tile(m=2).warps(1)
+    return Case(weight_gradient, arguments, right, schedules, has={"privatize": "%gathered"})
+
+
+@wl.kernel
+def scatter_rows(x: T, where: T, table: T, counts: T, before: T):
+    for m, n in wl.parallel(*x.shape):
+        wl.atomic_add(table, (where[m], n), x[m, n])
+        before[m, n] = wl.atomic_add(counts, (m, n), x[m, n], order="acq_rel")
+
+
+def scattering(dtype, columns, width):
+    x, where = integers(9, 20, columns).astype(dtype), integers(4, 20)
+    right = np.stack([wide(x)[where == row].sum(0) for row in range(3)])
+    arguments = x, where, np.zeros((3, columns), dtype), 2 * x, np.zeros_like(x)
+    has = {"vectorize": f"order=acq_rel, vector=[n, {width}]"}
+    expected = {2: right, 3: 3 * wide(x), 4: 2 * wide(x)}
+    return Case(scatter_rows, arguments, expected, (S.tile(m=8, n=256),), 0, has)
+
+
+@case
+def vector_atomics_of_float32():
+    return scattering(np.float32, 264, 4)
+
+
+@case
+def vector_atomics_of_bfloat16():
+    return scattering(BF16, 264, 8)
+
+
+@case
+def vector_atomics_of_one_word():
+    return scattering(np.float16, 262, 2)
+
+
+@wl.kernel
+def attention_gradients(q: T, k: T, v: T, given: T, dq: T, dk: T, dv: T):
+    d = wl.whole(q.shape[1])
+    for n in wl.parallel(k.shape[0]):
+        keys, values = wl.zeros((n, d)), wl.zeros((n, d))
+        for m in wl.serial(q.shape[0]):
+            weights = wl.exp(wl.dot(q[m, d], k[n, d], d) / 16)
+            values += wl.dot(weights.astype(q.dtype), given[m, d], m)
+            scores = (weights * wl.dot(given[m, d], v[n, d], d)).astype(q.dtype)
+            keys += wl.dot(scores, q[m, d], m)
+            wl.atomic_add(dq, (m, d), wl.dot(scores, k[n, d], n))
+        dk[n, d], dv[n, d] = keys, values
+
+
+@case
+def five_products_in_a_loop():
+    """Their first results have the keys as rows, so only the last operand needs converting."""
+    q, k, v, given = inputs = normal(4, 136, 64, dtype=BF16)
+    weights = np.exp(wide(q) @ wide(k).T / 16)
+    scores = weights * (wide(given) @ wide(v).T)
+    right = {4: scores @ wide(k), 5: scores.T @ wide(q), 6: weights.T @ wide(given)}
+    arguments = *inputs, *np.zeros((3, 136, 64), np.float32)
+    has = {"infer-layouts": "bf16[m:64, n:128] lanes(m:4*2, n:8*1) warps(n:8*16)"}
+    return Case(attention_gradients, arguments, right, (S.tile(n=128, m=64), S), 1e-2, has)

@@ -19,7 +19,8 @@ def test_the_order_is_locked():
     assert [step.name for step in passes.PASSES] == [
         *("canonicalize", "cse", "fuse", "outline"),
         *("persist", "reread", "orient", "split-sums", "tile"),
-        *("coarsen", "mask-edges", "distribute", "log-reports", "privatize", "hoist"),
+        *("coarsen", "mask-edges", "distribute", "log-reports", "privatize"),
+        *("defer-reductions", "hoist"),
         *("infer-layouts", "promote-shared", "pipeline", "overlap", "split-edges", "fold-scales"),
         *("draw-tickets", "insert-awaits", "allocate-shared", "insert-barriers", "vectorize"),
         *("lower-to-threads", "expand-math", "unroll"),

@@ -119,7 +119,8 @@ def _transfers(program: Program, obstacles: dict[tuple[Location, str], str]) -> 
             case ops.Store():
                 yield Remark(op.location, "store", f"{what} {_width(op, facts)}")
             case ops.Atomic():
-                yield Remark(op.location, "atomic", f"{what} {op.function}, one element at a time")
+                how = f"{op.vector[1]} elements" if op.vector else "one element"
+                yield Remark(op.location, "atomic", f"{what} {op.function}, {how} at a time")
 
 
 def _width(op: ops.Load | ops.Store | ops.CopyIn, facts: Facts) -> str:

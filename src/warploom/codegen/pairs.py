@@ -76,7 +76,7 @@ def _along(value: Value, vector: ops.Vector | None) -> Iterator[tuple[Value, int
 def _needed(op: Op) -> Iterator[tuple[Value, int]]:
     if isinstance(op, ops.Mma | ops.Wgmma | ops.StoreMatrix | ops.Wmma | ops.Mfma):
         yield from ((fragment, 1) for fragment in op.operands)
-    elif isinstance(op, ops.StoreGlobal | ops.StoreShared):
+    elif isinstance(op, ops.StoreGlobal | ops.StoreShared | ops.AtomicGlobal) and op.value:
         yield from _along(op.value, op.vector)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from warploom.emulator import tensors
 from warploom.emulator.clocks import Agent
 from warploom.emulator.interpreter import Fault, handles
 from warploom.emulator.machine import Warpgroup
@@ -53,7 +52,8 @@ class _Instructions:
 
     def sent(self, value: Value) -> Array:
         """The vector that each live instruction stores."""
-        return self._vectors(self.frame.each(value))[self.live]
+        registers = np.broadcast_to(self.frame.aligned(value, self.axes), self.registers)
+        return self._vectors(registers)[self.live]
 
     def receive(self, vectors: Array, fill: Value | None = None) -> None:
         """Make the op's result from the vector that each live instruction loads."""
@@ -91,10 +91,11 @@ def _store_global(frame: Warpgroup, op: ops.StoreGlobal) -> None:
 
 @handles(ops.AtomicGlobal)
 def _atomic_global(frame: Warpgroup, op: ops.AtomicGlobal) -> None:
-    moves = _Instructions(frame, op.result.tile, None, op.mask)
-    _elements(frame.values[op.tensor], moves.operand(op.offset), 1, "updates")
-    offsets = np.broadcast_to(frame.aligned(op.offset, moves.axes), moves.registers)
-    tensors.atomic(frame, op, offsets, moves.live)
+    memory = frame.values[op.tensor]
+    moves = _Instructions(frame, op.result.tile, op.vector, op.mask)
+    offsets = _elements(memory, moves.operand(op.offset), moves.width, "updates")
+    operands = [moves.sent(value).ravel() for value in (op.value, op.expected) if value]
+    moves.receive(memory.update(op.function, offsets.ravel(), *operands))
 
 
 @handles(ops.LoadShared)

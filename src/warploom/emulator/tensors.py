@@ -119,18 +119,6 @@ def _turns(offsets: Array) -> list[Array]:
     return np.split(order[np.argsort(ranks, kind="stable")], np.cumsum(np.bincount(ranks))[:-1])
 
 
-def atomic(frame: Frame, op: ops.Atomic | ops.AtomicGlobal, offsets: Array, live: Array) -> None:
-    """Run an atomic at the offsets that are `live`. Both arrays have the result's shape."""
-    operands = [
-        np.broadcast_to(frame.aligned(value, op.result.axes), live.shape)[live]
-        for value in (op.value, op.expected)
-        if value
-    ]
-    old = np.zeros(live.shape, op.result.dtype.numpy)
-    old[live] = frame.values[op.tensor].update(op.function, offsets[live], *operands)
-    frame.give(old)
-
-
 def load(frame: Frame, memory: Memory, offsets: Array, live: Array, fill: Value | None) -> Array:
     """The elements at the offsets that are `live`, and elsewhere the fill or 0."""
     if live.all():

@@ -82,7 +82,15 @@ def _copy_out(frame: Frame, op: ops.CopyOut) -> None:
 
 @handles(ops.Atomic)
 def _atomic(frame: Frame, op: ops.Atomic) -> None:
-    tensors.atomic(frame, op, *locate(frame, op, op.mask))
+    offsets, live = locate(frame, op, op.mask)
+    operands = [
+        np.broadcast_to(frame.aligned(value, op.result.axes), live.shape)[live]
+        for value in (op.value, op.expected)
+        if value
+    ]
+    old = np.zeros(live.shape, op.result.dtype.numpy)
+    old[live] = frame.values[op.tensor].update(op.function, offsets[live], *operands)
+    frame.give(old)
 
 
 @handles(ops.GridBarrier)

@@ -285,10 +285,10 @@ class _Host:
         size = self.known[op.tensor].shape[op.dimension]
         if size != extent:
             source, tensor = (value.hint or "temporary" for value in (op.source, op.tensor))
-            axis = op.axis.replace("'", "")
+            label = op.axis.replace("'", "")
             raise ArgumentError(
-                f"{tensor}.shape[{op.dimension}] is {size}, but its axis {axis} is made from "
+                f"{tensor}.shape[{op.dimension}] is {size}, but its axis {label} is made from "
                 f"{source}.shape[{op.source_dimension}], which is {extent}",
                 op.location,
-                hint="the two sizes must be equal",
+                hint=f"make the sizes equal, or index with {label} + 0 to touch only a part",
             )

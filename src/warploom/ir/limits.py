@@ -35,6 +35,8 @@ class Limits(Protocol):
     @property
     def async_copy(self) -> bool: ...
     @property
+    def vector_atomics(self) -> bool: ...
+    @property
     def ldmatrix(self) -> bool: ...
     @property
     def stmatrix(self) -> bool: ...
@@ -85,6 +87,8 @@ def _lacking(op: Op, limits: Limits) -> str | None:
             return None if limits.async_copy else "cp.async"
         case ops.GridDependency():
             return None if limits.early_launch else "programmatic dependent launch"
+        case ops.AtomicGlobal() if op.vector:
+            return None if limits.vector_atomics else "vector atomics"
         case ops.LoadMatrix():
             return None if limits.ldmatrix else "ldmatrix"
         case ops.StoreMatrix():

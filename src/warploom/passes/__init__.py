@@ -35,6 +35,7 @@ LOWER = (
     Pass("distribute"),
     Pass("log-reports"),
     Pass("privatize"),
+    Pass("defer-reductions"),
     Pass("hoist"),
     Pass("infer-layouts"),
     Pass("promote-shared"),

@@ -38,7 +38,7 @@ def hoist_scalars(block: Block) -> None:
     for op in block.ops:
         for inner in op.blocks:
             hoist_scalars(inner)
-            moved += _take(inner, _invariant(inner, _is_scalar_work))
+            moved += _take(inner, invariant(inner, _is_scalar_work))
         moved.append(op)
     block.ops = moved
 
@@ -59,7 +59,7 @@ def hoist_to_host(program: Program) -> None:
     rewrite(program.body, rule)
 
 
-def _invariant(block: Block, movable: Callable[[Op], bool]) -> list[Op]:
+def invariant(block: Block, movable: Callable[[Op], bool]) -> list[Op]:
     """The movable ops of a block that depend on nothing else in it."""
     varying, found = set(block.arguments), []
     for op in block.ops:
@@ -83,7 +83,7 @@ def _hoist_loads(block: Block, written: set[Value]) -> None:
             _hoist_loads(inner, written)
         # A tile that left a persistent loop would hold its registers for the whole kernel.
         if isinstance(op, ops.For) and not op.unordered:
-            steady = _invariant(op.body, lambda x: is_repeatable(x, written))
+            steady = invariant(op.body, lambda x: is_repeatable(x, written))
             loaded = [x.result for x in steady if _is_loaded(x.result)]
             moved += _take(op.body, dependencies(loaded, steady))
         moved.append(op)

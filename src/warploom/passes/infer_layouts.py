@@ -152,7 +152,7 @@ class _Inference:
         runs: dict[str, int] = {}
         for access in accesses:
             axis, width = contiguous_axis(access), aligned_width(access, self.facts)
-            if axis and width > 1:
+            if axis and width > 1 and not isinstance(access, ops.Atomic):
                 runs[axis] = min(width, runs.get(axis, width))
         if len(runs) == 2 and (layout := squares(tile, self.team, runs)):
             return layout

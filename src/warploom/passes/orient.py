@@ -4,8 +4,8 @@
 
 Only the first can come from registers, and its free axis, the rows, comes in large steps. So it
 should be the one that lets the best instruction read the other, then the one whose rows no other
-dot contracts, then the one that is computed rather than loaded, and then not the one with a handful
-of rows.
+dot contracts, then the one that is computed rather than loaded, then not the one with a handful of
+rows, and then the one whose rows stay put while a serial loop walks the other's.
 """
 
 from __future__ import annotations
@@ -34,8 +34,9 @@ def _orient(found: Survey, context: Context) -> None:
     def merit(dot: ops.Dot) -> tuple[int, ...]:
         rows = free_axes(dot)[0]
         step = max((x.m * x.warps for x in instructions_for(dot, context.target)), default=1)
-        computed = not isinstance(dot.a.op, ops.Load)
-        return step, contracted.isdisjoint(rows), computed, 2 * lengths[found.main(rows)] > step
+        computed, long = not isinstance(dot.a.op, ops.Load), 2 * lengths[found.main(rows)] > step
+        stays = found.main(rows) not in found.serial
+        return step, contracted.isdisjoint(rows), computed, long, stays
 
     for dot in matrix_dots(found):
         if merit(replace(dot, a=dot.b, b=dot.a)) > merit(dot):

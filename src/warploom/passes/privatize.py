@@ -1,11 +1,12 @@
-"""Gathers a block's scattered atomics in shared memory, and passes each total on once.
+"""Gathers a block's crowded atomics in shared memory, and passes each total on once.
 
     for %tile {                               write(%bins, 0)
       atomic(%counts, [%i], add, %one)   →    for %tile { update(%bins, add, %i, %one) }
     }                                         atomic(%counts, [bin], add, read(%bins))
 
 `tile` has marked the atomics and said how many bins to keep. Positions beyond those still go
-straight to global memory, so the code is right for a tensor of any size.
+straight to global memory, so the code is right for a tensor of any size. Where every tile updates
+the same elements, the loop over tiles carries their totals in registers instead.
 """
 
 from __future__ import annotations
@@ -16,11 +17,12 @@ from typing import cast
 from warploom.ir import Axis, Block, Builder, Index, Op, Program, Shared, Value, ops
 from warploom.ir.arithmetic import identity
 from warploom.ir.dtypes import int32
-from warploom.ir.rewrite import rewrite
-from warploom.passes.analysis.facts import Facts
+from warploom.ir.rewrite import clone, rewrite, values_in
+from warploom.passes.analysis.affine import conjuncts
+from warploom.passes.analysis.facts import Facts, is_repeatable
 from warploom.passes.context import Context
 from warploom.passes.cse import tidy
-from warploom.passes.hoist import hoist_scalars
+from warploom.passes.hoist import hoist_scalars, invariant
 
 
 def privatize(program: Program, context: Context) -> None:
@@ -29,8 +31,38 @@ def privatize(program: Program, context: Context) -> None:
         for atomic in launch.body.find(ops.Atomic):
             if atomic.bins:
                 _privatize(launch, atomic, facts)
+            elif atomic.gathered:
+                _carry(launch, atomic, facts)
     hoist_scalars(program.body)
     tidy(program)
+
+
+def _carry(launch: ops.Launch, atomic: ops.Atomic, facts: Facts) -> None:
+    atomic.gathered = False
+    loops = (op for op in launch.body.ops if isinstance(op, ops.For) and atomic in op.body.ops)
+    if not (loop := next(loops, None)) or not atomic.value:
+        return
+    body, tile, combiner = loop.body, atomic.tile, cast(ops.Combiner, atomic.function)
+    nothing, masks = identity(combiner, tile.dtype), list(conjuncts(atomic.mask))
+    recipe = invariant(body, lambda op: is_repeatable(op, facts.written))
+    varying = set(values_in(body)) - {op.result for op in recipe}
+
+    b, total = Builder(body, atomic.location), Value(tile, "gathered")
+    kept = b.all_of(mask for mask in masks if mask in varying)
+    term = b.select(kept, atomic.value, nothing) if kept else atomic.value
+    body.ops.remove(atomic)
+    body.arguments += (total,)
+    body.yields += (b.apply(combiner, total, term),)
+
+    place = launch.body.ops.index(loop)
+    b = Builder(Block(), atomic.location)
+    loop.initial += (b.broadcast(b.constant(nothing, tile.dtype), tile),)
+    loop.results += (Value(tile, op=loop),)
+    mapping: dict[Value, Value] = {}
+    b.block.ops += [loop, *(clone(op, mapping) for op in recipe)]
+    mask = b.all_of(mapping.get(mask, mask) for mask in masks if mask not in varying)
+    b.emit(replace(atomic, value=loop.results[-1], mask=mask), tile)
+    launch.body.ops[place : place + 1] = b.block.ops
 
 
 def _privatize(launch: ops.Launch, atomic: ops.Atomic, facts: Facts) -> None:

@@ -79,8 +79,7 @@ def _promote(launch: ops.Launch) -> None:
             case ops.Reduce() | ops.Scan():
                 tile = op.tile.tile
                 if (parts := prod(digit.size for digit in distant_digits(tile, op.axis))) > 1:
-                    kept = [Axis(name, size) for name, size in tile.axes if name != op.axis]
-                    kind = Shared(tile.dtype, (*kept, Axis(PARTS, parts)))
+                    kind = _buffer_for_parts(tile, op.axis, parts)
                     if isinstance(op, ops.Reduce) and launch.spread and op.axis == launch.spread[0]:
                         word = tile.dtype if tile.dtype.bytes >= int32.bytes else int32
                         kind = replace(kind, dtype=word, slots=2)
@@ -91,6 +90,14 @@ def _promote(launch: ops.Launch) -> None:
         return None
 
     rewrite(body, rule)
+
+
+def _buffer_for_parts(tile: Tile, axis: str, parts: int) -> Shared:
+    """Neighbouring lanes get neighbouring banks: a result's parts, or else neighbouring results."""
+    assert tile.layout
+    inner = tile.layout.lanes[0].axis
+    axes = [*(kept for kept in tile.axes if kept.name != axis), Axis(PARTS, parts)]
+    return Shared(tile.dtype, tuple(sorted(axes, key=lambda each: each.name == inner)))
 
 
 def distant_digits(tile: Tile, axis: str) -> list[Digit]:

@@ -83,6 +83,8 @@ def _record(found: Survey, choice: Choice, context: Context) -> None:
     loop.resident = choice.resident
     for atomic, bins in choice.bins.items():
         atomic.bins = bins
+    for atomic in choice.gathered:
+        atomic.gathered = True
     asked = choice.persistent if schedule.is_persistent is None else schedule.is_persistent
     loop.persistent = asked or loop.must_persist
     loop.spread = next(((a, n) for a, n in cluster.items() if a in found.wholes), None)

@@ -53,6 +53,8 @@ class Target:
     paired_floats: tuple[DType, ...] = ()
     """The 16-bit floats that it adds and multiplies two at a time, as they are."""
     shared_atomics: bool = False
+    vector_atomics: bool = False
+    """It adds a vector of floats of up to 32 bits to global memory in one instruction."""
     register_prefetch: bool = False
     """Operands are best loaded into registers an iteration before they are multiplied."""
     ldmatrix: bool = False
@@ -76,6 +78,7 @@ def _nvidia(name: str, count: int, shared_kib: int, threads: int, blocks: int) -
 
 def _clustered(chip: Target, barriers: int = 64) -> Target:
     chip = replace(chip, blocks_per_cluster=8, barriers_per_multiprocessor=barriers)
+    chip = replace(chip, vector_atomics=True)
     return replace(chip, paired_floats=(float16, bfloat16), stmatrix=True, early_launch=True)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from warploom.codegen.emitter import Emitter, Rules
 from warploom.codegen.function import Operand, bits_of
 from warploom.codegen.memory import Address, Transfer, global_address, shared_address
-from warploom.codegen.nvidia.inline import Inline, braces
+from warploom.codegen.nvidia.inline import Inline, listed
 from warploom.codegen.nvidia.threads import remote_address
 from warploom.codegen.registers import Register, known
 from warploom.ir import ops
@@ -18,10 +18,6 @@ RULES = Rules()
 def _suffix(words: Sequence[str]) -> str:
     vector = f"v{len(words)}." if len(words) > 1 else ""
     return f"{vector}b{bits_of(words[0])}"
-
-
-def _listed(names: Sequence[str]) -> str:
-    return braces(names) if len(names) > 1 else names[0]
 
 
 @RULES.of(ops.LoadGlobal)
@@ -37,7 +33,7 @@ def _load_global(emitter: Emitter, op: ops.LoadGlobal) -> None:
             loaded.append(transfer.load(address, op.constant))
         else:
             ptx = Inline(emitter.code, tied=fill)
-            text = f"{ptx.guard(mask)}{opcode} {_listed(ptx.outputs)}, {ptx.at(address)};"
+            text = f"{ptx.guard(mask)}{opcode} {listed(ptx.outputs)}, {ptx.at(address)};"
             loaded.append(ptx.emit(text))
     transfer.define(op.result, loaded)
 
@@ -59,7 +55,7 @@ def _store_shared(emitter: Emitter, op: ops.StoreShared) -> None:
             places = address, emitter.scalar(op.mbarrier)
             remote, signal = (remote_address(emitter, place, op.block) for place in places)
             ptx = Inline(emitter.code)
-            data = _listed([ptx.use(word) for word in words])
+            data = listed([ptx.use(word) for word in words])
             opcode = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
             operands = f"{ptx.at(remote)}, {data}, {ptx.at(signal)}"
             ptx.emit(f"{ptx.guard(mask)}{opcode}.{_suffix(transfer.words)} {operands};")
@@ -77,5 +73,5 @@ def _store(
         transfer.store(address, words)
         return
     ptx = Inline(transfer.emitter.code)
-    data = _listed([ptx.use(word) for word in words])
+    data = listed([ptx.use(word) for word in words])
     ptx.emit(f"{ptx.guard(mask)}st.{space}.{_suffix(transfer.words)} {ptx.at(address)}, {data};")

@@ -19,7 +19,7 @@ from warploom.codegen.memory import (
     shared_address,
     stored_type,
 )
-from warploom.codegen.nvidia.inline import Inline, capability
+from warploom.codegen.nvidia.inline import Inline, capability, listed
 from warploom.codegen.registers import Register, read, tile_of
 from warploom.codegen.values import compute
 from warploom.ir import ops
@@ -30,14 +30,16 @@ RULES = Rules()
 
 @RULES.of(ops.AtomicGlobal)
 def _atomic(emitter: Emitter, op: ops.AtomicGlobal) -> None:
-    transfer = Transfer(emitter, op.result.tile, None)
+    transfer = Transfer(emitter, op.result.tile, op.vector)
     offsets, masks = transfer.controls(op.offset), transfer.masks(op.mask)
     data = [transfer.data(value) for value in (op.expected, op.value) if value]
     operation, olds = _operation(emitter, op), []
     for index, (offset, mask) in enumerate(zip(offsets, masks, strict=True)):
         address = global_address(emitter, op.tensor, offset)
         operands = [words[index][0] for words in data]
-        if operation:
+        if op.vector:
+            olds.append(_add_vector(emitter, op, address, mask, data[0][index]))
+        elif operation:
             olds.append([_native(emitter, op, operation, address, mask, operands)])
         else:
             olds.append([_swap_until_done(emitter, op, address, mask, operands)])
@@ -97,6 +99,26 @@ def _native(
     ptx = Inline(emitter.code, [nothing.type], tied=[nothing] if mask else [])
     arguments = ", ".join([*ptx.outputs, ptx.at(address), *map(ptx.use, operands)])
     return ptx.emit(f"{ptx.guard(mask)}{opcode}.gpu.global.{operation} {arguments};")[0]
+
+
+def _add_vector(
+    emitter: Emitter,
+    op: ops.AtomicGlobal,
+    address: Address,
+    mask: Register | None,
+    words: Sequence[Operand],
+) -> list[Operand]:
+    dtype, nothing, count = op.tensor.dtype, [zero(word.type) for word in words], len(words)
+    flush, kind = (".noftz", f"{dtype.short}x2") if dtype.bits == 16 else ("", dtype.short)
+    operation = f"{op.order}.gpu.global.add{flush}{f'.v{count}' * (count > 1)}.{kind}"
+    if op.order in ("relaxed", "release") and op.result not in emitter.used:
+        ptx = Inline(emitter.code)
+        data = listed([ptx.use(word) for word in words])
+        ptx.emit(f"{ptx.guard(mask)}red.{operation} {ptx.at(address)}, {data};")
+        return nothing
+    ptx = Inline(emitter.code, tied=nothing)
+    arguments = listed(ptx.outputs), ptx.at(address), listed([ptx.use(word) for word in words])
+    return ptx.emit(f"{ptx.guard(mask)}atom.{operation} {', '.join(arguments)};")
 
 
 def _swap_until_done(

@@ -31,6 +31,11 @@ def braces(names: Iterable[str]) -> str:
     return f"{{{', '.join(names)}}}"
 
 
+def listed(names: Sequence[str]) -> str:
+    """A vector's registers, or a lone one."""
+    return braces(names) if len(names) > 1 else names[0]
+
+
 class Inline:
     """One statement of inline PTX. Its methods take operands and give their places in the text.
 

@@ -14,7 +14,7 @@ from warploom.ir.core import (
     TileValue,
     Value,
 )
-from warploom.ir.dtypes import int64
+from warploom.ir.dtypes import DType, int64
 from warploom.ir.ops.values import misfit
 from warploom.ir.types import Tile
 
@@ -22,6 +22,11 @@ AtomicFunction = Literal["add", "min", "max", "and", "or", "exchange", "cas", "l
 Order = Literal["relaxed", "acquire", "release", "acq_rel"]
 Vector = tuple[str, int]
 """An axis, and how many neighbouring elements along it move in one instruction."""
+
+
+def adds_narrow_floats(function: AtomicFunction, dtype: DType) -> bool:
+    """Whether an atomic is of the one kind that some chips run on vectors."""
+    return function == "add" and dtype.is_float and dtype.bits <= 32
 
 
 class Access(Op):
@@ -90,3 +95,6 @@ class Atomic(
     scratch: SharedValue | None = None
     bins: int = 0
     """Each block is to gather its updates of the first so many elements in shared memory."""
+    gathered: bool = False
+    """All tiles update the same elements, so each block is to gather its own in registers."""
+    vector: Vector | None = None

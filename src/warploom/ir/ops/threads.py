@@ -25,7 +25,7 @@ from warploom.ir.core import (
     VariableValue,
 )
 from warploom.ir.layout import Pattern, expand
-from warploom.ir.ops.memory import AtomicFunction, Order, Vector
+from warploom.ir.ops.memory import AtomicFunction, Order, Vector, adds_narrow_floats
 from warploom.ir.ops.values import Combiner
 
 STATE = Effect.STATE
@@ -132,6 +132,13 @@ class AtomicGlobal(
     expected: TileValue | None = None
     mask: MaskValue | None = None
     order: Order = "relaxed"
+    vector: Vector | None = None
+    """Only for adding floats of up to 32 bits. Each element is still an atomic of its own."""
+
+    def check(self) -> str | None:
+        if self.vector and not adds_narrow_floats(self.function, self.result.dtype):
+            return "only the sum of floats of up to 32 bits takes vectors"
+        return None
 
 
 class LoadShared(Op, name="load_shared", returns="tile", effects=STATE, level="threads"):

@@ -34,7 +34,7 @@ def nearest_axis(access: ops.Access) -> str | None:
 def aligned_width(access: ops.Access, facts: Facts) -> int:
     """The most elements along the contiguous axis that are sure to form an aligned vector."""
     axis, tensor = contiguous_axis(access), access.tensor.tensor
-    if axis is None or isinstance(access, ops.Atomic):
+    if axis is None:
         return 1
     width = max(min(tensor.align, VECTOR_BYTES) // tensor.dtype.bytes, 1)
     for index, stride in zip(access.indices, tensor.strides, strict=True):
@@ -61,7 +61,7 @@ def uniform_width(mask: Value | None, axis: str, facts: Facts) -> int:
     return width
 
 
-def vector_of(access: ops.Load | ops.Store, facts: Facts) -> ops.Vector | None:
+def vector_of(access: ops.Load | ops.Store | ops.Atomic, facts: Facts) -> ops.Vector | None:
     """The widest vector that the addresses, the mask and the layout all allow."""
     axis, tile = contiguous_axis(access), access.tile
     if axis is None or tile.layout is None:

@@ -18,6 +18,7 @@ class Choice:
     stages: int = 0
     resident: int = 0
     bins: dict[ops.Atomic, int] = field(default_factory=dict)
+    gathered: list[ops.Atomic] = field(default_factory=list)
 
 
 def given(pairs: tuple[tuple[str, int], ...], axes: list[str]) -> dict[str, int]:

@@ -135,7 +135,7 @@ class Products:
         sizes |= {dot.axis: max(depth // dot.a.dtype.bytes, 8) for dot in self.dots}
         sizes |= {found.main(free_axes(dot)[1]): columns for dot in self.dots}
         sizes |= {found.main(free_axes(dot)[0]): rows for dot in self.dots}
-        return sizes | found.wholes | self.fixed
+        return sizes | {self.columns: columns, self.rows: rows} | found.wholes | self.fixed
 
     def warps_for(self, sizes: Sizes, usual: int) -> int:
         """The warps for tiles that the user chose."""
@@ -146,10 +146,14 @@ class Products:
         return 8 if crowded and usual == 4 else usual
 
     def registers(self, sizes: Sizes, warps: int) -> int:
-        held = [dot.result for dot in self.dots]
-        held += [dot.a for dot in self.dots if not isinstance(dot.a.op, ops.Load)]
+        """Tiles that come and go within a step are taken to live two at a time beside the sums."""
+        tiles = [dot.result for dot in self.dots if not dot.accumulator]
+        tiles += [dot.a for dot in self.dots if not isinstance(dot.a.op, ops.Load)]
+        passing = sorted(_bytes(tile, sizes) for tile in tiles)
+        sums = sum(_bytes(dot.result, sizes) for dot in self.dots if dot.accumulator)
         ahead = self.streamed(sizes)[0] if self.target.register_prefetch else 0
-        return (ahead + sum(_bytes(x, sizes) for x in held)) // (4 * warps * self.target.lanes)
+        held = max(sums + sum(passing[-2:]), sum(passing))
+        return (ahead + held) // (4 * warps * self.target.lanes)
 
     def streamed(self, sizes: Sizes) -> tuple[int, int]:
         """The bytes of operands that each step of a serial loop loads, and that stay put."""

@@ -6,11 +6,10 @@ from itertools import cycle
 from math import prod
 
 from warploom.ir import ops
-from warploom.ir.rewrite import users
 from warploom.passes.analysis.accesses import VECTOR_BYTES, nearest_axis
-from warploom.passes.analysis.facts import may_overlap
 from warploom.passes.analysis.survey import Survey
 from warploom.passes.context import Context
+from warploom.passes.defaults import crowds
 from warploom.passes.defaults.choice import Choice, given, padded, power_of_two_from
 
 _HELD = 32
@@ -19,8 +18,6 @@ _MOST_WARPS = 16
 _ROW_PER_BLOCK = 16384
 """A longer row is spread over a cluster, where it can be."""
 _SPARE_REGISTERS = 16
-_FEWEST_BINS = 256
-_BIN_BYTES = 32768
 _SHORTEST_PART = 8
 """The fewest steps of a serial loop that are worth a block of their own."""
 
@@ -41,13 +38,17 @@ def longest_on_chip(found: Survey, context: Context, axis: str) -> int:
 class Streams:
     def __init__(self, found: Survey, context: Context) -> None:
         self.found, self.schedule, self.target = found, context.schedule, context.target
-        self.shapes = context.sizes
+        self.context = context
         self.fixed = given(context.schedule.tiles, found.parallel + found.serial)
         self.sizes = {axis: padded(size) for axis, size in (found.wholes | self.fixed).items()}
         self.free = [x for x in (found.parallel + found.serial)[::-1] if x not in self.fixed]
         accesses = [access for access in found.loop.body.find(ops.Access) if access.tile.axes]
         self.rank = max((len(access.tile.axes) for access in accesses), default=0)
         self.main = [access for access in accesses if len(access.tile.axes) == self.rank]
+        reduced = {op.axis for op in found.loop.body.find(ops.Reduce)}
+        keeps = not found.wholes and not reduced.issuperset(found.parallel)
+        self.summed_over = [axis for axis in found.parallel if axis in reduced and keeps]
+        """The parallel axes that it reduces, as in column sums that end in atomics."""
 
     def choose(self) -> Choice:
         found, lanes, cluster = self.found, self.target.lanes, self.cluster()
@@ -55,7 +56,7 @@ class Streams:
         # Few warps with many elements each let several long rows share a multiprocessor.
         held = 2 * _HELD if per_block >= _ROW_PER_BLOCK else _HELD
         needed = power_of_two_from(-(-per_block // (held * lanes)))
-        bins = self.bins()
+        bins = crowds.bins(found, self.context)
         # The fewer the blocks, the fewer the totals that they pass on.
         usual = self.target.threads_per_block // lanes if bins else min(max(needed, 4), _MOST_WARPS)
         warps = self.schedule.warp_count or usual
@@ -64,7 +65,8 @@ class Streams:
         room = self.elements_per_thread(len(nearest)) * warps * lanes
         # A walk down columns leaves room for many rows, and makes more blocks. Rows that need
         # their neighbours find them in L1 if the same block has them.
-        walks_down = any(axis not in nearest for axis in found.serial) and not found.wholes
+        walked = [*found.serial, *self.summed_over]
+        walks_down = any(axis not in nearest for axis in walked) and not found.wholes
         widest = 4 * lanes if walks_down else 8 * lanes if self.reads_neighbours() else room
         self.grow(nearest, widest, room)
         for axis in sorted(self.free, key=nearest.__contains__):
@@ -72,36 +74,13 @@ class Streams:
         if not self.schedule.warp_count and found.largest(self.sizes) <= lanes:
             warps = 1
         tiles = {axis: self.sizes.get(axis, 1) for axis in self.free} | self.fixed
-        choice = Choice(tiles, warps, bool(bins), cluster, bins=bins)
+        gathered = crowds.gathered(found, self.context, self.sizes, warps)
+        choice = Choice(tiles, warps, bool(bins or gathered), cluster, bins=bins, gathered=gathered)
         choice.resident = self.resident(warps * lanes, prod(cluster.values()))
         if cluster and self.reloads() and found.tiles(tiles) > self.target.multiprocessors:
             # A block that stays keeps its part of what all rows share, and loads its rows ahead.
             choice.persistent, choice.resident = True, min(choice.resident, 2)
         return choice
-
-    def bins(self) -> dict[ops.Atomic, int]:
-        """The scattered updates that so crowd a small tensor that blocks should gather them."""
-        found, body = self.found, self.found.loop.body
-        if not self.target.shared_atomics or self.schedule.is_persistent is False:
-            return {}
-        if found.loop.cooperative:
-            return {}  # The totals would be passed on only when the launch ends.
-        uses, accesses, chosen = users(body), body.find(ops.Access), {}
-        for op in body.find(ops.Atomic):
-            dtype, shape = op.tensor.dtype, self.shapes.get(op.tensor.hint)
-            combines = op.function in (("add",) if dtype.is_float else ("add", "min", "max"))
-            scatters = (
-                len(op.indices) == 1 and op.indices[0].origin.axes and not op.indices[0].steps
-            )
-            alone = [x for x in accesses if may_overlap(x.tensor, op.tensor)] == [op]
-            unseen = op.order == "relaxed" and not uses[op.result] and alone
-            if combines and scatters and unseen and dtype.bytes >= 4 and isinstance(shape, tuple):
-                bins = max(power_of_two_from(shape[0]), _FEWEST_BINS)
-                updates = found.grid * prod(found.extents[name] for name in op.tile.sizes)
-                crowded = updates >= shape[0] * self.target.multiprocessors
-                if crowded and bins * dtype.bytes <= _BIN_BYTES // len(body.find(ops.Atomic)):
-                    chosen[op] = bins
-        return chosen
 
     def reloads(self) -> bool:
         """Whether every iteration loads some of the same memory."""
@@ -136,7 +115,7 @@ class Streams:
         narrowest = min((access.tensor.dtype.bytes for access in self.main), default=4)
         if contiguous_axes > 1:
             return max(VECTOR_BYTES // max(narrowest, 2), 2) ** 2  # A square turns in registers.
-        if self.found.serial:
+        if self.found.serial or self.summed_over:
             return _HELD
         if self.reads_neighbours():
             return _HELD // 2

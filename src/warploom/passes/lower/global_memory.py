@@ -61,10 +61,10 @@ def store(b: Threads, op: ops.Store) -> None:
 
 
 def atomic(b: Threads, op: ops.Atomic) -> Value:
-    mask = b.all_of([mask_of(b, op.mask, None), b.owner(op.tile.layout, in_cluster=True)])
+    mask = b.all_of([mask_of(b, op.mask, op.vector), b.owner(op.tile.layout, in_cluster=True)])
     value, expected = (operand and b.get(operand) for operand in (op.value, op.expected))
-    offset = offsets(b, op, op.tile, None)
-    update = ops.AtomicGlobal(op.tensor, offset, op.function, value, expected, mask, op.order)
+    place = op.tensor, offsets(b, op, op.tile, op.vector)
+    update = ops.AtomicGlobal(*place, op.function, value, expected, mask, op.order, op.vector)
     return tell_all(b, op.scratch, op.tile, b.value(update, held(op.tile)))
 
 
