@@ -579,3 +579,41 @@ def five_products_in_a_loop():
     arguments = *inputs, *np.zeros((3, 136, 64), np.float32)
     has = {"infer-layouts": "bf16[m:64, n:128] lanes(m:4*2, n:8*1) warps(n:8*16)"}
     return Case(attention_gradients, arguments, right, (S.tile(n=128, m=64), S), 1e-2, has)
+
+
+@wl.kernel
+def recurrence(decay: T, x: T, y: T):
+    for c in wl.parallel(x.shape[1]):
+        state = wl.zeros(c)
+        for t in range(x.shape[0] - 1, -1, -1):
+            state = decay[t, c] * state + x[t + 1, c]
+            y[t, c] = state
+
+
+@wl.kernel
+def running_rows(decay: T, x: T, y: T):
+    for c in wl.parallel(x.shape[1]):
+        state = wl.zeros(c)
+        for t in range(x.shape[0]):
+            state = decay[t, c] * state + x[t - 1, c]
+            y[t, c] = state
+
+
+def recurring(kernel, times, shift):
+    decay, x = normal(2, 40, 36) / 2
+    padded, right, state = np.pad(wide(x), ((1, 1), (0, 0))), np.zeros(x.shape), 0
+    for t in times:
+        right[t] = state = decay[t] * state + padded[t + 1 + shift]
+    schedules = S, S.tile(c=16).warps(1).stages(2).persistent()
+    arguments, has = (decay, x, np.zeros_like(x)), {"pipeline": "ring(copy, 16"}
+    return Case(kernel, arguments, {2: right}, schedules, has=has)
+
+
+@case
+def few_blocks_load_a_long_loop_ahead():
+    return recurring(running_rows, range(40), -1)
+
+
+@case
+def few_blocks_load_a_falling_loop_ahead():
+    return recurring(recurrence, range(39, -1, -1), 1)

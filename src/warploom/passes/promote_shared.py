@@ -12,15 +12,17 @@ involve several warps get scratch space.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
 from warploom.ir import Axis, Builder, Digit, Op, Program, Shared, Tile, Value, ops
 from warploom.ir.dtypes import int32, int64
 from warploom.ir.rewrite import blocks_in, rewrite, users
-from warploom.passes.analysis.accesses import nearest_axis, vector_of
+from warploom.passes.analysis.accesses import nearest_axis, suits_cp_async, vector_of
 from warploom.passes.analysis.dots import loads_behind
 from warploom.passes.analysis.facts import Facts, is_repeatable
+from warploom.passes.analysis.walks import walking_loads
 from warploom.passes.context import Context
 from warploom.passes.cse import tidy
 
@@ -31,22 +33,32 @@ PARTS = "_part"
 def promote_shared(program: Program, context: Context) -> None:
     facts = Facts(program)
     for launch in program.body.find(ops.Launch):
-        if launch.persistent and context.target.async_copy and not launch.body.find(ops.Dot):
-            _stage_rows(launch, facts)
+        if context.target.async_copy and not launch.body.find(ops.Dot):
+            _stage(launch, {*_rows(launch, facts), *_walks(launch, facts)})
         _promote(launch)
     tidy(program)
 
 
-def _stage_rows(launch: ops.Launch, facts: Facts) -> None:
-    """Send what a persistent block reduces through a buffer, so that it can be loaded ahead."""
+def _rows(launch: ops.Launch, facts: Facts) -> Iterator[ops.Load]:
+    """What a persistent block reduces, tile after tile."""
     reduced = {load for op in launch.body.find(ops.Reduce) for load in loads_behind(op.tile)}
-    foreseen = [loop for loop in launch.body.find(ops.For) if loop.unordered and not loop.tickets]
-    each_tile = {op for loop in foreseen for op in loop.body.ops}
+    for loop in launch.body.find(ops.For):
+        if launch.persistent and loop.unordered and not loop.tickets:
+            loads = reduced.intersection(loop.body.ops)
+            yield from (x for x in loads if is_repeatable(x, facts.written) and vector_of(x, facts))
+
+
+def _walks(launch: ops.Launch, facts: Facts) -> Iterator[ops.Load]:
+    """What the loops within a tile load, if the schedule gives them stages."""
+    for loop in launch.body.find(ops.For) if launch.stages > 1 else ():
+        yield from (x for x in walking_loads(loop, facts.written) if suits_cp_async(x, facts))
+
+
+def _stage(launch: ops.Launch, loads: set[ops.Load]) -> None:
+    """Send some loads through buffers, so that they can start ahead."""
 
     def rule(builder: Builder, op: Op) -> Value | None:
-        if not isinstance(op, ops.Load) or op not in reduced & each_tile:
-            return None
-        if not is_repeatable(op, facts.written) or not vector_of(op, facts):
+        if not isinstance(op, ops.Load) or op not in loads:
             return None
         return builder.value(ops.Convert(builder.value(replace(op), op.tile)), op.tile)
 

@@ -148,7 +148,7 @@ class Space:
             unstreamed = replace(schedule, is_stream_k=base.is_stream_k)
             yield from (unstreamed.split(**{label: n}) for label in sums for n in PARTS)
         yield from self._deals(schedule, waves)
-        if base.stage_count is None and self._model.dots and found.serial:
+        if base.stage_count is None and (found.serial if self._model.dots else found.walks):
             yield from map(schedule.stages, STAGES)
         if base.band_depth is None and sum(found.extents[a] > 1 for a in found.parallel) > 1:
             yield from map(schedule.band, BANDS)

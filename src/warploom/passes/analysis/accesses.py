@@ -10,6 +10,7 @@ from warploom.passes.analysis.facts import Facts, divisor_of
 
 VECTOR_BYTES = 16
 TMA_RANK = 5
+_SMALLEST_COPY = 4
 
 
 def contiguous_axis(access: ops.Access) -> str | None:
@@ -69,6 +70,11 @@ def vector_of(access: ops.Load | ops.Store | ops.Atomic, facts: Facts) -> ops.Ve
     run = tile.layout.run(axis, tile.sizes[axis])
     width = gcd(aligned_width(access, facts), uniform_width(access.mask, axis, facts), run)
     return (axis, width) if width > 1 else None
+
+
+def suits_cp_async(load: ops.Load, facts: Facts) -> bool:
+    _, width = vector_of(load, facts) or ("", 1)
+    return width * load.tile.dtype.bytes >= _SMALLEST_COPY
 
 
 def tma_obstacle(access: ops.Access, facts: Facts) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,10 +13,19 @@ from warploom.ir import Op, Program, Value, arithmetic, ops
 from warploom.ir.rewrite import values_in
 from warploom.passes.analysis.affine import affine
 from warploom.passes.analysis.facts import Facts
+from warploom.passes.analysis.walks import walking_loads
 from warploom.passes.context import Context
 
 UNKNOWN_EXTENT = 4096
 _TYPICAL_TILE = 128
+
+
+class Walk(NamedTuple):
+    """An innermost loop that could start its loads early."""
+
+    axis: str | None
+    extent: int
+    loads: list[ops.Load]
 
 
 @dataclass
@@ -32,6 +42,7 @@ class Survey:
     """The sets of axes that its tiles have."""
     even: bool
     """Every iteration walks serial loops of the same lengths."""
+    walks: list[Walk]
 
     def largest(self, sizes: Mapping[str, int]) -> int:
         """The elements of its largest tile. Axes without a size count as 1."""
@@ -79,7 +90,12 @@ def survey(loop: ops.Parallel, facts: Facts, context: Context) -> Survey:
     grid = prod(extent(start, stop) for axis, start, stop in ranges if not axis)
     lengths = [affine(x.stop) - affine(x.start) for x in loop.body.find(ops.For)]
     even = all(inside.isdisjoint(length.terms) for length in lengths)
-    return Survey(loop, parallel, serial, wholes, extents | wholes, grid, shapes, even)
+    walks = [
+        Walk(x.axis, extent(x.start, x.stop), loads)
+        for x in loop.body.find(ops.For)
+        if (loads := walking_loads(x, facts.written))
+    ]
+    return Survey(loop, parallel, serial, wholes, extents | wholes, grid, shapes, even, walks)
 
 
 def _estimate(value: Value, facts: Facts, context: Context) -> int | None:

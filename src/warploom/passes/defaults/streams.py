@@ -11,6 +11,7 @@ from warploom.passes.analysis.survey import Survey
 from warploom.passes.context import Context
 from warploom.passes.defaults import crowds
 from warploom.passes.defaults.choice import Choice, given, padded, power_of_two_from
+from warploom.targets.occupancy import occupancy
 
 _HELD = 32
 """The elements of a row that a thread likes to hold. Twice as many is the most."""
@@ -18,6 +19,10 @@ _MOST_WARPS = 16
 _ROW_PER_BLOCK = 16384
 """A longer row is spread over a cluster, where it can be."""
 _SPARE_REGISTERS = 16
+_BYTES_IN_FLIGHT = 32768
+"""What each multiprocessor must have asked for at all times to get its share of the bandwidth."""
+_MOST_STAGES = 16
+_SHORTEST_WALK = 32
 _SHORTEST_PART = 8
 """The fewest steps of a serial loop that are worth a block of their own."""
 
@@ -76,11 +81,27 @@ class Streams:
         tiles = {axis: self.sizes.get(axis, 1) for axis in self.free} | self.fixed
         gathered = crowds.gathered(found, self.context, self.sizes, warps)
         choice = Choice(tiles, warps, bool(bins or gathered), cluster, bins=bins, gathered=gathered)
+        choice.stages = 0 if cluster else self.stages(tiles)
         choice.resident = self.resident(warps * lanes, prod(cluster.values()))
         if cluster and self.reloads() and found.tiles(tiles) > self.target.multiprocessors:
             # A block that stays keeps its part of what all rows share, and loads its rows ahead.
             choice.persistent, choice.resident = True, min(choice.resident, 2)
         return choice
+
+    def stages(self, tiles: dict[str, int]) -> int:
+        """How far long loops must load ahead, where the blocks are too few to keep memory busy."""
+        found, sizes = self.found, self.sizes
+        long = [x for x in found.walks if x.extent >= _SHORTEST_WALK * sizes.get(x.axis or "", 1)]
+        if not long or not self.target.async_copy or found.loop.cooperative:
+            return 0
+        loads = [load.tile for walk in found.walks for load in walk.loads]
+        counts = [prod(sizes.get(axis, 1) for axis in load.sizes) for load in loads]
+        if max(counts) < found.largest(sizes):
+            return 0  # It computes on all pairs of what it loads, and memory has time to spare.
+        step = sum(load.dtype.bytes * count for load, count in zip(loads, counts, strict=True))
+        wanted = _BYTES_IN_FLIGHT * self.target.multiprocessors // (found.tiles(tiles) * step)
+        stages = min(wanted + 1, _MOST_STAGES, self.target.shared_per_block // 2 // step)
+        return stages if stages >= 3 else 0
 
     def reloads(self) -> bool:
         """Whether every iteration loads some of the same memory."""
@@ -161,4 +182,4 @@ class Streams:
             size = sum(x.dtype.bytes * prod(self.sizes.get(a, 1) for a, _ in x.axes) for x in kept)
             live = max(live, size // (4 * threads * blocks))
         registers = max(live + _SPARE_REGISTERS, 2 * _HELD)
-        return self.target.registers_per_multiprocessor // (threads * registers) if waits else 0
+        return occupancy(self.target, threads, min(registers, 2**16), 0).blocks if waits else 0

@@ -11,7 +11,7 @@ from warploom.ir.dtypes import uint16
 from warploom.ir.rewrite import blocks_in, clone, dependencies, substitute, written_tensors
 from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.facts import is_repeatable
-from warploom.passes.pipeline.engines import recipe_ahead
+from warploom.passes.analysis.walks import recipe_ahead
 
 _MOST_REGISTERS = 4
 _MOST_REGISTERS_WITH_RESULTS = 160

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Literal
 
 from warploom.ir import Block, Op, Value, ops
-from warploom.ir.rewrite import dependencies, users, values_in, written_tensors
-from warploom.passes.analysis.accesses import tma_obstacle, vector_of
+from warploom.ir.rewrite import users, values_in, written_tensors
+from warploom.passes.analysis.accesses import suits_cp_async, tma_obstacle
 from warploom.passes.analysis.facts import Facts, is_repeatable
+from warploom.passes.analysis.walks import recipe_ahead
 from warploom.targets import Target
 
 Engine = Literal["tma", "copy"]
@@ -16,7 +17,6 @@ Path = tuple[tuple[Block, Op], ...]
 """The ops that hold a block, outermost first, each with the block that it stands in."""
 
 _LOADED_WARPS = (4, 8, 12, 16)
-_SMALLEST_COPY = 4
 
 
 def placed_blocks(block: Block, path: Path = ()) -> Iterator[tuple[Block, Path]]:
@@ -109,13 +109,5 @@ class Engines:
             return False
         if loop.unordered and any(inner.axis for inner in block.find(ops.For)):
             return False  # The serial loop inside has better use for the memory.
-        _, width = vector_of(load, self.facts) or ("", 1)
-        wide = width * load.tile.dtype.bytes >= _SMALLEST_COPY
+        wide = suits_cp_async(load, self.facts)
         return wide and recipe_ahead(load, loop, self._written_in_phase(load)) is not None
-
-
-def recipe_ahead(load: ops.Load, loop: ops.For, written: set[Value]) -> list[Op] | None:
-    """The ops of a loop that lead to a load, and the load, if they can run iterations early."""
-    recipe = dependencies(load.results, loop.body.ops)
-    free = all(set(op.operands).isdisjoint(loop.carried) for op in recipe)
-    return recipe if free and all(is_repeatable(op, written) for op in recipe) else None

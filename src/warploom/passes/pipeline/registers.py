@@ -16,8 +16,8 @@ from warploom.ir import Block, Builder, ops
 from warploom.ir.rewrite import blocks_in, users, written_tensors
 from warploom.passes.analysis.accesses import vector_of
 from warploom.passes.analysis.facts import Facts
+from warploom.passes.analysis.walks import recipe_ahead
 from warploom.passes.pipeline.ahead import carry_ahead
-from warploom.passes.pipeline.engines import recipe_ahead
 from warploom.targets import Target
 
 _MOST_REGISTERS = 32
