@@ -141,7 +141,9 @@ def argmax(tile: Tile, axis: Axis) -> Tile:
     wins = elements == Tile(_reduce("max", elements._read(), axes))
     if elements.dtype.is_float:
         wins |= elements != elements
-    return min(where(wins, positions, int64.bounds[1]), axis)
+    is_short = isinstance(whole := axis._declaration, ops.Whole) and 0 < whole.extent < 2**31
+    dtype = int32 if is_short else int64
+    return min(where(wins, positions.astype(dtype), dtype.bounds[1]), axis).astype(int64)
 
 
 def cumsum(tile: Tile, axis: Axis) -> Tile:

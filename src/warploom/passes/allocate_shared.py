@@ -16,7 +16,7 @@ from warploom.passes.context import Context
 from warploom.targets import Target
 
 MBARRIER_BYTES = 8
-_SMALL = 1024
+SMALL = 1024
 """Reusing a buffer costs a barrier, which this few bytes are not worth."""
 
 
@@ -79,7 +79,7 @@ def _claims(body: Block) -> list[_Claim]:
     for op in body.find(ops.Allocate):
         kind, death = op.result.shared, ends.get(op, 0)
         claims.append(_Claim(op, kind.bytes, kind.alignment))
-        if kind.bytes > _SMALL and death != float("inf"):
+        if kind.bytes > SMALL and death != float("inf"):
             claims[-1].first, claims[-1].last = number[op], death
     return claims
 

@@ -14,9 +14,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from warploom.ir import Builder, DType, Op, Program, Value, constant_of, ops
-from warploom.ir.dtypes import float32
-from warploom.ir.rewrite import rewrite
+from warploom.ir import Block, Builder, DType, Op, Program, Value, constant_of, ops
+from warploom.ir.dtypes import bfloat16, float16, float32
+from warploom.ir.rewrite import rewrite, users
 from warploom.passes.context import Context
 from warploom.passes.cse import drop_unused
 from warploom.passes.math import division, exponential, logarithm, trigonometry
@@ -39,9 +39,27 @@ EXPANSIONS: dict[str, Callable[..., Term]] = {
 def expand_math(program: Program, context: Context | None = None) -> None:
     native = context.target.paired_floats if context else ()
     for launch in program.body.find(ops.Launch):
+        _hasten_divisions(launch.body)
         rewrite(launch.body, _combine)
         drop_unused(launch.body)
         rewrite(launch.body, partial(_expand, native))
+
+
+def _hasten_divisions(body: Block) -> None:
+    """A quotient that only becomes 16 bits, as in SiLU, is not worth a branch to round exactly."""
+    divisions = [op for op in body.find(ops.Apply) if op.function == "div"]
+    uses = users(body) if divisions else {}
+
+    def only_narrows(user: Op | Block) -> bool:
+        if not isinstance(user, ops.Apply):
+            return False
+        if user.function in ("mul", "neg"):
+            return all(map(only_narrows, uses[user.result]))
+        return user.function == "cast" and user.result.dtype in (float16, bfloat16)
+
+    for op in divisions:
+        if op.result.dtype == float32 and all(map(only_narrows, uses[op.result])):
+            op.function = "fastdiv"
 
 
 def _combine(builder: Builder, op: Op) -> Value | None:

@@ -19,7 +19,7 @@ from dataclasses import replace
 from warploom.ir import Builder, Layout, Op, Program, Tile, Value, ops
 from warploom.ir.rewrite import rewrite, users, values_in
 from warploom.passes.analysis.accesses import aligned_width, contiguous_axis, nearest_axis
-from warploom.passes.analysis.dots import can_read, is_chained, operand_loads
+from warploom.passes.analysis.dots import can_read, is_chained, loads_behind, operand_loads
 from warploom.passes.analysis.facts import Facts
 from warploom.passes.context import Context
 from warploom.passes.cse import tidy
@@ -93,9 +93,9 @@ class _Inference:
                     self.twins.update(dict.fromkeys(group, group))
         # An operand that waits in shared memory gets to its other users from there.
         self.staged = [load.result for load in operand_loads(self.body)]
+        self.readers = {load: self.neighbours.pop(load, []) for load in self.staged}
         for load in self.staged:
             self.layouts[load] = self.suited(load.tile, [load.op])
-            self.neighbours.pop(load, None)
 
     def spread(self) -> None:
         dots, chained = self.body.find(ops.Dot), is_chained(self.body)
@@ -107,6 +107,8 @@ class _Inference:
         for load in self.staged:
             assert load.op
             self.flood((x, self.layouts[load]) for x in load.op.operands if x.axes)
+        for dot in dots:
+            self.flood(self.beside_a(dot))
 
         tiles = [value for value in values_in(self.body) if value.axes and value not in self.cheap]
         for value in sorted(tiles, key=lambda value: -value.tile.elements):
@@ -135,6 +137,12 @@ class _Inference:
             return None
         return operand_layout(dot, instruction, first=True)
 
+    def beside_a(self, dot: ops.Dot) -> Iterator[tuple[Value, Layout]]:
+        """What else is made of a first operand lies as it does, so its rows meet the result's."""
+        for load in loads_behind(dot.a) if dot.instruction else ():
+            layout = operand_layout(dot, self.target.instruction(dot.instruction), first=True)
+            yield from ((x, layout) for x in self.readers[load.result] if x.axes == dot.a.axes)
+
     def accesses_near(self, value: Value) -> list[Op | None]:
         """The ops that make or take the tiles that will share a value's layout."""
         group, uses = [value], users(self.body)
@@ -149,6 +157,11 @@ class _Inference:
         accesses = [x for x in near if isinstance(x, ops.Access) and x.tile.axes == tile.axes]
         accesses.sort(key=lambda access: contiguous_axis(access) is None)
         order = [axis for access in accesses if (axis := nearest_axis(access))]
+        kept = [axis for axis in reversed(tile.sizes) if axis not in self.reduced]
+        if not accesses and len(tile.axes) > len(kept) > 1:
+            # A thread's patch of results shares its operands, and it reduces them by itself.
+            stored = {contiguous_axis(store) for store in self.body.find(ops.Store)}
+            order = sorted(kept, key=lambda axis: axis not in stored)
         runs: dict[str, int] = {}
         for access in accesses:
             axis, width = contiguous_axis(access), aligned_width(access, self.facts)

@@ -3,9 +3,14 @@
     %c = dot(%x, %weights, k)       →       %c = dot(%weights, %x, k)
 
 Only the first can come from registers, and its free axis, the rows, comes in large steps. So it
-should be the one that lets the best instruction read the other, then the one whose rows no other
-dot contracts, then the one that is computed rather than loaded, then not the one with a handful of
-rows, and then the one whose rows stay put while a serial loop walks the other's.
+should be, in this order of weight, the operand:
+
+1. that lets the best instruction read the other;
+2. whose rows are those of the dot that it adds to;
+3. whose rows no other dot contracts;
+4. that is computed rather than loaded;
+5. that has more than a handful of rows;
+6. whose rows stay put while a serial loop walks the other's.
 """
 
 from __future__ import annotations
@@ -36,7 +41,9 @@ def _orient(found: Survey, context: Context) -> None:
         step = max((x.m * x.warps for x in instructions_for(dot, context.target)), default=1)
         computed, long = not isinstance(dot.a.op, ops.Load), 2 * lengths[found.main(rows)] > step
         stays = found.main(rows) not in found.serial
-        return step, contracted.isdisjoint(rows), computed, long, stays
+        first = dot.accumulator.op if dot.accumulator else None
+        agrees = isinstance(first, ops.Dot) and free_axes(first)[0] == rows
+        return step, agrees, contracted.isdisjoint(rows), computed, long, stays
 
     for dot in matrix_dots(found):
         if merit(replace(dot, a=dot.b, b=dot.a)) > merit(dot):

@@ -46,6 +46,8 @@ _CYCLES_PER_CHAIN = 350
 _ELEMENTS_PER_CYCLE = 8
 """Of the work between chained dots. Each further warpgroup hides more of it."""
 _BAND_ROWS = 2048
+_MOST_SUMS = 128
+"""Registers. More would leave the work after the loop too few."""
 
 
 def matrix_dots(found: Survey) -> list[ops.Dot]:
@@ -70,7 +72,7 @@ class Products:
         options = [(self.sizes(rows, columns), warps) for rows, columns, warps in tiles]
         if warps := self.schedule.warp_count:
             options = [(sizes, warps) for sizes, _ in options]
-        elif self.fixed:
+        elif self.fixed or self.rows in self.found.wholes:
             options = [(sizes, self.warps_for(sizes, warps)) for sizes, warps in options]
         lightest = min(options, key=lambda option: self.registers(*option))
         return [option for option in options if self.fits(*option)] or [lightest]
@@ -88,6 +90,9 @@ class Products:
             # Uneven tiles go out in pairs of a long and a short one, which takes many to balance.
             rounds = 1 if found.even else 6
             choice.persistent = found.tiles(sizes) > rounds * self.target.multiprocessors
+            if self.chained and warps == 4 and choice.persistent:
+                # One warpgroup hides none of its own waits, so several blocks must fit.
+                choice.persistent, choice.stages = False, 2
         if self.pairs_up(sizes):
             choice.cluster = {rows: 2}
         return choice
@@ -138,7 +143,7 @@ class Products:
         return sizes | {self.columns: columns, self.rows: rows} | found.wholes | self.fixed
 
     def warps_for(self, sizes: Sizes, usual: int) -> int:
-        """The warps for tiles that the user chose."""
+        """The warps for tiles that the user or a whole axis has fixed."""
         if self.unit is _WARPGROUPS:
             rows = sizes[self.rows]
             usual = 12 if rows % 192 == 0 else 8 if rows % 128 == 0 else 4
@@ -150,10 +155,13 @@ class Products:
         tiles = [dot.result for dot in self.dots if not dot.accumulator]
         tiles += [dot.a for dot in self.dots if not isinstance(dot.a.op, ops.Load)]
         passing = sorted(_bytes(tile, sizes) for tile in tiles)
-        sums = sum(_bytes(dot.result, sizes) for dot in self.dots if dot.accumulator)
+        sums = self.sums(sizes)
         ahead = self.streamed(sizes)[0] if self.target.register_prefetch else 0
         held = max(sums + sum(passing[-2:]), sum(passing))
         return (ahead + held) // (4 * warps * self.target.lanes)
+
+    def sums(self, sizes: Sizes) -> int:
+        return sum(_bytes(dot.result, sizes) for dot in self.dots if dot.accumulator)
 
     def streamed(self, sizes: Sizes) -> tuple[int, int]:
         """The bytes of operands that each step of a serial loop loads, and that stay put."""
@@ -174,6 +182,7 @@ class Products:
         each = self.target.registers_per_multiprocessor // ((warps + 4) * self.target.lanes)
         return (
             self.registers(sizes, warps) <= min(self.unit.accumulators, each if warps > 8 else 255)
+            and self.sums(sizes) <= _MOST_SUMS * 4 * warps * self.target.lanes
             and buffers * moving + resting < self.target.shared_per_block
         )
 

@@ -21,6 +21,8 @@ _ROW_PER_BLOCK = 16384
 _SPARE_REGISTERS = 16
 _BYTES_IN_FLIGHT = 32768
 """What each multiprocessor must have asked for at all times to get its share of the bandwidth."""
+_PATCH = 8
+"""The rows of results that a thread holds in work on all pairs."""
 _MOST_STAGES = 16
 _SHORTEST_WALK = 32
 _SHORTEST_PART = 8
@@ -73,6 +75,7 @@ class Streams:
         walked = [*found.serial, *self.summed_over]
         walks_down = any(axis not in nearest for axis in walked) and not found.wholes
         widest = 4 * lanes if walks_down else 8 * lanes if self.reads_neighbours() else room
+        self.sizes |= self.patch(warps)
         self.grow(nearest, widest, room)
         for axis in sorted(self.free, key=nearest.__contains__):
             self.grow([axis], room, room)
@@ -87,6 +90,17 @@ class Streams:
             # A block that stays keeps its part of what all rows share, and loads its rows ahead.
             choice.persistent, choice.resident = True, min(choice.resident, 2)
         return choice
+
+    def patch(self, warps: int) -> dict[str, int]:
+        """Sizes for work on all pairs of two operands, as in distances or a min-plus product."""
+        found = self.found
+        pairs = [shape for shape in found.shapes if len(shape) == 3 > self.rank]
+        sides = [axis for axis in found.parallel if any(axis in shape for shape in pairs)]
+        depths = [axis for axis in found.serial if any(axis in shape for shape in pairs)]
+        if len(sides) != 2 or len(depths) != 1 or self.fixed:
+            return {}
+        sizes = zip((*sides, *depths), (_PATCH * warps, 2 * self.target.lanes, 4), strict=True)
+        return {axis: min(size, power_of_two_from(found.extents[axis])) for axis, size in sizes}
 
     def stages(self, tiles: dict[str, int]) -> int:
         """How far long loops must load ahead, where the blocks are too few to keep memory busy."""

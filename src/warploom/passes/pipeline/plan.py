@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from warploom.ir import Block, Builder, Handle, Op, Value, ops
 from warploom.ir.rewrite import inputs
+from warploom.passes.allocate_shared import SMALL
 from warploom.passes.analysis.facts import Facts
 from warploom.passes.pipeline.engines import Engine, Engines, Path, placed_blocks
 from warploom.passes.pipeline.stores import staging_bytes, suits_tma
@@ -14,6 +15,8 @@ from warploom.targets import Target
 
 _MOST_SLOTS = {"tma": 12, "copy": 4}
 _MBARRIER_ROOM = 512
+_LATER_COPIES = 2
+"""`overlap` peels an iteration off a loop, and `split-edges` gives its edge a loop of its own."""
 
 
 @dataclass
@@ -75,6 +78,7 @@ def plan_rings(launch: ops.Launch, facts: Facts, target: Target) -> Plan:
     rings = [feed for feed in feeds if feed.repeats]
     step = sum(feed.bytes for feed in rings)
     others = sum(op.result.shared.bytes for op in launch.body.find(ops.Allocate)) - step
+    others += _small_in_loops(launch)
     share = target.shared_per_multiprocessor // (launch.resident or 1) - target.shared_reserved
     room = min(share, target.shared_per_block) - _MBARRIER_ROOM - others
     staging = sum(staging_bytes(store, launch.warps) for store in stores)
@@ -92,6 +96,14 @@ def plan_rings(launch: ops.Launch, facts: Facts, target: Target) -> Plan:
         if launch.persistent and not feed.repeats and feed.bytes <= room - staging:
             feed.slots, room = 2, room - feed.bytes
     return Plan(feeds, stores, room)
+
+
+def _small_in_loops(launch: ops.Launch) -> int:
+    """The bytes that the later copies of a serial loop may add, with buffers too small to share."""
+    inside = {op for x in launch.body.find(ops.For) if x.axis for op in x.body.find(ops.Allocate)}
+    scratch = {op.scratch for op in launch.body.find(ops.Reduce)}
+    own = [op.result for op in inside if op.result in scratch or op.result.shared.bytes <= SMALL]
+    return _LATER_COPIES * sum(buffer.shared.bytes for buffer in own)
 
 
 def _wanted_bytes(
