@@ -98,6 +98,20 @@ def test_two_sums_leave_registers_for_a_division_without_branches():
     assert "div.rn" not in built.stages["ptx"]
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_tiles_leave_room_for_what_follows_the_product(dtype):
+    @wl.kernel
+    def accumulate(a: T, b: T, c: T):
+        for m, n in wl.parallel(*c.shape):
+            total = wl.zeros((m, n), wl.int32)
+            for k in wl.serial(a.shape[1]):
+                total += wl.dot(a[m, k], b[n, k], k)
+            c[m, n] += total
+
+    operand, result = (wl.spec((4096, 4096), each) for each in ("int8", dtype))
+    assert accumulate.compile(operand, operand, result, target="sm_90a").resources.spill_bytes == 0
+
+
 def test_a_float32_quotient_is_still_rounded_exactly():
     assert "div.rn" in at_size(swiglu, *[(64, 64)] * 4, dtype="float32").stages["ptx"]
 

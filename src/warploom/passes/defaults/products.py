@@ -7,7 +7,13 @@ from math import prod
 from typing import NamedTuple
 
 from warploom.ir import Value, constant_of, ops
-from warploom.passes.analysis.dots import free_axes, instructions_for, is_chained, loads_behind
+from warploom.passes.analysis.dots import (
+    free_axes,
+    instructions_for,
+    is_chained,
+    loads_behind,
+    operand_loads,
+)
 from warploom.passes.analysis.survey import Survey
 from warploom.passes.context import Context
 from warploom.passes.defaults.choice import Choice, given
@@ -154,11 +160,20 @@ class Products:
         """Tiles that come and go within a step are taken to live two at a time beside the sums."""
         tiles = [dot.result for dot in self.dots if not dot.accumulator]
         tiles += [dot.a for dot in self.dots if not isinstance(dot.a.op, ops.Load)]
-        passing = sorted(_bytes(tile, sizes) for tile in tiles)
-        sums = self.sums(sizes)
+        passing, sums = sorted(_bytes(tile, sizes) for tile in tiles), self.sums(sizes)
+        computed = (dot.b for dot in self.dots if not isinstance(dot.b.op, ops.Load))
+        sources = sum(_bytes(load.result, sizes) for b in computed for load in loads_behind(b))
         ahead = self.streamed(sizes)[0] if self.target.register_prefetch else 0
-        held = max(sums + sum(passing[-2:]), sum(passing))
-        return (ahead + held) // (4 * warps * self.target.lanes)
+        during = ahead + sources + max(sums + sum(passing[-2:]), sum(passing))
+        return max(during, self.afterwards(sizes)) // (4 * warps * self.target.lanes)
+
+    def afterwards(self, sizes: Sizes) -> int:
+        """The bytes of the finished results, and of the matrices that are loaded for them."""
+        body = self.found.loop.body
+        others = set(body.find(ops.Load)) - set(operand_loads(body))
+        loaded = sum(_bytes(x.result, sizes) for x in others if _is_matrix(x.result, sizes))
+        stored = (_bytes(store.value, sizes) for store in body.find(ops.Store))
+        return loaded + max(self.sums(sizes), _bytes(self.dots[-1].result, sizes), *stored)
 
     def sums(self, sizes: Sizes) -> int:
         return sum(_bytes(dot.result, sizes) for dot in self.dots if dot.accumulator)
@@ -217,6 +232,10 @@ class Products:
 
 def _bytes(value: Value, sizes: Sizes) -> int:
     return value.dtype.bytes * prod(sizes[axis.name] for axis in value.axes)
+
+
+def _is_matrix(value: Value, sizes: Sizes) -> bool:
+    return sum(sizes[axis.name] > 1 for axis in value.axes) > 1
 
 
 def _loaded_bytes(load: ops.Load, sizes: Sizes) -> int:
