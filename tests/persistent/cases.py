@@ -134,6 +134,23 @@ def dynamic_product():
     return _biased(136, 96, 72, BF16, *schedules, **{"draw-tickets": "%relay = ring(tma"})
 
 
+@wl.kernel
+def accumulated(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor, rounds: int):
+    for _ in range(rounds):
+        for m, n in wl.parallel(a.shape[0], b.shape[1]):
+            acc = c[m, n]
+            for k in wl.serial(a.shape[1]):
+                acc += wl.dot(a[m, k], b[k, n], k)
+            c[m, n] = acc
+
+
+@case
+def dynamic_product_again_and_again():
+    a, b = normal(640, 32, dtype=BF16), normal(32, 32, dtype=BF16)
+    arguments, right = (a, b, np.zeros((640, 32), np.float32), 3), 3 * wide(a) @ wide(b)
+    return Case(accumulated, arguments, {2: right}, (DYNAMIC.tile(m=64, n=32, k=32).warps(4),))
+
+
 @case
 def stream_k_over_a_wave():
     return _biased(64, 200, 168, BF16, STREAM_K.tile(m=64, n=32, k=32), pipeline="ring(tma")

@@ -35,6 +35,11 @@ def steering(path: Path) -> list[Value]:
     return found
 
 
+def _inner_loops(path: Path) -> list[ops.For | ops.While]:
+    """The loops of a path but the outermost."""
+    return [op for _, op in path if isinstance(op, ops.For | ops.While)][1:]
+
+
 class Engines:
     def __init__(self, launch: ops.Launch, facts: Facts, target: Target) -> None:
         self.launch, self.facts, self.target = launch, facts, target
@@ -91,6 +96,8 @@ class Engines:
             return reason
         if not is_repeatable(load, self.written):
             return "an earlier loop of the launch may write it, and a loader waits for no barrier"
+        if any(isinstance(op, ops.For) and op.tickets for op in _inner_loops(path)):
+            return "its dynamic loop runs again, and a loader would draw the next run's tiles early"
         if write and not write.buffer.shared.swizzle:
             return "the tile is no multiple of 8 rows of 32 bytes"
         if warps not in _LOADED_WARPS:
