@@ -22,6 +22,7 @@ from warploom.passes.context import Context
 from warploom.passes.promote_shared import is_replicated
 
 _COMMUTING = {"add", "min", "max", "and", "or"}
+_RELEASING = ("release", "acq_rel")
 
 
 class _Shared(NamedTuple):
@@ -106,7 +107,7 @@ class _Inserter:
                 touches = [touch for dot in dots for touch in self.touches(dot)]
             order = op.order if isinstance(op, ops.Atomic) else "relaxed"
             clashes = [a for a in pending for b in touches if self.clashes(a, b)]
-            if order in ("release", "acq_rel"):
+            if order in _RELEASING:
                 clashes += [touch for touch in pending if not isinstance(touch, _Shared)]
             if clashes:
                 remote = self.launch.spread and not all(isinstance(x, _Shared) for x in clashes)
@@ -161,8 +162,10 @@ class _Inserter:
             start |= carried
 
     def keeps_to_itself(self, touch: Touch, loop: ops.For | ops.While) -> bool:
-        """Whether no other iteration of a loop touches the global memory that an access does."""
+        """Whether no other iteration of a loop touches or publishes what a global access does."""
         if isinstance(touch, _Shared) or not isinstance(loop, ops.For):
+            return False
+        if not loop.unordered and any(op.order in _RELEASING for op in loop.body.find(ops.Atomic)):
             return False
         rivals = [x for x in loop.body.find(ops.Access) if may_overlap(x.tensor, touch.tensor)]
         own = (loop.counter, ((loop.axis, 1),)), (loop.counter, ())
