@@ -314,14 +314,15 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
 }
 
 /* Every stream but the default one is a green context's, if a test gives those any SMs. */
-CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx *green) {
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
   NEEDS_CONTEXT;
-  *green = green_multiprocessors ? (CUgreenCtx)stream : NULL;
+  *context = green_multiprocessors && stream ? (CUcontext)stream : stack[depth - 1];
   return CUDA_SUCCESS;
 }
 
-CUresult cuGreenCtxGetDevResource(CUgreenCtx green, CUdevResource *out, CUdevResourceType type) {
-  REQUIRE(green && type == CU_DEV_RESOURCE_TYPE_SM, INVALID_VALUE);
+CUresult cuCtxGetDevResource(CUcontext context, CUdevResource *out, CUdevResourceType type) {
+  UNSAFE_IN_CAPTURE;
+  REQUIRE(context && type == CU_DEV_RESOURCE_TYPE_SM, INVALID_VALUE);
   *out = (CUdevResource){.type = type, .sm.smCount = green_multiprocessors};
   return CUDA_SUCCESS;
 }

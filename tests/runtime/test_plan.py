@@ -147,9 +147,10 @@ def cooperating(grid, persistent):
     return plan_of(build)
 
 
-def test_a_cooperative_launch_shrinks_to_its_streams_partition(driver):
+@pytest.mark.parametrize("capturing", [0, 1])
+def test_a_cooperative_launch_shrinks_to_its_streams_partition(driver, capturing):
     plan = cooperating(4000, persistent=True)
-    driver["green_multiprocessors"] = 16
+    driver["green_multiprocessors"], driver["capturing"] = 16, capturing
     for stream in (0, STREAM, 0):
         plan.launch([], [], stream)
     assert [launch.grid for launch in driver.launches] == [2 * 114, 2 * 16, 2 * 114]

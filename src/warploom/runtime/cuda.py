@@ -183,12 +183,13 @@ class CudaDevice(Device):
 
     def multiprocessors_of(self, stream: int) -> int:
         """A green context's stream has its share. Under MIG or MPS, the device itself is small."""
-        green, group = c_void_p(), libcuda.Group()
-        self.driver.call("cuStreamGetGreenCtx", stream, green)
-        if not green:
+        context, group = c_void_p(), libcuda.Group()
+        # Most questions about a stream spoil its capture, but this one does not.
+        self.driver.call("cuStreamGetCtx", stream, context)
+        if context.value == self._context:
             return self.target.multiprocessors
         with self._outside_capture():
-            self.driver.call("cuGreenCtxGetDevResource", green, group, libcuda.RESOURCE_TYPE_SM)
+            self.driver.call("cuCtxGetDevResource", context, group, libcuda.RESOURCE_TYPE_SM)
         return int(group.size)
 
     def launcher(
