@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import warploom as wl
+from warploom.ir import logs
 from warploom.jit.tuning import graphs, rig
 from warploom.jit.tuning.judge import differences
 from warploom.jit.tuning.search import problem_for
@@ -37,6 +38,24 @@ def test_timing_is_for_one_call_and_rotates_the_data(gpu):
     assert timing.median == pytest.approx(1e-3)
     assert len({tuple(launch.parameters) for launch in gpu.launches}) == 5
     assert len(gpu.launches) == 5 * (5 + 20)
+
+
+def claim(x: wl.Tensor):
+    assert x[0] == 0
+    x[0] = 1
+
+
+@pytest.mark.parametrize("taken", [1, 0])
+def test_a_failing_assert_is_heard_before_a_graph_could_trap_on_it(gpu, monkeypatch, taken):
+    def kernel(x, has_any, log):
+        cell = ctypes.c_int32.from_address(x)
+        (ctypes.c_int64 * 3).from_address(log)[logs.ROWS], cell.value = cell.value, 1
+
+    monkeypatch.setattr(graphs, "record", lambda *_: pytest.fail("it made a graph"))
+    gpu.expect, gpu.kernel = [ctypes.c_uint64, ctypes.c_bool, ctypes.c_uint64], kernel
+    with pytest.raises(wl.RunError, match=r"assert x\[0\] == 0") as raised:
+        rig.Rig(problem_of(claim, np.full(1, taken, np.int32)))
+    assert ("its own results" in raised.value.hint) == (not taken)
 
 
 def test_device_arrays_are_copied_with_their_alignment_and_overlap(gpu, monkeypatch):

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from warploom import runtime
+from warploom.errors import RunError
 from warploom.ir import host, ops
 from warploom.ir.arithmetic import Array
 from warploom.ir.parser import parse
@@ -45,6 +46,7 @@ class Rig:
         with self._device.current():
             self._sets = [[self._uploaded(data) for data in problem.buffers] for _ in range(count)]
             self._stream = graphs.new_stream(self._device)
+            self._rehearse()
         self._calls = count
         walk = self.time([problem.baseline], repeats=3)[0].median * count
         self._calls = count * math.ceil(SHORTEST_REPLAY / max(walk, count * 1e-6))
@@ -69,6 +71,15 @@ class Rig:
             runs = {str(number): self._replay(built) for number, built in enumerate(builts)}
         timings = runtime.time_interleaved(runs, self._stream, repeats=repeats, device=self._device)
         return [Timing(*(time / self._calls for time in timing)) for timing in timings.values()]
+
+    def _rehearse(self) -> None:
+        """Let an assert or a queue say why it fails, since in a graph it can only trap."""
+        self._launch(self._problem.baseline, 0)
+        try:
+            self._launch(self._problem.baseline, 0)
+        except RunError as error:
+            hint = "timing calls the kernel again on its own results, so it must accept those"
+            raise RunError(error.message, error.location, hint) from None
 
     def _uploaded(self, data: Array) -> int:
         base = self._device.allocate(data.size)
