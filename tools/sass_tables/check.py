@@ -27,7 +27,11 @@ LEAST_EXACT_ELSEWHERE = 0.995
 
 
 def judge(codec: Codec, answer: Answer) -> str:
-    """`exact`, `refused`, `wrong`, or `respelt` if it is exact but our decoder differs."""
+    """`exact`, `refused` or `wrong`; or `respelt` if it is exact but our decoder differs.
+
+    `unscheduled` lacks only unprinted bits in the place of the reuse flags, which ptxas varies with
+    the code around. It is neither exact nor wrong.
+    """
     theirs, decoded = answer.text, codec.decode(answer.word, answer.address)
     ours = unprinted.detach(decoded[1])[0] if decoded else ""
     agree = re.sub(r"(?<=NAN)\(\w+\)| ", "", ours) == theirs.replace(" ", "")
@@ -38,9 +42,8 @@ def judge(codec: Codec, answer: Answer) -> str:
             word ^= place.fit(int(target) - answer.address - INSTRUCTION_BYTES, "")
     except Refusal:
         return "refused"
-    # Reuse flags that nvdisasm does not print go with the control code.
-    if (word ^ answer.word) & ~(form.unprinted & control.REUSE_MASK):
-        return "wrong"
+    if differences := word ^ answer.word:
+        return "wrong" if differences & ~(form.unprinted & control.REUSE_MASK) else "unscheduled"
     return "exact" if agree else "respelt"
 
 
@@ -90,7 +93,7 @@ def check_target(target: str, options: argparse.Namespace) -> bool:
     rare = [corpus.ptx_module(options.corpus, target, options.seed)]
     rare_verdicts = check_encodings(target, rare, options.examples)
     print(f"{target}, drawn PTX: {dict(rare_verdicts)}", flush=True)
-    faults = verdicts["wrong"] + rare_verdicts["wrong"] + trips["changed"] + trips["alarms"]
+    faults = verdicts["wrong"] + rare_verdicts["wrong"] + trips["changed files"] + trips["alarms"]
     return share >= LEAST_EXACT.get(target, LEAST_EXACT_ELSEWHERE) and not faults
 
 
@@ -99,7 +102,7 @@ def main() -> None:
     parser.add_argument("targets", nargs="*", default=corpus.TABLES)
     parser.add_argument("--corpus", type=Path, default=corpus.DIRECTORY)
     parser.add_argument("--seed", type=int, default=corpus.HELD_OUT_SEED)
-    parser.add_argument("--modules", type=int, default=3, help="of CUDA C++, for each target")
+    parser.add_argument("--modules", type=int, default=5, help="of CUDA C++, for each target")
     parser.add_argument("--examples", type=int, default=10, help="faults to show")
     options = parser.parse_args()
     passed = [check_target(target, options) for target in options.targets]

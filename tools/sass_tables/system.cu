@@ -1,5 +1,5 @@
 // What drawn kernels lack: calls to the system, through pointers and to themselves; blocks that
-// wait for each other; and jump tables.
+// wait for each other; jump tables; and arithmetic of mixed precision.
 #include <cassert>
 #include <cstdio>
 
@@ -74,3 +74,21 @@ extern "C" __global__ void jumps(unsigned* data, unsigned way) {
     JUMP(data[x]);
     data[1] = x;
 }
+
+#if __CUDA_ARCH__ >= 1000
+#define MIX(name, operands) \
+    asm volatile("{ .reg .b16 low, high; mov.b32 {low, high}, %1; " name " %0, " operands ", %0; }" \
+                 : "+f"(sum) : "r"(pair))
+#define MIXES(type) \
+    MIX("add.f32." type, "low"); MIX("add.f32." type, "high"); \
+    MIX("sub.f32." type, "low"); MIX("sub.f32." type, "high"); \
+    MIX("fma.rn.f32." type, "low, high"); MIX("fma.rn.f32." type, "high, low")
+
+extern "C" __global__ void mixes(float* sums, const unsigned* pairs) {
+    float sum = sums[threadIdx.x];
+    unsigned pair = pairs[threadIdx.x];
+    MIXES("f16");
+    MIXES("bf16");
+    sums[threadIdx.x] = sum;
+}
+#endif
