@@ -6,6 +6,7 @@ from warploom.ir import Handle, Tile, Value, ops
 from warploom.ir.dtypes import int32
 from warploom.passes.allocate_shared import MBARRIER_BYTES
 from warploom.passes.analysis.dots import is_wgmma
+from warploom.passes.analysis.sharing import ring_of
 from warploom.passes.lower.threads import Threads
 
 
@@ -75,6 +76,11 @@ class TmaRing:
         """The mbarrier of the slot last acquired."""
         self.by_hand = False
         """The loader writes that slot itself, and no TMA will complete it."""
+        readers = (x for x in b.launch.body.walk() if isinstance(x, ops.Read | ops.Dot))
+        self.read_by_threads = any(
+            op in map(ring_of, x.operands) for x in readers if not is_wgmma(x)
+        )
+        """No mbarrier orders such reads before TMA's next write, unless a proxy fence follows."""
         with b.when(b.equal(b.thread, 0)):
             for slot in map(b.number, range(op.slots)):
                 b.emit(ops.MbarrierInit(self.at(self.full, slot), 1))
@@ -91,6 +97,8 @@ class TmaRing:
     def acquire(self, size: int) -> Value:
         slot = self.pass_by(self.head, self.empty)
         self.filling, self.by_hand = self.at(self.full, slot), not size
+        if size and self.read_by_threads:
+            self.builder.emit(ops.Fence("proxy"))
         if size:
             self.builder.emit(ops.MbarrierArrive(self.filling, size))
         return slot
