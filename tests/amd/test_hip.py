@@ -30,6 +30,7 @@ C_TYPES = {kind: "void *" for kinds in libhip.SIGNATURES.values() for kind in ki
 C_TYPES |= {
     c_int: "int",
     c_uint: "unsigned",
+    ctypes.c_ubyte: "unsigned char",
     ctypes.c_size_t: "size_t",
     POINTER(c_float): "float *",
 }
@@ -98,21 +99,24 @@ def test_structures_constants_and_signatures_are_those_of_the_headers(tmp_path):
     facts.append(f"hipStreamCaptureModeRelaxed == {libhip.CAPTURE_MODE_RELAXED}")
     lines = ["#include <stddef.h>", "#include <hip/hip_runtime_api.h>"]
     lines += [f'_Static_assert({fact}, "");' for fact in facts]
-    # A call with arguments of the wrong number, kind or width is an error under these flags.
+    # A call with arguments of the wrong number, kind or width draws an error or a warning.
     for name, kinds in libhip.SIGNATURES.items():
         declared = ", ".join(f"{C_TYPES[kind]} a{n}" for n, kind in enumerate(kinds))
         passed = ", ".join(f"a{n}" for n in range(len(kinds)))
         lines.append(f"int call_{name}({declared}) {{ return (int){name}({passed}); }}")
     (source := tmp_path / "facts.c").write_text("\n".join(lines))
-    flags = [
-        "-fsyntax-only",
-        "-Werror",
-        "-Wconversion",
-        "-Wtraditional-conversion",
-        "-Wno-sign-conversion",
-    ]
+    flags = ["-fsyntax-only", "-Wconversion", "-Wtraditional-conversion", "-Wno-sign-conversion"]
     finished = subprocess.run(["cc", *flags, *hip_flags(), source], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
+    # Only a byte must draw one, as it would be widened but for the prototype.
+    expected = [
+        f"passing argument {number} of {name} with different width due to prototype"
+        for name, kinds in libhip.SIGNATURES.items()
+        for number, kind in enumerate(kinds, 1)
+        if kind is ctypes.c_ubyte
+    ]
+    warnings = re.findall(r"warning: ([^[\n]*)", finished.stderr)
+    assert [" ".join(re.findall(r"\w+", each)) for each in warnings] == expected
 
 
 def test_without_either_driver_a_command_that_needs_a_gpu_exits_77(no_drivers, capsys):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -272,7 +273,9 @@ def test_ctrl_c_ends_a_run_from_standard_input_with_valid_logs(stand_in, tmp_pat
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     pipes = dict.fromkeys(("stdin", "stderr"), subprocess.PIPE)
     (tmp_path / "driver.log").touch()
-    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
+    # A shell's background jobs ignore SIGINT, and pass that on to their children.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, env=environment, text=True, preexec_fn=heed, **pipes) as process:
         process.stdin.write(json.dumps(root))
         process.stdin.close()
         while process.poll() is None and "copy 168 in a stream" not in stand_in():
