@@ -32,15 +32,13 @@ def made_up_words(target, count):
 def test_decoded_text_encodes_to_the_same_word(target):
     words = made_up_words(target, 600)
     code = sass.decode(to_bytes(words), target)
-    assert sum(each.text is None for each in code) < 6
-    lines = [f"{each.text or 'NOP'} {each.control}" for each in code]
+    assert all(each.text for each in code)
+    lines = [f"{each.text} {each.control}" for each in code]
     built = sass.assemble(
         "\n".join(["!Kernel k", "!RegCount 64", *lines, "!EndKernel"]), target, hazards=False
     )
     again = sass.decode(built.kernels[0].code, target)
-    assert [
-        new.text for old, new in zip(code, again, strict=False) if old.text and old != new
-    ] == []
+    assert [new.text for old, new in zip(code, again, strict=False) if old != new] == []
     assert table.path_of(target).stat().st_size < 2**20
 
 
@@ -114,3 +112,18 @@ def test_unknown_words_survive_as_raw_ones(kernel):
     source = sass.disassemble(built.cubin, embed=False)
     assert source.count("!RawInstruction") > 40
     assert sass.assemble(source).kernels[0].code == built.kernels[0].code
+
+
+def test_the_barriers_that_a_form_may_have_are_its_own(kernel):
+    """nvdisasm takes a read barrier on one of these, and calls it illegal on the other."""
+    assert kernel("CCTL.C.DML2 [R2] {stall=1 read=0}").kernels
+    with pytest.raises(sass.AssemblyError, match="cannot have read"):
+        kernel("CCTL.IVALL {stall=1 read=0}")
+
+
+def test_the_halves_of_a_pair_may_be_two_operands():
+    text = "UTCHMMA gdesc[UR4], gdesc[UR6], tmem[UR8], tmem[UR10], idesc[UR11], UPT"
+    source = f"!Kernel k\n{text}\nEXIT\n!EndKernel"
+    assert sass.decode(sass.assemble(source, "sm_100").kernels[0].code, "sm_100")[0].text == text
+    with pytest.raises(sass.AssemblyError, match="one field for two operands"):
+        sass.assemble(source.replace("UR11", "UR13"), "sm_100")

@@ -22,7 +22,7 @@ DIRECTORY = Path("build/sass-corpus")
 """Where cubins are kept, each under a hash of its source."""
 TABLES = sorted({architecture.table for architecture in ARCHITECTURES.values()})
 TRAINING_SEEDS = (1, 2, 3)
-HELD_OUT_SEED = 6000
+HELD_OUT_SEED = 7000
 """That of the manual's figures. A set that has led to a change of the learner is spent."""
 CUDA_KERNELS, PTX_KERNELS = 60, 330
 """In a module."""

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from random import Random
 
+from tools.sass_tables.layouts import Numbers
 from tools.sass_tables.oracle import Oracle
 from warploom.errors import UNKNOWN
 from warploom.sass.encoding.codec import Codec
 from warploom.sass.encoding.control import MAX_STALL, NO_BARRIER, Control, control_of
 from warploom.sass.encoding.table import Entry, Habits
-from warploom.sass.encoding.words import ALWAYS, OPCODE_MASK
+from warploom.sass.encoding.words import ALWAYS
 from warploom.sass.instruction import Instruction
 from warploom.sass.source.statements import Statement
 from warploom.sass.timing.stalls import KNOWN_DELAYS, dependencies
@@ -29,18 +31,15 @@ _NOWHERE = Statement("", UNKNOWN)
 
 
 def with_bans(oracle: Oracle, entries: dict[str, Entry]) -> dict[str, Entry]:
-    """Asks which items of a control code are illegal, once for forms that start alike."""
-
-    def kind(key: str) -> object:
-        return entries[key].base & OPCODE_MASK, *key.partition(" ")[0].split(".")[:2]
-
-    examples = {kind(key): entry.base | ALWAYS for key, entry in entries.items()}
-    words = [word | probe.bits for word in examples.values() for probe in _PROBES.values()]
-    answers, bans = iter(oracle.ask(words, own_controls=True)), {}
-    for each in examples:
+    """Asks which items of a control code are illegal. Even forms of one opcode differ in that."""
+    numbers, rng = Numbers(oracle.architecture.uniform_zero), Random(0)
+    examples = [numbers.sample(entry, rng) | ALWAYS for entry in entries.values()]
+    words = [word | probe.bits for word in examples for probe in _PROBES.values()]
+    answers, found = iter(oracle.ask(words, own_controls=True)), {}
+    for key, entry in entries.items():
         illegal = [item for item in _PROBES if not next(answers).text]
-        bans[each] = "" if "plain" in illegal else " ".join(illegal)
-    return {key: entry._replace(bans=bans[kind(key)]) for key, entry in entries.items()}
+        found[key] = entry if "plain" in illegal else entry._replace(bans=" ".join(illegal))
+    return found
 
 
 def learn_habits(codec: Codec, kernels: Iterable[list[int]]) -> dict[str, Habits]:

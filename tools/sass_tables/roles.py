@@ -12,7 +12,7 @@ from tools.sass_tables.layouts import Numbers
 from tools.sass_tables.oracle import PLAIN_CONTROL, Oracle
 from warploom.sass.cubin import build
 from warploom.sass.encoding import shapes
-from warploom.sass.encoding.fields import FILE_STARTS
+from warploom.sass.encoding.fields import FILE_STARTS, Field
 from warploom.sass.encoding.table import Entry
 from warploom.sass.encoding.words import ALWAYS, EXIT_OPCODE, INSTRUCTION_BYTES, to_bytes
 from warploom.sass.kernel import Kernel
@@ -45,19 +45,23 @@ def with_roles(oracle: Oracle, entries: dict[str, Entry]) -> dict[str, Entry]:
     }
     marks = _life_ranges(oracle, [word for _, word in legal])
     for (key, _), row in zip(legal, marks, strict=True):
-        kinds = [field.kind for field in entries[key].layout.fields]
-        roles = [
-            _role(row.get(kind, {}), kind, n) for kind, n in zip(kinds, chosen[key], strict=True)
-        ]
+        fields = entries[key].layout.fields
+        roles = [_role(row, field, n) for field, n in zip(fields, chosen[key], strict=True)]
         if "GMMA" in key:
             roles = [role.replace("w", "x") for role in roles]
         if _has_texture_mask(key):
-            for index in [n for n, kind in enumerate(kinds) if kind == "R"][:2]:
+            for index in [n for n, field in enumerate(fields) if field.kind == "R"][:2]:
                 roles[index] = "w1"
         if key.startswith("LDGSTS"):  # Its predicate is drawn as written, but is only read.
             roles = [role.replace("x", "r") for role in roles]
-        found[key] = entries[key]._replace(roles=",".join(roles))
+        if not any(map(_is_odd_group, fields, roles)):
+            found[key] = entries[key]._replace(roles=",".join(roles))
     return found
+
+
+def _is_odd_group(field: Field, role: str) -> bool:
+    """nvdisasm prints a pair that starts at an odd register, but no code may have one."""
+    return field.fixed % 2 == 1 and int(role[1:] or 1) > 1
 
 
 def _has_texture_mask(key: str) -> bool:
@@ -103,13 +107,15 @@ def _word(entry: Entry, sample: int, chosen: list[int | None]) -> int:
     return sample | ALWAYS | PLAIN_CONTROL
 
 
-def _role(marks: dict[int, str], kind: str, number: int | None) -> str:
-    if number is None or kind not in FILE_STARTS:
+def _role(row: Marks, field: Field, chosen: int | None) -> str:
+    if chosen is None or field.kind not in FILE_STARTS:
         return ""
+    # The two halves of a pair may be printed as two operands, of which the second is odd.
+    marks, number = row.get(field.kind, {}), chosen | field.fixed
     if number not in marks:
         return "r1"
     count = 1
-    while "R" in kind and number + count in marks:
+    while "R" in field.kind and number + count in marks:
         count += 1
     return f"{_ROLES[marks[number]]}{count}"
 
