@@ -67,3 +67,4 @@ float32 = DType("float32", "f32", "float", 4)
 float64 = DType("float64", "f64", "float", 8)
 
 DTYPES = {dtype.name: dtype for dtype in list(globals().values()) if isinstance(dtype, DType)}
+BY_SHORT_NAME = {dtype.short: dtype for dtype in DTYPES.values()}

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from warploom.ir.dtypes import DTYPES, DType
+from warploom.ir.dtypes import BY_SHORT_NAME, DType
 from warploom.ir.layout import Digit, Layout
 from warploom.ir.tokens import Tokens
 from warploom.ir.types import Axis, Fact, Handle, Shared, Tensor, Tile, Type
 
-_DTYPES = {dtype.short: dtype for dtype in DTYPES.values()}
 _HANDLES = {
     str(handle): handle for handle in (Handle("ring"), Handle("tensor_map"), Handle("variable"))
 }
@@ -43,9 +42,9 @@ def _shared(tokens: Tokens) -> Shared:
 
 
 def _dtype(tokens: Tokens, what: str) -> DType:
-    if tokens.peek() not in _DTYPES:
+    if tokens.peek() not in BY_SHORT_NAME:
         raise tokens.expected(f"{what} such as f32 or i64")
-    return _DTYPES[tokens.name(what)]
+    return BY_SHORT_NAME[tokens.name(what)]
 
 
 def _axes(tokens: Tokens) -> tuple[Axis, ...]:

@@ -9,7 +9,9 @@ The price is a register for each element that a thread holds, so it stops at a b
 
 from __future__ import annotations
 
-from warploom.ir import Builder, Op, Program, Value, ops
+from collections.abc import Mapping
+
+from warploom.ir import Block, Builder, Op, Program, Value, ops
 from warploom.ir.arithmetic import identity
 from warploom.ir.rewrite import rewrite, users
 from warploom.passes.context import Context
@@ -37,11 +39,12 @@ class _Deferrer:
         self.spare_bytes = spare_bytes
 
     def rule(self, b: Builder, loop: Op) -> list[Value] | None:
-        if not isinstance(loop, ops.For):
+        if not isinstance(loop, ops.For) or not loop.carried:
             return None
         deferred: dict[int, list[ops.Reduce]] = {}
+        uses = users(loop.body)
         for place in range(len(loop.carried)):
-            if chain := self.affordable(_gathered(loop, place)):
+            if chain := self.affordable(_gathered(loop, place, uses)):
                 deferred[place] = chain
         if not deferred:
             return None
@@ -75,9 +78,11 @@ class _Deferrer:
         return chain
 
 
-def _gathered(loop: ops.For, place: int) -> list[ops.Reduce]:
+def _gathered(
+    loop: ops.For, place: int, uses: Mapping[Value, list[Op | Block]]
+) -> list[ops.Reduce]:
     """The reductions, first to last, whose result is all that a carried value ever takes in."""
-    total, update, uses = loop.carried[place], loop.body.yields[place], users(loop.body)
+    total, update = loop.carried[place], loop.body.yields[place]
     op, chain = update.op, list[ops.Reduce]()
     if not isinstance(op, ops.Apply) or uses[total] != [op] or uses[update] != [loop.body]:
         return []

@@ -14,6 +14,7 @@ from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from warploom.ir import Block, Builder, Op, Program, Value, ops
+from warploom.ir.ops.memory import ACQUIRING, RELEASING
 from warploom.ir.rewrite import users
 from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.facts import may_overlap, same_view
@@ -22,7 +23,6 @@ from warploom.passes.context import Context
 from warploom.passes.promote_shared import is_replicated
 
 _COMMUTING = {"add", "min", "max", "and", "or"}
-_RELEASING = ("release", "acq_rel")
 
 
 class _Shared(NamedTuple):
@@ -107,7 +107,7 @@ class _Inserter:
                 touches = [touch for dot in dots for touch in self.touches(dot)]
             order = op.order if isinstance(op, ops.Atomic) else "relaxed"
             clashes = [a for a in pending for b in touches if self.clashes(a, b)]
-            if order in _RELEASING:
+            if order in RELEASING:
                 clashes += [touch for touch in pending if not isinstance(touch, _Shared)]
             if clashes:
                 remote = self.launch.spread and not all(isinstance(x, _Shared) for x in clashes)
@@ -120,7 +120,7 @@ class _Inserter:
             if isinstance(op, ops.Write) and op.buffer in self.multiplied:
                 if not isinstance(following, ops.Fence):
                     builder.emit(ops.Fence("proxy"))
-            elif order in ("acquire", "acq_rel") and not isinstance(following, ops.Barrier):
+            elif order in ACQUIRING and not isinstance(following, ops.Barrier):
                 builder.emit(ops.Barrier())
         return pending
 
@@ -165,7 +165,7 @@ class _Inserter:
         """Whether no other iteration of a loop touches or publishes what a global access does."""
         if isinstance(touch, _Shared) or not isinstance(loop, ops.For):
             return False
-        if not loop.unordered and any(op.order in _RELEASING for op in loop.body.find(ops.Atomic)):
+        if not loop.unordered and any(op.order in RELEASING for op in loop.body.find(ops.Atomic)):
             return False
         rivals = [x for x in loop.body.find(ops.Access) if may_overlap(x.tensor, touch.tensor)]
         own = (loop.counter, ((loop.axis, 1),)), (loop.counter, ())

@@ -41,9 +41,11 @@ def promote_shared(program: Program, context: Context) -> None:
 
 def _rows(launch: ops.Launch, facts: Facts) -> Iterator[ops.Load]:
     """What a persistent block reduces, tile after tile."""
+    if not launch.persistent:
+        return
     reduced = {load for op in launch.body.find(ops.Reduce) for load in loads_behind(op.tile)}
     for loop in launch.body.find(ops.For):
-        if launch.persistent and loop.unordered and not loop.tickets:
+        if loop.unordered and not loop.tickets:
             loads = reduced.intersection(loop.body.ops)
             yield from (x for x in loads if is_repeatable(x, facts.written) and vector_of(x, facts))
 

@@ -77,9 +77,15 @@ def _nvidia(name: str, count: int, shared_kib: int, threads: int, blocks: int) -
 
 
 def _clustered(chip: Target, barriers: int = 64) -> Target:
-    chip = replace(chip, blocks_per_cluster=8, barriers_per_multiprocessor=barriers)
-    chip = replace(chip, vector_atomics=True)
-    return replace(chip, paired_floats=(float16, bfloat16), stmatrix=True, early_launch=True)
+    return replace(
+        chip,
+        blocks_per_cluster=8,
+        barriers_per_multiprocessor=barriers,
+        paired_floats=(float16, bfloat16),
+        vector_atomics=True,
+        stmatrix=True,
+        early_launch=True,
+    )
 
 
 def _amd(name: str, count: int, threads: int, units: tuple[MatrixInstruction, ...]) -> Target:

@@ -55,7 +55,7 @@ def _store_shared(emitter: Emitter, op: ops.StoreShared) -> None:
             places = address, emitter.scalar(op.mbarrier)
             remote, signal = (remote_address(emitter, place, op.block) for place in places)
             ptx = Inline(emitter.code)
-            data = listed([ptx.use(word) for word in words])
+            data = ptx.words(words)
             opcode = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
             operands = f"{ptx.at(remote)}, {data}, {ptx.at(signal)}"
             ptx.emit(f"{ptx.guard(mask)}{opcode}.{_suffix(transfer.words)} {operands};")
@@ -73,5 +73,5 @@ def _store(
         transfer.store(address, words)
         return
     ptx = Inline(transfer.emitter.code)
-    data = listed([ptx.use(word) for word in words])
+    data = ptx.words(words)
     ptx.emit(f"{ptx.guard(mask)}st.{space}.{_suffix(transfer.words)} {ptx.at(address)}, {data};")

@@ -24,6 +24,7 @@ from warploom.codegen.registers import Register, read, tile_of
 from warploom.codegen.values import compute
 from warploom.ir import ops
 from warploom.ir.dtypes import bfloat16, float32, uint8
+from warploom.ir.ops.memory import ACQUIRING, RELEASING
 
 RULES = Rules()
 
@@ -33,16 +34,15 @@ def _atomic(emitter: Emitter, op: ops.AtomicGlobal) -> None:
     transfer = Transfer(emitter, op.result.tile, op.vector)
     offsets, masks = transfer.controls(op.offset), transfer.masks(op.mask)
     data = [transfer.data(value) for value in (op.expected, op.value) if value]
-    operation, olds = _operation(emitter, op), []
+    operation, olds = _operation(emitter, op, len(transfer.words)), []
     for index, (offset, mask) in enumerate(zip(offsets, masks, strict=True)):
         address = global_address(emitter, op.tensor, offset)
-        operands = [words[index][0] for words in data]
-        if op.vector:
-            olds.append(_add_vector(emitter, op, address, mask, data[0][index]))
-        elif operation:
-            olds.append([_native(emitter, op, operation, address, mask, operands)])
+        operands = [words[index] for words in data]
+        if operation:
+            olds.append(_native(emitter, op, operation, address, mask, operands, transfer.words))
         else:
-            olds.append([_swap_until_done(emitter, op, address, mask, operands)])
+            scalars = [word for (word,) in operands]
+            olds.append([_swap_until_done(emitter, op, address, mask, scalars)])
     transfer.define(op.result, olds)
 
 
@@ -56,7 +56,7 @@ def _atomic_shared(emitter: Emitter, op: ops.AtomicShared) -> None:
         ptx.emit(f"red.shared.{op.combiner}.{kind}{dtype.bits} {operands};")
 
 
-def _operation(emitter: Emitter, op: ops.AtomicGlobal) -> str | None:
+def _operation(emitter: Emitter, op: ops.AtomicGlobal, words: int) -> str | None:
     """The end of the instruction's name, if the chip has one."""
     function, dtype = op.function, op.tensor.dtype
     if function in ("load", "store"):
@@ -66,7 +66,10 @@ def _operation(emitter: Emitter, op: ops.AtomicGlobal) -> str | None:
     if function == "add" and dtype.is_float:
         if dtype == bfloat16 and capability(emitter.target) < 90:
             return None
-        return f"add{'.noftz' if dtype.bits == 16 else ''}.{dtype.short}"
+        vector = f".v{words}" if words > 1 else ""
+        if dtype.bits == 16:
+            return f"add.noftz{vector}.{dtype.short}{'x2' if op.vector else ''}"
+        return f"add{vector}.{dtype.short}"
     if dtype.bits < 32 or (dtype.is_float and function != "exchange"):
         return None
     if function in ("add", "min", "max"):
@@ -80,45 +83,27 @@ def _native(
     operation: str,
     address: Address,
     mask: Register | None,
-    operands: Sequence[Operand],
-) -> Operand:
-    nothing = zero(stored_type(op.tensor.dtype))
-    acquires, releases = op.order in ("acquire", "acq_rel"), op.order in ("release", "acq_rel")
+    operands: Sequence[Sequence[Operand]],
+    types: Sequence[str],
+) -> list[Operand]:
+    """Each operand, like the result, is one word of each of `types`."""
+    nothing = [zero(type_) for type_ in types]
+    acquires, releases = op.order in ACQUIRING, op.order in RELEASING
     reduces = op.function not in ("load", "exchange", "cas") and not acquires
     if op.function == "store" or (reduces and op.result not in emitter.used):
         opcode = (
             f"{'st' if op.function == 'store' else 'red'}.{'release' if releases else 'relaxed'}"
         )
         ptx = Inline(emitter.code)
-        text = f"{opcode}.gpu.global.{operation} {ptx.at(address)}, {ptx.use(*operands)};"
+        text = f"{opcode}.gpu.global.{operation} {ptx.at(address)}, {ptx.words(*operands)};"
         ptx.emit(ptx.guard(mask) + text)
         return nothing
     opcode = f"atom.{op.order}"
     if op.function == "load":
         opcode = "ld.acquire" if acquires else "ld.relaxed"
-    ptx = Inline(emitter.code, [nothing.type], tied=[nothing] if mask else [])
-    arguments = ", ".join([*ptx.outputs, ptx.at(address), *map(ptx.use, operands)])
-    return ptx.emit(f"{ptx.guard(mask)}{opcode}.gpu.global.{operation} {arguments};")[0]
-
-
-def _add_vector(
-    emitter: Emitter,
-    op: ops.AtomicGlobal,
-    address: Address,
-    mask: Register | None,
-    words: Sequence[Operand],
-) -> list[Operand]:
-    dtype, nothing, count = op.tensor.dtype, [zero(word.type) for word in words], len(words)
-    flush, kind = (".noftz", f"{dtype.short}x2") if dtype.bits == 16 else ("", dtype.short)
-    operation = f"{op.order}.gpu.global.add{flush}{f'.v{count}' * (count > 1)}.{kind}"
-    if op.order in ("relaxed", "release") and op.result not in emitter.used:
-        ptx = Inline(emitter.code)
-        data = listed([ptx.use(word) for word in words])
-        ptx.emit(f"{ptx.guard(mask)}red.{operation} {ptx.at(address)}, {data};")
-        return nothing
-    ptx = Inline(emitter.code, tied=nothing)
-    arguments = listed(ptx.outputs), ptx.at(address), listed([ptx.use(word) for word in words])
-    return ptx.emit(f"{ptx.guard(mask)}atom.{operation} {', '.join(arguments)};")
+    ptx = Inline(emitter.code, types, tied=nothing if mask else [])
+    arguments = ", ".join([listed(ptx.outputs), ptx.at(address), *map(ptx.words, operands)])
+    return ptx.emit(f"{ptx.guard(mask)}{opcode}.gpu.global.{operation} {arguments};")
 
 
 def _swap_until_done(

@@ -67,6 +67,10 @@ class Inline:
     def vector(self, registers: Iterable[Register]) -> str:
         return braces(map(self.use, registers))
 
+    def words(self, registers: Iterable[Register]) -> str:
+        """The data of an access, which has braces only if it is a vector."""
+        return listed([self.use(register) for register in registers])
+
     def at(self, address: Address) -> str:
         base = self.use(address.base)
         return f"[{base}+{address.offset}]" if address.offset else f"[{base}]"

@@ -20,6 +20,7 @@ from warploom.ir.types import Tile
 
 AtomicFunction = Literal["add", "min", "max", "and", "or", "exchange", "cas", "load", "store"]
 Order = Literal["relaxed", "acquire", "release", "acq_rel"]
+ACQUIRING, RELEASING = ("acquire", "acq_rel"), ("release", "acq_rel")
 Vector = tuple[str, int]
 """An axis, and how many neighbouring elements along it move in one instruction."""
 

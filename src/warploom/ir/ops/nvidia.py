@@ -17,7 +17,7 @@ from warploom.ir.core import (
     TensorValue,
     TileValue,
 )
-from warploom.ir.dtypes import DTYPES, DType, float32, int32
+from warploom.ir.dtypes import BY_SHORT_NAME, DType, float32, int32
 
 STATE = Effect.STATE
 WgmmaType = Literal["f16", "bf16", "f32", "i8", "u8"]
@@ -92,7 +92,7 @@ class Wgmma(Op, name="wgmma", returns="tile", effects=STATE, level="threads"):
 
     @property
     def element(self) -> DType:
-        return next(dtype for dtype in DTYPES.values() if dtype.short == self.dtype)
+        return BY_SHORT_NAME[self.dtype]
 
     def check(self) -> str | None:
         if self.result.dtype != (float32 if self.element.is_float else int32):
