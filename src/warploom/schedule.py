@@ -13,6 +13,7 @@ from warploom.errors import ScheduleError
 
 FORMAT_VERSION = 1
 MAX_WARPS = 32
+MAX_TEAMS = 4
 MAX_COUNT = 2**30
 MAX_JSON_CHARACTERS = 65536
 
@@ -28,6 +29,7 @@ _FIELD_OF_VERB = {
     "band": "band_depth",
     "split": "splits",
     "stream_k": "is_stream_k",
+    "teams": "team_count",
 }
 
 
@@ -49,6 +51,7 @@ class Schedule:
     splits: AxisSizes = ()
     is_dynamic: bool | None = None
     is_stream_k: bool | None = None
+    team_count: int | None = None
 
     def __post_init__(self) -> None:
         for verb in ("persistent", "dynamic", "stream_k"):
@@ -67,6 +70,7 @@ class Schedule:
             "warp_count": _optional_count("warps", self.warp_count, MAX_WARPS),
             "stage_count": _optional_count("stages", self.stage_count),
             "band_depth": _optional_count("band", self.band_depth),
+            "team_count": _optional_count("teams", self.team_count, MAX_TEAMS),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -78,6 +82,10 @@ class Schedule:
     def warps(self, count: int) -> Schedule:
         """Compute each tile with this many warps, from 1 to 32."""
         return replace(self, warp_count=count)
+
+    def teams(self, count: int) -> Schedule:
+        """Let this many sets of warps, from 1 to 4, take a persistent block's tiles in turn."""
+        return replace(self, team_count=count)
 
     def stages(self, count: int) -> Schedule:
         """Keep this many buffers in flight for each pipelined load."""

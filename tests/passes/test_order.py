@@ -22,7 +22,8 @@ def test_the_order_is_locked():
         *("coarsen", "mask-edges", "distribute", "log-reports", "privatize"),
         *("defer-reductions", "hoist"),
         *("infer-layouts", "promote-shared", "pipeline", "overlap", "split-edges", "fold-scales"),
-        *("draw-tickets", "insert-awaits", "allocate-shared", "insert-barriers", "vectorize"),
+        *("draw-tickets", "insert-awaits", "form-teams"),
+        *("allocate-shared", "insert-barriers", "vectorize"),
         *("lower-to-threads", "expand-math", "unroll"),
     ]
 

@@ -144,5 +144,8 @@ def draw_case(seed: int) -> Case:
         if _changes_nothing(draw):
             continue
         target = get_target(draw.pick(*FAST_TARGETS if draw.fast else TARGETS))
-        return Case(seed, family.__name__, draw, target, _schedule(draw, target))
+        schedule = _schedule(draw, target)
+        if draw.fast and draw.chance(0.3):
+            schedule = schedule.teams(2)
+        return Case(seed, family.__name__, draw, target, schedule)
     raise AssertionError(f"{family.__name__} draws no usable kernel")

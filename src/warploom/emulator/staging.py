@@ -167,6 +167,11 @@ def _await(frame: Frame, op: ops.Await) -> None:
     frame.bind(op.results, frame.held(op.tiles))
 
 
+@handles(ops.Shift)
+def _shift(frame: Frame, op: ops.Shift) -> Coroutine:
+    yield from execute(frame, op.body)
+
+
 @handles(ops.Barrier, ops.Fence, ops.Turn, level="tiles")
 def _order(frame: Frame, op: Op) -> None:
     """A block has one thread of control for each role, so there is nothing to order."""

@@ -22,8 +22,6 @@ from warploom.targets import Target
 UNGLANCED = (LookupError, AttributeError, TypeError, ValueError, OverflowError, RuntimeError)
 """What a glance and a lookup raise where a call is new, has no warm path, or is wrong."""
 
-Glanced = tuple[Hashable, list[int], Sequence[float]]
-
 
 class Dispatcher(ABC):
     """Something that is called with a kernel's arguments."""
@@ -56,11 +54,10 @@ class Dispatcher(ABC):
         floats: Sequence[float] = ()
         try:
             if self._only_tensors:
-                layouts, addresses = GLANCES[type(args[0])](args)
-                candidates = self._warm.items[layouts]
+                candidates, addresses = self._warm.find(args)
             else:
-                key, addresses, floats = self._glance(args)
-                candidates = self._warm.items[key]
+                arrays, others, floats = self._sorted(args)
+                candidates, addresses = self._warm.find(arrays, others)
         except UNGLANCED:
             candidates = ()
         for prepared in candidates:
@@ -69,18 +66,18 @@ class Dispatcher(ABC):
                 return
         self._call_with_checks(args)
 
-    def _glance(self, args: Sequence[Any]) -> Glanced:
-        """A key to all that a plan is fixed on, and the addresses and floats that it is not."""
+    def _sorted(self, args: Sequence[Any]) -> tuple[list[Any], Hashable, list[float]]:
+        """The arrays, a key to the rest of what a plan is fixed on, and the floats."""
         arrays, floats = [], []
+        key: tuple[object, ...] = ()
         for place in self._tensors:
             arrays.append(args[place])
-        key, addresses = GLANCES[type(arrays[0])](arrays)
         for place in self._exact:
             key += (exact_key(args[place]),)
         for place in self._floats:
             key += (type(args[place]),)
             floats.append(float(args[place]))
-        return key, addresses, floats
+        return arrays, key, floats
 
     def _forget_plans(self) -> None:
         for shelf in (self._warm, self._by_views, *self._borrowers):
@@ -100,17 +97,17 @@ class Dispatcher(ABC):
             with copies.on_device(device, list(call.views.values()), prepared.written) as addresses:
                 prepared.plan.launch(addresses, call.floats, 0)
             return
-        arrays = [args[place] for place in self._tensors]
+        arrays, others, _ = self._sorted(args)
         one_framework = len({GLANCES.get(type(array)) for array in arrays}) == 1
         if one_framework and (stream := stream_source(arrays[0], device.index)):
             prepared.stream = stream
-            self._warm.file(self._glance(args)[0], prepared)
+            self._warm.file_for(arrays, others, prepared)
         _launch_in_order(device, prepared.plan, call)
 
     def _prepare(self, device: Device, call: Call) -> Prepared:
         # A warm plan knows one framework's stream, so frameworks do not share plans.
         key = call.key, tuple(GLANCES.get(type(view.owner)) for view in call.views.values())
-        for prepared in self._by_views.items.get(key, ()):
+        for prepared in self._by_views.get(key):
             if prepared.serves(call.addresses, call.floats):
                 return prepared
         variant, code = self._select(call, device.target)
@@ -127,8 +124,9 @@ def borrow_plan(
     `borrower` is cleared whenever the dispatcher forgets its plans.
     """
     dispatcher._borrowers.add(borrower)
-    key, own_addresses, floats = dispatcher._glance(args)
-    for prepared in dispatcher._warm.items.get(key, ()):
+    arrays, others, floats = dispatcher._sorted(args)
+    candidates, own_addresses = dispatcher._warm.find(arrays, others)
+    for prepared in candidates:
         if addresses == own_addresses and prepared.serves(addresses, floats):
             return prepared, floats
     return None

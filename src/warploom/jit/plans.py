@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
@@ -15,6 +16,7 @@ from warploom.jit.facts import Overlaps
 from warploom.jit.locks import Lock
 from warploom.jit.recent import remember
 from warploom.runtime import Device
+from warploom.runtime.frameworks import GLANCES, likeness
 from warploom.runtime.plan import Plan
 
 MOST_KEYS = 4096
@@ -44,11 +46,14 @@ class Prepared:
         self._floats = exact_key(tuple(call.floats)) if work.steered else None
         overlaps = Overlaps(call.views, variant.outputs)
         self._relations, self._relations_at = overlaps.at(call.addresses), overlaps.at
+        self._residues = [address & 15 for address in call.addresses]
         self._last_fit = call.addresses
 
     def fits(self, addresses: list[int]) -> bool:
-        """Whether arrays at these addresses overlap as the code assumes."""
+        """Whether arrays at these addresses are aligned, and overlap, as the code assumes."""
         if addresses != self._last_fit:
+            if [address & 15 for address in addresses] != self._residues:
+                return False
             if self._relations_at(addresses) != self._relations:
                 return False
             self._last_fit = addresses
@@ -62,22 +67,55 @@ class Prepared:
         )
 
 
+@dataclass(slots=True)
+class _Drawer(Generic[Item]):
+    items: tuple[Item, ...] = ()
+    others: Hashable = None
+    alike: Callable[..., bool] | None = None
+
+
 class Shelf(Generic[Item]):
     """A few items under each of the newest keys. Readers take no lock."""
 
     def __init__(self) -> None:
-        self.items: dict[Hashable, tuple[Item, ...]] = {}
+        self._drawers: dict[Hashable, _Drawer[Item]] = {}
+        self._latest: _Drawer[Item] = _Drawer()
         self._lock = Lock()
         _shelves.add(self)
 
-    def file(self, key: Hashable, item: Item) -> None:
+    def get(self, key: Hashable) -> tuple[Item, ...]:
+        return drawer.items if (drawer := self._drawers.get(key)) else ()
+
+    def file(self, key: Hashable, item: Item) -> _Drawer[Item]:
         with self._lock:
-            others = (other for other in self.items.get(key, ()) if other != item)
-            remember(self.items, key, (item, *others)[:MOST_PLANS_A_KEY], MOST_KEYS)
+            drawer = self._drawers.get(key) or _Drawer()
+            drawer.items = (item, *(x for x in drawer.items if x != item))[:MOST_PLANS_A_KEY]
+            return remember(self._drawers, key, drawer, MOST_KEYS)
+
+    def find(
+        self, arrays: Sequence[Any], others: Hashable = ()
+    ) -> tuple[tuple[Item, ...], list[int]]:
+        """The items for device arrays like these and for the rest of a key, and their addresses."""
+        drawer = self._latest
+        if drawer.alike and drawer.others == others and drawer.alike(*arrays):
+            return drawer.items, [x.data_ptr() for x in arrays]
+        layouts, addresses = GLANCES[type(arrays[0])](arrays)
+        self._latest = drawer = self._drawers[layouts, others]
+        return drawer.items, addresses
+
+    def file_for(self, arrays: Sequence[Any], others: Hashable, item: Item) -> None:
+        """File an item for `find`. Every call to one shelf must have as many arrays."""
+        drawer = self.file((GLANCES[type(arrays[0])](arrays)[0], others), item)
+        drawer.others, drawer.alike, self._latest = others, likeness(arrays), drawer
 
     def clear(self) -> None:
         with self._lock:
-            self.items.clear()
+            self._empty()
+
+    def _empty(self) -> None:
+        for drawer in (self._latest, *self._drawers.values()):
+            drawer.items = ()
+        self._drawers.clear()
 
 
 _shelves: WeakSet[Shelf[Any]] = WeakSet()
@@ -86,7 +124,7 @@ _shelves: WeakSet[Shelf[Any]] = WeakSet()
 def forget_all() -> None:
     """A fork's child starts with no plans: they are its parent's, whose threads may hold them."""
     for shelf in _shelves:
-        shelf.items.clear()
+        shelf._empty()
 
 
 os.register_at_fork(after_in_child=forget_all)

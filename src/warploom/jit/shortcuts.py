@@ -6,7 +6,7 @@ holds those anyway. So a call like an earlier one goes straight to that one's pl
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -33,15 +33,9 @@ def shortcut(decide: Callable[..., Decision]) -> Callable[..., Any]:
 
     def call(inputs: tuple[Any, ...], out: Any, *options: Any) -> Any:
         try:
-            glance, result = GLANCES[type(inputs[0])], out
-            if out is not None:
-                key, addresses = glance((*inputs, out))
-            else:
-                key, addresses = glance(inputs)
-                result = empty_like(inputs[0], *results.items[key][0])
-                layout, address = glance((result,))
-                key, addresses = key + layout, addresses + address
-            candidates = plans.items[_with_options(key, options) if options else key]
+            result = empty_like(inputs[0], *results.find(inputs)[0][0]) if out is None else out
+            others = exact_key(options) if options else ()
+            candidates, addresses = plans.find((*inputs, result), others)
         except UNGLANCED:
             candidates = ()
         for prepared, floats in candidates:
@@ -55,15 +49,11 @@ def shortcut(decide: Callable[..., Decision]) -> Callable[..., Any]:
         result, kernel, arguments = decide(*inputs, out, *options)
         kernel(*arguments)
         with suppress(*UNGLANCED):
-            glance = GLANCES[type(inputs[0])]
-            key, addresses = glance((*inputs, result))
+            arrays = *inputs, result
+            _, addresses = GLANCES[type(inputs[0])](arrays)
             if plan := borrow_plan(kernel, arguments, addresses, plans):
-                plans.file(_with_options(key, options), plan)
-                results.file(glance(inputs)[0], (tuple(result.shape), as_dtype(result.dtype)))
+                plans.file_for(arrays, exact_key(options) if options else (), plan)
+                results.file_for(inputs, (), (tuple(result.shape), as_dtype(result.dtype)))
         return result
 
     return call
-
-
-def _with_options(key: tuple[object, ...], options: tuple[Any, ...]) -> Hashable:
-    return *key, *map(exact_key, options)

@@ -45,6 +45,7 @@ LOWER = (
     Pass("fold-scales"),
     Pass("draw-tickets"),
     Pass("insert-awaits"),
+    Pass("form-teams"),
     Pass("allocate-shared"),
     Pass("insert-barriers"),
     Pass("vectorize"),

@@ -10,12 +10,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from warploom.errors import LimitError
-from warploom.ir import Block, Program, Tile, ops
+from warploom.ir import Program, Tile, ops
 from warploom.passes.analysis.sharing import allocation_of, ring_of
 from warploom.passes.context import Context
 from warploom.targets import Target
 
 MBARRIER_BYTES = 8
+CURSOR_BYTES = 4
+"""After a ring's mbarriers, each team is left word of where to go on."""
 SMALL = 1024
 """Reusing a buffer costs a barrier, which this few bytes are not worth."""
 
@@ -33,7 +35,7 @@ def allocate_shared(program: Program, context: Context) -> None:
     for launch in program.body.find(ops.Launch):
         _check_registers(launch, context.target)
         placed: list[tuple[int, _Claim]] = []
-        for claim in sorted(_claims(launch.body), key=lambda c: (-c.alignment, -c.bytes)):
+        for claim in sorted(_claims(launch), key=lambda c: (-c.alignment, -c.bytes)):
             offset = 0
             for start, other in sorted(placed, key=lambda pair: pair[0]):
                 together = claim.first <= other.last and other.first <= claim.last
@@ -53,7 +55,14 @@ def allocate_shared(program: Program, context: Context) -> None:
             )
 
 
-def _claims(body: Block) -> list[_Claim]:
+def team_stride(op: ops.Allocate) -> int:
+    """The bytes from one team's copy of a buffer to the next team's."""
+    kind = op.result.shared
+    return kind.bytes + -kind.bytes % kind.alignment
+
+
+def _claims(launch: ops.Launch) -> list[_Claim]:
+    body, teams = launch.body, launch.teams
     order = list(body.walk())
     number = {op: place for place, op in enumerate(order)}
     loops = [op for op in order if isinstance(op, ops.For | ops.While)]
@@ -71,22 +80,25 @@ def _claims(body: Block) -> list[_Claim]:
                 remote = isinstance(op, ops.CopyOut | ops.Reduce) or (ring and ring.engine == "tma")
                 ends[allocation] = max(ends.get(allocation, 0), float("inf") if remote else end)
 
+    cursors = teams * CURSOR_BYTES if teams > 1 else 0
     claims = [
-        _Claim(ring, 2 * ring.slots * MBARRIER_BYTES, MBARRIER_BYTES)
+        _Claim(ring, 2 * ring.slots * MBARRIER_BYTES + cursors, MBARRIER_BYTES)
         for ring in body.find(ops.Ring)
         if ring.engine == "tma"
     ]
     for op in body.find(ops.Allocate):
         kind, death = op.result.shared, ends.get(op, 0)
         claims.append(_Claim(op, kind.bytes, kind.alignment))
-        if kind.bytes > SMALL and death != float("inf"):
+        if teams > 1 and op not in body.ops:
+            claims[-1].bytes = teams * team_stride(op)
+        elif kind.bytes > SMALL and death != float("inf"):
             claims[-1].first, claims[-1].last = number[op], death
     return claims
 
 
 def _check_registers(launch: ops.Launch, target: Target) -> None:
-    threads = launch.warps * target.lanes
-    most = min(target.registers_per_thread, target.registers_per_multiprocessor // threads)
+    threads, room = launch.warps * target.lanes, target.registers_per_multiprocessor // launch.teams
+    most = min(target.registers_per_thread, room // threads)
     for op in launch.body.walk():
         if isinstance(op, ops.Load | ops.Dot | ops.Store):
             tile = op.result.tile if isinstance(op, ops.Dot) else op.tile

@@ -144,7 +144,7 @@ class _Inserter:
                 return kept | {_region(op.scratch, "read")}
             case ops.For() | ops.While():
                 return self.loop(op, pending)
-            case ops.If() | ops.Roles():
+            case ops.If() | ops.Roles() | ops.Shift():
                 return frozenset().union(*(self.block(inner, pending) for inner in op.blocks))
         return pending | set(touches)
 

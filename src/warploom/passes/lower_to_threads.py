@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from copy import copy
+from functools import cached_property
 
 from warploom.ir import Block, Builder, Op, Program, Value, ops
 from warploom.ir.dtypes import int32
@@ -33,6 +34,7 @@ from warploom.passes.lower import (
 )
 from warploom.passes.lower.rings import CopyRing, TmaRing
 from warploom.passes.lower.threads import Threads, held
+from warploom.passes.lower.turns import Turns
 
 _NEAR = 2**29
 
@@ -55,7 +57,8 @@ def lower_to_threads(program: Program, context: Context) -> None:
         if op.spread:
             op.cluster, op.spread = op.spread[1], None
         if b.has_roles:
-            op.warps, op.resident = op.warps + roles.loader_warps(op.warps), op.resident or 1
+            op.warps, op.teams = op.all_warps + roles.loader_warps(op.all_warps), 1
+            op.resident = op.resident or 1
 
     rewrite(program.body, rule)
     program.level = "threads"
@@ -68,6 +71,11 @@ class _Lowering:
         self.builder = builder
         self.rings: dict[Value, CopyRing | TmaRing] = {}
         self.rounds = collectives.open_cluster(builder) if builder.launch.spread else {}
+
+    @cached_property
+    def turns(self) -> Turns:
+        """It is made where the turns open."""
+        return Turns(self.builder, (x for x in self.rings.values() if isinstance(x, TmaRing)))
 
     def block(self, block: Block) -> tuple[Value, ...]:
         b = self.builder
@@ -125,7 +133,9 @@ class _Lowering:
             case ops.Roles():
                 roles.roles(b, op, self.block)
             case ops.Turn():
-                roles.turn(b, op)
+                self.turns.turn(op)
+            case ops.Shift():
+                self.turns.shift(op, self.block)
             case ops.Barrier(scope="block"):
                 b.block_barrier()
             case _:

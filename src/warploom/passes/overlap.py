@@ -25,7 +25,7 @@ from warploom.passes.cse import tidy
 def overlap(program: Program, context: Context) -> None:
     for launch in program.body.find(ops.Launch):
         for roles in launch.body.find(ops.Roles):
-            _overlap_role(roles, takes_turns=launch.warps > 4)
+            _overlap_role(roles, takes_turns=launch.warps > 4 and launch.teams == 1)
     tidy(program)
 
 

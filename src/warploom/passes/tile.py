@@ -80,7 +80,7 @@ def _record(found: Survey, choice: Choice, context: Context) -> None:
     cluster = {axis: blocks for axis, blocks in cluster.items() if blocks > 1}
     _check_cluster(found, choice, cluster, context)
     loop.warps, loop.stages = choice.warps, schedule.stage_count or choice.stages
-    loop.resident = choice.resident
+    loop.resident, loop.teams = choice.resident, choice.teams
     for atomic, bins in choice.bins.items():
         atomic.bins = bins
     for atomic in choice.gathered:

@@ -23,7 +23,7 @@ Glance = tuple[tuple[object, ...], list[int]]
 
 GLANCES: dict[type, Callable[[Sequence[Any]], Glance]] = {}
 """For the classes of device arrays seen so far, the quickest way to a key that settles some arrays'
-views but for their addresses, and to those. The keys of two lists add up to that of both."""
+views but for their addresses, and to those."""
 
 
 def _is(array: object, module: str, class_name: str) -> bool:
@@ -34,8 +34,8 @@ def _torch_glance(tensors: Sequence[Any]) -> Glance:
     key: tuple[object, ...] = ()
     addresses = []
     for x in tensors:
-        addresses.append(address := x.data_ptr())
-        key += type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg(), address & 15
+        addresses.append(x.data_ptr())
+        key += type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg()
     return key, addresses
 
 
@@ -44,9 +44,25 @@ def _cupy_glance(arrays: Sequence[Any]) -> Glance:
     addresses = []
     for x in arrays:
         memory = x.data
-        addresses.append(address := memory.ptr)
-        key += type(x), x.shape, x.strides, x.dtype, memory.device_id, address & 15
+        addresses.append(memory.ptr)
+        key += type(x), x.shape, x.strides, x.dtype, memory.device_id
     return key, addresses
+
+
+def likeness(arrays: Sequence[Any]) -> Callable[..., bool] | None:
+    """A test that as many PyTorch tensors have the key that these have, far quicker than a glance.
+
+    It is the guard of `torch.compile`, which is not public, so there may be none.
+    """
+    try:
+        sizes, strides = [list(x.shape) for x in arrays], [list(x.stride()) for x in arrays]
+        guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+        test: Callable[..., bool] = guards(
+            *arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+        ).check
+    except (KeyError, AttributeError, TypeError):
+        return None
+    return test
 
 
 def _torch_stream(device: int) -> Callable[[], int]:

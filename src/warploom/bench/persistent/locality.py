@@ -13,7 +13,7 @@ from warploom.bench.persistent.rig import Rig, Run
 
 CHUNK = 4096
 """The floats that a block sums at a time."""
-SHARES_A_MULTIPROCESSOR = 4
+SHARES_A_MULTIPROCESSOR = 8
 ITEM = 1024
 """The floats of one item of the two stages."""
 SCHEDULE = wl.Schedule().warps(THREADS // 32)

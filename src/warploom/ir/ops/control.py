@@ -120,6 +120,7 @@ class Parallel(Op, name="parallel", level="tiles"):
     """The axis of a serial sum whose steps are shared evenly among the blocks: stream-K."""
     every_block: bool = False
     """It drains a queue. It has no axes, and is right however many blocks run its body."""
+    teams: int = 1
 
     @property
     def must_persist(self) -> bool:
@@ -157,13 +158,20 @@ class Launch(Op, name="launch", effects=Effect.STATE):
     """It may start while the kernel before it ends, since it waits with `grid_dependency`."""
     cooperative: bool = False
     """Its blocks wait for one another, so it must start with all of them resident, or not."""
+    teams: int = 1
+    """At the tile level, how many sets of `warps` take the block's tiles in turn."""
+
+    @property
+    def all_warps(self) -> int:
+        return self.warps * self.teams
 
     def check(self) -> str | None:
         if [str(value.type) for value in self.body.arguments] != ["i32", "i32"]:
             return "the body must take the block's number and the number of blocks, as i32"
         if self.cooperative and (self.cluster > 1 or self.spread or self.early):
             return "a cooperative launch has no clusters, and cannot start early"
-        return None if min(self.warps, self.cluster) > 0 else "it needs a warp and a block"
+        least = min(self.warps, self.teams, self.cluster)
+        return None if least > 0 else "it needs a warp, a team and a block"
 
 
 class SameSize(Op, name="same_size", effects=Effect.STATE):

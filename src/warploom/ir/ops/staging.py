@@ -156,8 +156,14 @@ class Roles(Op, name="roles", effects=STATE, level="tiles"):
     compute: Block
 
 
+class Shift(Op, name="shift", effects=STATE, level="tiles"):
+    """A block that the next of the launch's teams runs, while the others go on."""
+
+    body: Block
+
+
 class Turn(Op, name="turn", effects=STATE, level="tiles"):
-    """Makes warpgroups use the tensor cores one after the other. It changes no result.
+    """Makes warpgroups, or teams, use the tensor cores one after the other. It changes no result.
 
     Each use lies between `take` and `pass`, and all of them between `open` and `close`.
     """

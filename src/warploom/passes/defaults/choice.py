@@ -17,6 +17,7 @@ class Choice:
     band: int = 1
     stages: int = 0
     resident: int = 0
+    teams: int = 1
     bins: dict[ops.Atomic, int] = field(default_factory=dict)
     gathered: list[ops.Atomic] = field(default_factory=list)
 

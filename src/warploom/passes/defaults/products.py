@@ -42,6 +42,8 @@ _SCALAR = _Unit(128, 128, 64, ((128, 128, 8), (128, 64, 8), *_SMALL[:2], *_TINY)
 _CHAINED = ((256, 64, 16), (192, 128, 12), (128, 128, 8), (128, 64, 8), (64, 128, 4), *_SMALL)
 """The work between chained dots is hidden by other warpgroups, so more of them are better."""
 
+_TEAMED = ((128, 128, 4), (64, 128, 4), *_SMALL)
+
 _BYTES_PER_CYCLE = 48
 """What one multiprocessor can take from L2. Memory gives each about a third of that."""
 _CYCLES_PER_TILE = 1000
@@ -68,6 +70,7 @@ class Products:
         best = instructions_for(self.dots[0], self.target)[:1]
         self.unit = _SCALAR if not best else _WARPGROUPS if best[0].warps > 1 else _WARPS
         self.rate = self.unit.rate * (2 / best[0].dtype.bytes if best else 1)
+        self.teams = (self.unit is _WARPGROUPS and self.schedule.team_count) or 1
         self.rows, self.columns = (found.main(axes) for axes in free_axes(self.dots[0]))
 
     def options(self) -> list[tuple[dict[str, int], int]]:
@@ -75,6 +78,8 @@ class Products:
         tiles = self.unit.tiles
         if self.unit is _WARPGROUPS and self.chained:
             tiles = _CHAINED
+        if self.teams > 1:
+            tiles = _TEAMED
         options = [(self.sizes(rows, columns), warps) for rows, columns, warps in tiles]
         if warps := self.schedule.warp_count:
             options = [(sizes, warps) for sizes, _ in options]
@@ -99,6 +104,8 @@ class Products:
             if self.chained and warps == 4 and choice.persistent:
                 # One warpgroup hides none of its own waits, so several blocks must fit.
                 choice.persistent, choice.stages = False, 2
+        if self.teams > 1:
+            choice.teams, choice.persistent, choice.stages = self.teams, True, 0
         if self.pairs_up(sizes):
             choice.cluster = {rows: 2}
         return choice

@@ -57,7 +57,7 @@ def _launch_alone(host: Builder, deal: Deal) -> None:
         deal.work(host, *body.arguments)
     launch = ops.Launch(grid, body, loop.warps, loop.stages, prod(loop.cluster), loop.spread)
     launch.persistent, launch.resident = loop.persistent or deal.nested, loop.resident
-    launch.cooperative = bool(loop.streamed)
+    launch.cooperative, launch.teams = bool(loop.streamed), loop.teams
     host.emit(launch)
 
 

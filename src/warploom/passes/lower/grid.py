@@ -18,11 +18,13 @@ def barrier(b: Threads, op: ops.GridBarrier) -> None:
         word = op.arrivals, b.constant(0)
         rest = b.sub(_TOP_BIT + 1, b.cast(op.count, uint32))
         share = b.select(b.equal(b.launch.body.arguments[0], 0), rest, 1)
-        before = b.value(ops.AtomicGlobal(*word, "add", share, order="release"), _WORD)
-        with b.inside(Block()) as test:
-            now = b.value(ops.AtomicGlobal(*word, "load", order="acquire"), _WORD)
-            test.yields = (b.less(b.apply("xor", before, now), _TOP_BIT),)
-        b.emit(ops.While((), test, Block()))
+        before = b.value(ops.AtomicGlobal(*word, "add", share, order="acq_rel"), _WORD)
+        # The first poll waits for the addition's answer, or it would delay other blocks' additions.
+        with b.inside(Block((Value(_WORD),))) as test:
+            test.yields = (b.less(b.apply("xor", before, test.arguments[0]), _TOP_BIT),)
+        with b.inside(Block((Value(_WORD),))) as poll:
+            poll.yields = (b.value(ops.AtomicGlobal(*word, "load", order="acquire"), _WORD),)
+        b.emit(ops.While((b.add(before, share),), test, poll), _WORD)
     b.block_barrier()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from warploom.ir import Handle, Tile, Value, ops
 from warploom.ir.dtypes import int32
-from warploom.passes.allocate_shared import MBARRIER_BYTES
+from warploom.passes.allocate_shared import CURSOR_BYTES, MBARRIER_BYTES
 from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.sharing import ring_of
 from warploom.passes.lower.threads import Threads
@@ -124,6 +124,24 @@ class TmaRing:
         )
         if when:
             b.emit(ops.Set(self.freed.slot, b.select(when, self.freed.peek(), slot)))
+
+    def hand_over(self, team: Value) -> None:
+        """Leave another team word of the slot and the parity to wait for next."""
+        b, parity = self.builder, self.builder.value(ops.Get(self.tail.parity), Tile(int32))
+        word = b.add(b.mul(self.tail.peek(), 2), parity)
+        b.emit(ops.StoreShared(self._word_for(team), word, b.equal(b.thread, 0)))
+
+    def take_over(self, team: Value) -> None:
+        b = self.builder
+        word = b.value(ops.LoadShared(self._word_for(team)), Tile(int32))
+        word = b.shuffle("index", word, b.number(0))  # So that ptxas knows it to be uniform.
+        b.emit(ops.Set(self.tail.parity, b.remainder(word, 2)))
+        for cursor in (self.tail, self.freed):
+            b.emit(ops.Set(cursor.slot, b.quotient(word, 2)))
+
+    def _word_for(self, team: Value) -> Value:
+        b = self.builder
+        return b.add(b.add(self.empty, self.slots * MBARRIER_BYTES), b.mul(team, CURSOR_BYTES))
 
     def drain(self) -> None:
         for _ in range(self.slots):

@@ -1,4 +1,4 @@
-"""Roles as branches on the warp's number, and the turns that warpgroups take."""
+"""Roles as branches on the warp's number."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from copy import copy
 
 from warploom.ir import Block, ops
-from warploom.passes.lower.threads import COMPUTE_BARRIER, Threads, held
+from warploom.passes.lower.threads import Threads, held
 
 GROUP_WARPS = 4
 _REGISTER_UNIT = 8
@@ -22,7 +22,7 @@ def loader_warps(compute_warps: int) -> int:
 
 def _register_split(b: Threads) -> tuple[int, int]:
     """The registers of each loading thread and each computing one."""
-    groups, size = b.launch.warps // GROUP_WARPS, GROUP_WARPS * b.target.lanes
+    groups, size = b.launch.all_warps // GROUP_WARPS, GROUP_WARPS * b.target.lanes
 
     def share(total: int, ways: int) -> int:
         return total // ways // _REGISTER_UNIT * _REGISTER_UNIT
@@ -43,15 +43,15 @@ def roles(b: Threads, op: ops.Roles, lower: Callable[[Block], object]) -> None:
     b.emit(ops.Barrier())
     if clustered:
         b.emit(ops.Barrier("cluster", relaxed=True))
-    trades = loader_warps(b.launch.warps) == GROUP_WARPS
+    trades = loader_warps(b.launch.all_warps) == GROUP_WARPS
     few, many = _register_split(b)
     with b.inside(Block()) as loader:
         if trades:
             b.emit(ops.SetRegisters("dec", few))
-        with b.when(b.equal(b.warp, b.launch.warps)), b.one_lane():
+        with b.when(b.equal(b.warp, b.launch.all_warps)), b.one_lane():
             b.follow_previous_kernel()
             lower(op.loader)
-    with b.inside(Block()) as compute:
+    with b.inside(Block()) as compute, b.within_team():
         if trades:
             b.emit(ops.SetRegisters("inc", many))
         b.follow_previous_kernel()
@@ -60,7 +60,7 @@ def roles(b: Threads, op: ops.Roles, lower: Callable[[Block], object]) -> None:
             b.emit(ops.WaitGroup("bulk", 0))
     b.location = op.location
     _prefetch_maps(b, [compute, loader], opening)
-    b.emit(ops.If(b.less(b.warp, b.launch.warps), compute, loader))
+    b.emit(ops.If(b.less(b.warp, b.launch.all_warps), compute, loader))
 
 
 def _prefetch_maps(b: Threads, bodies: list[Block], opening: Block) -> None:
@@ -68,26 +68,3 @@ def _prefetch_maps(b: Threads, bodies: list[Block], opening: Block) -> None:
     with b.inside(opening):
         for op in (op for body in bodies for op in body.find(ops.TensorMap)):
             b.emit(ops.PrefetchMap(b.value(copy(op), op.result.type)))
-
-
-def turn(b: Threads, op: ops.Turn) -> None:
-    """Each warpgroup waits at a named barrier of its own, at which the one before it arrives."""
-    groups, group = b.launch.warps // GROUP_WARPS, b.quotient(b.warp, GROUP_WARPS)
-    threads = 2 * GROUP_WARPS * b.target.lanes
-    own = b.add(group, COMPUTE_BARRIER + 1)
-    following = b.add(b.remainder(b.add(group, 1), groups), COMPUTE_BARRIER + 1)
-    take, hand_on = (
-        ops.Barrier("block", own, threads),
-        ops.Barrier("block", following, threads, "arrive"),
-    )
-    match op.action:
-        case "take":
-            b.emit(take)
-        case "pass":
-            b.emit(hand_on)
-        case "open":
-            with b.when(b.equal(group, groups - 1)):
-                b.emit(hand_on)
-        case "close":
-            with b.when(b.equal(group, 0)):
-                b.emit(take)

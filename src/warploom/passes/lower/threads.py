@@ -9,11 +9,12 @@ from warploom.ir import Axis, Block, Builder, Digit, Layout, Tile, Value, ops
 from warploom.ir.dtypes import DType, bool_, int32
 from warploom.ir.layout import compress, expand
 from warploom.ir.rewrite import written_tensors
+from warploom.passes.allocate_shared import team_stride
 from warploom.passes.analysis.facts import Facts
 from warploom.targets import Target
 
 COMPUTE_BARRIER = 1
-"""The named barrier of the warps that compute, where there are others. Turns take the next."""
+"""The named barrier of the first team, where there are other warps. Turns follow the teams'."""
 
 
 def held(tile: Tile) -> Tile:
@@ -43,6 +44,7 @@ class Threads(Builder):
             # Taken from one lane, ptxas knows it to be uniform and keeps what follows from it so.
             self.warp = self.shuffle("index", self.warp, self.constant(0, int32))
         self.warp.hint = "warp"
+        self.team = self.number(0)
         blocks = launch.spread[1] if launch.spread else launch.cluster
         self.rank = self.named("rank", self.remainder(launch.body.arguments[0], blocks))
 
@@ -71,7 +73,10 @@ class Threads(Builder):
 
     def address_of(self, op: ops.Allocate | ops.Ring) -> Value:
         assert op.offset is not None, "shared memory is not allocated yet"
-        return self.add(self.value(ops.SharedBase(), Tile(int32)), op.offset)
+        first = self.add(self.value(ops.SharedBase(), Tile(int32)), op.offset)
+        if isinstance(op, ops.Ring):
+            return first
+        return self.add(first, self.mul(self.team, team_stride(op)))
 
     def shuffle(self, mode: ops.ShuffleMode, tile: Value, lane: Value) -> Value:
         return self.value(ops.Shuffle(mode, tile, lane), tile.type)
@@ -116,10 +121,10 @@ class Threads(Builder):
         return self.all_of([self.equal(value, 0) for value in copies])
 
     def block_barrier(self) -> None:
-        """A barrier of all warps that compute."""
+        """A barrier of all warps that compute a tile."""
         if self.has_roles:
             threads = self.launch.warps * self.target.lanes
-            self.emit(ops.Barrier("block", self.number(COMPUTE_BARRIER), threads))
+            self.emit(ops.Barrier("block", self.add(self.team, COMPUTE_BARRIER), threads))
         else:
             self.emit(ops.Barrier())
 
@@ -128,6 +133,17 @@ class Threads(Builder):
         if self.starts_early:
             self.emit(ops.GridDependency("wait"))
             self.emit(ops.GridDependency("launch_dependents"))
+
+    @contextmanager
+    def within_team(self) -> Iterator[None]:
+        """Number the threads and warps as if their team were the whole block."""
+        outside, warps = (self.team, self.warp, self.thread), self.launch.warps
+        if self.launch.teams > 1:
+            self.team = self.named("team", self.quotient(self.warp, warps))
+            self.warp = self.remainder(self.warp, warps)
+            self.thread = self.remainder(self.thread, warps * self.target.lanes)
+        yield
+        self.team, self.warp, self.thread = outside
 
     @contextmanager
     def one_lane(self) -> Iterator[None]:

@@ -77,11 +77,12 @@ def plan_rings(launch: ops.Launch, facts: Facts, target: Target) -> Plan:
         stores = [op for op in launch.body.find(ops.Store) if suits_tma(op, launch, facts)]
     rings = [feed for feed in feeds if feed.repeats]
     step = sum(feed.bytes for feed in rings)
-    others = sum(op.result.shared.bytes for op in launch.body.find(ops.Allocate)) - step
-    others += _small_in_loops(launch)
+    fed = sum(feed.bytes for feed in feeds)
+    own = sum(op.result.shared.bytes for op in launch.body.find(ops.Allocate)) - fed
+    others = fed - step + launch.teams * (own + _small_in_loops(launch))
     share = target.shared_per_multiprocessor // (launch.resident or 1) - target.shared_reserved
     room = min(share, target.shared_per_block) - _MBARRIER_ROOM - others
-    staging = sum(staging_bytes(store, launch.warps) for store in stores)
+    staging = sum(staging_bytes(store, launch.all_warps) for store in stores)
     slots = launch.stages
     if rings and not slots:
         wanted = _wanted_bytes(launch, feeds, room - staging, others, target)

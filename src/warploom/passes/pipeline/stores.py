@@ -71,7 +71,7 @@ def stage_stores(launch: ops.Launch, stores: list[ops.Store], spare_bytes: int) 
         if not isinstance(op, ops.Store) or not panel:
             return None
         pieces = op.tile.elements // (launch.warps * panel.tile.elements)
-        room = spare_bytes // len(stores) // (launch.warps * panel.bytes)
+        room = spare_bytes // len(stores) // (launch.all_warps * panel.bytes)
         slots = max((n for n in range(1, min(room, pieces) + 1) if pieces % n == 0), default=0)
         if not slots:
             return None
