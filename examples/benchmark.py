@@ -12,6 +12,7 @@ import math
 import multiprocessing
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -21,6 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import warploom as wl
 from warploom import bench
+from warploom.bench.experiment import L2_MULTIPLE, REST_SECONDS, SHORTEST_REPLAY
 from warploom.bench.gpu import Gpu, open_gpu
 from warploom.errors import ArgumentError, NoDeviceError, WarploomError
 from warploom.jit import Kernel
@@ -30,10 +32,6 @@ if TYPE_CHECKING:
     from benchmark_problems import Case, Problem, Results
     from torch import Tensor
 
-L2_MULTIPLE = 3
-"""The sets together hold this many times what L2 does."""
-SHORTEST_REPLAY = 500e-6
-"""Seconds. A graph repeats its walk until the cost of launching it hardly counts."""
 UNCAPTURABLE = {"bincount"}
 """Peers that wait for the device. They are timed without a graph."""
 
@@ -142,6 +140,8 @@ def measure(
             except Exception as error:  # Peers raise errors of every class.
                 entries[who] = failure(error)
 
+    if first.operations:
+        time.sleep(REST_SECONDS)
     with gpu.active(f"timing {name}"):
         runs = {who: entry.run for who, entry in entries.items() if entry.run}
         timings = gpu.time_device(runs, warmups=5, repeats=20) if runs else {}

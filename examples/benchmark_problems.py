@@ -273,13 +273,15 @@ def _case(kernel: Kernel, make: Callable[..., Problem], dtype: str, **sizes: int
     return Case(kernel, make, dtype, sizes)
 
 
+_linear = partial(_case, gemm_bias_gelu, gemm_bias_gelu_problem, "bfloat16")
 _attention = partial(_case, grouped_query_attention, grouped_query_attention_problem, "bfloat16")
 _int4 = partial(_case, int4_gemm, int4_gemm_problem, "bfloat16")
 
 CASES = {
-    "gemm_bias_gelu": _case(
-        gemm_bias_gelu, gemm_bias_gelu_problem, "bfloat16", m=4096, n=8192, k=4096
-    ),
+    "gemm_bias_gelu/768": _linear(m=16384, n=3072, k=768),
+    "gemm_bias_gelu/1024": _linear(m=16384, n=4096, k=1024),
+    "gemm_bias_gelu/2048": _linear(m=8192, n=8192, k=2048),
+    "gemm_bias_gelu/4096": _linear(m=4096, n=8192, k=4096),
     "rmsnorm_residual": _case(
         rmsnorm_residual, rmsnorm_residual_problem, "bfloat16", m=16384, n=4096
     ),

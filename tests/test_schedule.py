@@ -24,7 +24,12 @@ def test_verbs_give_new_values_in_which_order_does_not_matter():
     "schedule",
     [
         *(Schedule(), Schedule().persistent(False).warps(1), FULL),
-        *(FULL.persistent(dynamic=True), Schedule().stream_k(), FULL.stream_k(False)),
+        *(
+            FULL.persistent(dynamic=True),
+            Schedule().stream_k(),
+            FULL.stream_k(False),
+            FULL.teams(2),
+        ),
     ],
 )
 def test_json_and_repr_give_the_schedule_back(schedule):
@@ -52,6 +57,7 @@ def test_the_json_form():
         (lambda s: s.tile(m=True), "not True"),
         (lambda s: s.cluster(m=-2), "m in cluster"),
         (lambda s: s.warps(33), "from 1 to 32"),
+        (lambda s: s.teams(5), "from 1 to 4"),
         (lambda s: s.stages(0), "stages must be"),
         (lambda s: s.band("8"), "band must be"),
         (lambda s: s.persistent(1), "True or False"),

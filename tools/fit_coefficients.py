@@ -64,6 +64,15 @@ def erf_tail(terms, bits):
     )
 
 
+def erfc_exponent(terms, absoluteness):
+    """p such that 2 ** p(x) is erfc. The error that counts is absolute at 1, and relative at 0."""
+    return fit(
+        lambda x: mp.log(mp.erfc(x), 2),
+        lambda x: mp.erfc(x) ** absoluteness,
+        *(0, ERF_END[32], terms, 32),
+    )
+
+
 def table(name, meaning, polynomials):
     lines = [f"{name} = {{"]
     for bits, coefficients in polynomials.items():
@@ -74,8 +83,8 @@ def table(name, meaning, polynomials):
 def main():
     erf_near = {bits: odd(mp.erf, ERF_SPLIT[bits], n, bits) for bits, n in ((32, 4), (64, 12))}
     erf_far = {bits: erf_tail(n, bits) for bits, n in ((32, 7), (64, 17))}
-    # With nine terms the polynomial keeps falling past the end, so it needs no limit there.
-    erfc = {32: fit(lambda x: mp.log(mp.erfc(x), 2), mp.erfc, 0, ERF_END[32], 9, 32)}
+    # With nine terms or six, the polynomial keeps falling past the end, so it needs no limit there.
+    erfc = {32: erfc_exponent(9, 1), 16: erfc_exponent(6, 0.5)}
     tanh = {bits: odd(mp.tanh, TANH_SPLIT, n, bits) for bits, n in ((32, 6), (64, 12))}
     parts = [
         '"""Polynomials by the bits of a float, lowest power first.\n\n'

@@ -197,6 +197,13 @@ static unsigned resident_blocks(const Call *call, CUfunction function, CUlaunchC
   return count * cluster;
 }
 
+/* The fewest clusters that take no more rounds than all that fit, unless many would be left out. */
+static unsigned levelled(unsigned tiles, unsigned clusters) {
+  if (!clusters || tiles <= clusters) return clusters;
+  unsigned rounds = (tiles + clusters - 1) / clusters, enough = (tiles + rounds - 1) / rounds;
+  return 8 * enough >= 7 * clusters ? enough : clusters;
+}
+
 static void launch(const Call *call, const Json *entry, CUstream stream) {
   CUlaunchConfig config = {
       .gridDimX = json_number(entry, "blocks", 1u << 31), .gridDimY = 1, .gridDimZ = 1,
@@ -207,7 +214,10 @@ static void launch(const Call *call, const Json *entry, CUstream stream) {
   CHECK(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                            config.sharedMemBytes));
   if (json_flag(entry, "persistent")) {
-    unsigned resident = resident_blocks(call, function, config, json_number(entry, "cluster", 17));
+    unsigned cluster = json_number(entry, "cluster", 17);
+    unsigned resident = resident_blocks(call, function, config, cluster);
+    if (json_find(entry, "levelled") && json_flag(entry, "levelled"))
+      resident = levelled(config.gridDimX / cluster, resident / cluster) * cluster;
     if (resident < config.gridDimX) config.gridDimX = resident;
   }
 

@@ -14,7 +14,7 @@ from warploom.kernels.accuracy import compare
 from warploom.runtime import Timing
 
 SMALL = {
-    "gemm_bias_gelu": {"m": 24, "n": 40, "k": 56},
+    **{f"gemm_bias_gelu/{k}": {"m": 24, "n": 40, "k": 56} for k in (768, 1024, 2048, 4096)},
     "rmsnorm_residual": {"m": 4, "n": 100},
     "cross_entropy": {"m": 4, "n": 100},
     "grouped_query_attention/full": {"heads": 4, "kv_heads": 2, "length": 20, "size": 16},
@@ -74,6 +74,7 @@ def benchmark(examples, monkeypatch):
     for name, case in cases.items():
         monkeypatch.setitem(cases, name, case._replace(sizes=case.sizes | SMALL[name]))
     monkeypatch.setattr(module, "open_gpu", Pretence)
+    monkeypatch.setattr(module, "REST_SECONDS", 0)
     return module
 
 

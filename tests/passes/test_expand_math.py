@@ -13,7 +13,7 @@ import pytest
 
 from warploom.codegen import build
 from warploom.ir import arithmetic, ops
-from warploom.ir.dtypes import bfloat16, float16, float32, float64
+from warploom.ir.dtypes import bfloat16, float16, float32, float64, uint32
 from warploom.ir.parser import parse
 from warploom.ir.verifier import verify
 from warploom.passes.expand_math import EXPANSIONS, expand_math
@@ -302,3 +302,42 @@ def test_one_plus_erf_has_a_small_absolute_error(fused, bias):
     right = np.array([math.erfc(-value) for value in x.tolist()])
     np.testing.assert_allclose(evaluate(program, [x], fused, bias), right, 0, 2.0**-21)
     assert not evaluate(program, [np.float32(-far[9:])], fused, bias).any()
+
+
+@pytest.mark.parametrize(("fused", "bias"), CHIPS)
+def test_one_plus_erf_is_shorter_where_it_ends_in_16_bits(fused, bias):
+    program = parse("""warploom-ir 1
+        kernel example threads masked
+        body(%out: tensor(f16, [?], [1], align=16), %n: i64, %a: f32) {
+          launch(%n)
+          body(%block: i32, %blocks: i32) {
+            %one = constant(1.0) : f32
+            %scale = constant(0.75) : f32
+            %x = mul(%a, %scale) : f32
+            %e = erf(%x) : f32
+            %y = add(%one, %e) : f32
+            %z = cast(%y) : f16
+            store_global(%out, %n, %z)
+          }
+        }
+    """)
+    expand_math(program)
+    assert len(steps(program)) <= 11
+    far = np.geomspace(8, 3e38, 500)
+    x = np.float32([*np.linspace(-8, 8, 50_001), *far, *-far, math.inf, -math.inf, math.nan])
+    right = np.array([math.erfc(-0.75 * value) for value in x.tolist()])
+    found = evaluate(program, [x], fused, bias).astype(np.float64)
+    np.testing.assert_allclose(found, right, 2.0**-10, 2.0**-24)
+
+
+def test_a_division_by_a_number_from_the_host_is_exact():
+    program = expanded("floordiv", uint32)
+    assert steps(program)[-1].function != "floordiv"
+    draw = np.random.default_rng(0)
+    edges = [0, 1, 2, 3, 7, 2**16, 2**31 - 1, 2**31, 2**31 + 1, 2**32 - 2, 2**32 - 1]
+    b = np.uint64([*edges, *draw.integers(1, 2**32, 300) >> draw.integers(0, 32, 300)])[:, None]
+    multiples = draw.integers(0, 2**32, 50).astype(np.uint64) // np.maximum(b, 1) * b
+    a = np.hstack([multiples, multiples - 1, np.broadcast_to(np.uint64(edges), (len(b), 11))])
+    a, b = np.broadcast_arrays(a.astype(np.uint32), b.astype(np.uint32))
+    right = np.where(b == 0, 0, a // np.maximum(b, 1))
+    np.testing.assert_array_equal(evaluate(program, [a, b]), right)

@@ -113,3 +113,23 @@ def test_the_emulator_catches_teams_that_do_not_wait_their_turn():
         block.ops = [op for op in block.ops if not (isinstance(op, ops.Barrier) and op.threads)]
     with pytest.raises(EmulationError, match=r"race|uninitialised"):
         emulator.run(program, arguments)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "schedule", "teams"),
+    [
+        (16384, 3072, 768, wl.Schedule(), 2),
+        (16384, 3072, 768, wl.Schedule().teams(1), 1),
+        (16384, 3072, 768, wl.Schedule().warps(8), 1),
+        (16384, 3072, 769, wl.Schedule(), 1),
+        (4096, 4096, 4096, wl.Schedule(), 1),
+        (1024, 1024, 256, wl.Schedule(), 1),
+    ],
+)
+def test_many_short_tiles_get_teams_by_default(m, n, k, schedule, teams):
+    specs = (wl.spec(shape, "bfloat16") for shape in ((m, k), (k, n), (m, n)))
+    built = gemm.with_schedule(schedule).compile(*specs, target="sm_90a")
+    (launch,) = built.stages.program("form-teams").body.find(ops.Launch)
+    assert launch.teams == teams
+    assert not built.notices
+    assert teams == 1 or not built.resources.spill_bytes

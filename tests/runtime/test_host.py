@@ -153,6 +153,12 @@ def test_blocks_to_start(persistent, cluster, grid, resident, blocks):
     assert limits.blocks_to_start(launch, HOPPER, grid, resident) == blocks
 
 
+@pytest.mark.parametrize(("grid", "blocks"), [(512, 128), (528, 132), (134, 132), (100, 100)])
+def test_a_levelled_launch_leaves_out_only_a_few_blocks_and_adds_no_round(grid, blocks):
+    launch = Host().launch(1, persistent=True, cluster=2, levelled=True)
+    assert limits.blocks_to_start(launch, HOPPER, grid, 132) == blocks
+
+
 @pytest.mark.parametrize(
     ("options", "grid", "message"),
     [

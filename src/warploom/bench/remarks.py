@@ -62,6 +62,7 @@ def _schedules(program: Program) -> Iterator[Remark]:
         axes = dict.fromkeys(axis for value in values_in(loop.body) for axis in value.axes)
         shown = ", ".join(f"{name}={size}" for name, size in axes)
         parts = [f"tiles of {shown}" if axes else "scalars only", f"{loop.warps} computing warps"]
+        parts += [f"up to {loop.teams} such teams"] * (loop.teams > 1)
         pairs = zip(loop.axes, loop.cluster, strict=False)
         parts += [f"clusters of {blocks} along {axis}" for axis, blocks in pairs if blocks > 1]
         if loop.spread:

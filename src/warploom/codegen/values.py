@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import accumulate
+from math import prod
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warploom.codegen import casts, floats, integers
 from warploom.codegen.emitter import Emitter, Rules
@@ -145,6 +147,18 @@ def _scan(emitter: Emitter, op: ops.Scan) -> None:
     emitter.define(op.result, np.stack(sums, dimension))
 
 
+def _snake(shape: tuple[int, ...]) -> NDArray[np.intp]:
+    """A tile's registers, to and fro along the even rows and then along the odd ones.
+
+    Each multiply-add then shares a factor with the one before it, which the chip need not fetch
+    again, and ptxas finds it easier to keep the other two operands in different banks.
+    """
+    rows = np.arange(prod(shape)).reshape(-1, *shape[-1:])
+    rows = np.concatenate([rows[::2], rows[1::2]])
+    rows[1::2] = np.flip(rows[1::2], -1)
+    return rows.ravel()
+
+
 @RULES.of(ops.Dot)
 def _dot(emitter: Emitter, op: ops.Dot) -> None:
     axes, dtype = sorted({*op.a.axes, *op.b.axes}), op.result.dtype
@@ -155,7 +169,10 @@ def _dot(emitter: Emitter, op: ops.Dot) -> None:
         if total is None:
             total = compute(emitter, op, "mul", dtype, a, b)
         elif dtype.is_float:
-            total = compute(emitter, op, "fma", dtype, a, b, total)
+            order = _snake(total.shape)
+            tiles = (np.broadcast_to(x, total.shape).flat[order] for x in (a, b, total))
+            sums = compute(emitter, op, "fma", dtype, *tiles)
+            total = sums[np.argsort(order)].reshape(total.shape)
         else:
             product = compute(emitter, op, "mul", dtype, a, b)
             total = compute(emitter, op, "add", dtype, total, product)

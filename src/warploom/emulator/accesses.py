@@ -72,6 +72,14 @@ def _elements(memory: Memory, starts: Array, width: int, verb: str) -> Array:
     return offsets
 
 
+@handles(ops.PrefetchGlobal)
+def _prefetch_global(frame: Warpgroup, op: ops.PrefetchGlobal) -> None:
+    """It changes nothing, but one outside its tensor shows a wrong address or a lost mask."""
+    axes = sorted({axis for value in op.operands for axis in value.axes})
+    instructions = _Instructions(frame, Tile.of(op.offset.dtype, axes), None, op.mask)
+    frame.values[op.tensor].check_inside(instructions.operand(op.offset), "prefetches")
+
+
 @handles(ops.LoadGlobal)
 def _load_global(frame: Warpgroup, op: ops.LoadGlobal) -> None:
     memory, moves = (

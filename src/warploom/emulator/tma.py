@@ -89,8 +89,8 @@ def _tensor_map(frame: Frame, op: ops.TensorMap) -> None:
     frame.give(_Map(op, frame.values[op.tensor]))
 
 
-@handles(ops.PrefetchMap, ops.GridDependency)
-def _head_start(frame: Warpgroup, op: ops.PrefetchMap | ops.GridDependency) -> None:
+@handles(ops.PrefetchMap, ops.GridDependency, ops.Pause)
+def _pace(frame: Warpgroup, op: ops.PrefetchMap | ops.GridDependency | ops.Pause) -> None:
     """These change only how soon work starts."""
 
 

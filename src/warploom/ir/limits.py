@@ -85,7 +85,7 @@ def _lacking(op: Op, limits: Limits) -> str | None:
             return None if limits.tma else "TMA"
         case ops.Ring() | ops.CopyAsync() | ops.WaitGroup() | ops.CommitGroup(queue="copy"):
             return None if limits.async_copy else "cp.async"
-        case ops.GridDependency():
+        case ops.GridDependency() | ops.PrefetchGlobal():
             return None if limits.early_launch else "programmatic dependent launch"
         case ops.AtomicGlobal() if op.vector:
             return None if limits.vector_atomics else "vector atomics"

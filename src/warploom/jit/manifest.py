@@ -133,6 +133,7 @@ def _launch(launch: host.Launch, kernel: Resources, target: Target) -> Record:
         "shared_bytes": op.shared_bytes,
         "cluster": op.cluster,
         "persistent": op.persistent,
+        "levelled": op.levelled,
         "early": op.early,
         "cooperative": op.cooperative,
     }

@@ -50,6 +50,7 @@ LOWER = (
     Pass("insert-barriers"),
     Pass("vectorize"),
     Pass("lower-to-threads"),
+    Pass("head-start"),
     Pass("expand-math"),
     Pass("unroll"),
 )

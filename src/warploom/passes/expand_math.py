@@ -15,8 +15,8 @@ from collections.abc import Callable
 from functools import partial
 
 from warploom.ir import Block, Builder, DType, Op, Program, Value, constant_of, ops
-from warploom.ir.dtypes import bfloat16, float16, float32
-from warploom.ir.rewrite import rewrite, users
+from warploom.ir.dtypes import bfloat16, float16, float32, uint32
+from warploom.ir.rewrite import parameters, rewrite, users
 from warploom.passes.context import Context
 from warploom.passes.cse import drop_unused
 from warploom.passes.math import division, exponential, logarithm, trigonometry
@@ -39,37 +39,54 @@ EXPANSIONS: dict[str, Callable[..., Term]] = {
 def expand_math(program: Program, context: Context | None = None) -> None:
     native = context.target.paired_floats if context else ()
     for launch in program.body.find(ops.Launch):
-        _hasten_divisions(launch.body)
-        rewrite(launch.body, _combine)
+        rewrite(launch.body, partial(_shorten, _narrowed(launch.body), set(parameters(launch))))
         drop_unused(launch.body)
         rewrite(launch.body, partial(_expand, native))
 
 
-def _hasten_divisions(body: Block) -> None:
-    """A quotient that only becomes 16 bits, as in SiLU, is not worth a branch to round exactly."""
-    divisions = [op for op in body.find(ops.Apply) if op.function == "div"]
-    uses = users(body) if divisions else {}
+def _narrowed(body: Block) -> set[Value]:
+    """The floats that are only multiplied, if anything, and then converted to 16 bits."""
+    uses, found = users(body), set[Value]()
+    for op in reversed(body.find(ops.Apply)):
+        if op.result.dtype == float32 and all(
+            isinstance(user, ops.Apply)
+            and (
+                (user.function in ("mul", "neg") and user.result in found)
+                or (user.function == "cast" and user.result.dtype in (float16, bfloat16))
+            )
+            for user in uses[op.result]
+        ):
+            found.add(op.result)
+    return found
 
-    def only_narrows(user: Op | Block) -> bool:
-        if not isinstance(user, ops.Apply):
-            return False
-        if user.function in ("mul", "neg"):
-            return all(map(only_narrows, uses[user.result]))
-        return user.function == "cast" and user.result.dtype in (float16, bfloat16)
 
-    for op in divisions:
-        if op.result.dtype == float32 and all(map(only_narrows, uses[op.result])):
-            op.function = "fastdiv"
-
-
-def _combine(builder: Builder, op: Op) -> Value | None:
-    """`1 + erf(x)`, as in GELU and the normal distribution, is cheaper than `erf(x)` alone."""
-    if isinstance(op, ops.Apply) and op.function == "add" and op.result.dtype == float32:
-        for one, other in (op.arguments, op.arguments[::-1]):
-            match other.op:
-                case ops.Apply("erf", (x,)) if constant_of(one) == 1 and x.type == op.result.type:
-                    return exponential.one_plus_erf(Term(builder, x)).value
+def _shorten(narrowed: set[Value], from_host: set[Value], builder: Builder, op: Op) -> Value | None:
+    """The formulas that are cheaper for where an op stands than for the op alone."""
+    match op:
+        case ops.Apply("div") if op.result in narrowed:
+            op.function = "fastdiv"  # As in SiLU, it is not worth a branch to round exactly.
+        case ops.Apply("floordiv", (a, b)) if b.dtype == uint32 and b in from_host:
+            return division.by_reciprocal(Term(builder, a), Term(builder, b)).value
+        case ops.Apply("add", operands) if op.result.dtype == float32:
+            for one, other in (operands, operands[::-1]):
+                match other.op:
+                    case ops.Apply("erf", (x,)) if (
+                        constant_of(one) == 1 and x.type == op.result.type
+                    ):
+                        x, scale = _unscaled(x)
+                        bits = 16 if op.result in narrowed else 32
+                        return exponential.one_plus_erf(Term(builder, x), scale, bits).value
     return None
+
+
+def _unscaled(value: Value) -> tuple[Value, float]:
+    """A value as another times a constant that is near enough to 1 to go into a polynomial."""
+    match value.op:
+        case ops.Apply("mul", operands):
+            for factor, other in (operands, operands[::-1]):
+                if 1 / 16 <= (scale := float(constant_of(factor) or 0)) <= 16:
+                    return other, scale
+    return value, 1.0
 
 
 def _expand(native: tuple[DType, ...], builder: Builder, op: Op) -> Value | None:

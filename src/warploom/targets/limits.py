@@ -52,7 +52,10 @@ def blocks_to_start(launch: ops.Launch, target: Target, grid: int, resident: int
         if resident < cluster:
             message = f"not even one cluster of {cluster} blocks fits this {target.name} at once"
             raise LimitError(message, launch.location, f"{_SMALLER}, or smaller clusters")
-        return min(-(-grid // cluster), resident // cluster) * cluster
+        tiles = -(-grid // cluster)
+        clusters = min(tiles, resident // cluster)
+        enough = -(-tiles // -(-tiles // clusters))
+        return (enough if launch.levelled and 8 * enough >= 7 * clusters else clusters) * cluster
     if launch.cooperative and grid > resident:
         message = f"{grid} blocks that wait for one another could deadlock where {resident} fit"
         raise LimitError(message, launch.location, "make the launch persistent")

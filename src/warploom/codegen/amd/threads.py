@@ -1,4 +1,4 @@
-"""How threads meet: shuffles and barriers."""
+"""How threads meet: shuffles, pauses and barriers."""
 
 from __future__ import annotations
 
@@ -39,6 +39,11 @@ def _other_lane(emitter: Emitter, op: ops.Shuffle) -> Operand:
     if op.mode == "xor":
         return code.binary("xor", own, given)
     return code.select(code.binary("icmp ult", own, given), own, code.binary("sub", own, given))
+
+
+@RULES.of(ops.Pause)
+def _pause(emitter: Emitter, op: ops.Pause) -> None:
+    emitter.code.collective("void", "amdgcn.s.sleep", integer(1))
 
 
 @RULES.of(ops.Barrier)

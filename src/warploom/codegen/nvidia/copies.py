@@ -60,6 +60,16 @@ def _box(emitter: Emitter, ptx: Inline, op: ops.TmaLoad | ops.TmaStore) -> str:
     return f"[{ptx.use(emitter.pointers[op.map])}, {corner}]"
 
 
+@RULES.of(ops.PrefetchGlobal)
+def _prefetch_global(emitter: Emitter, op: ops.PrefetchGlobal) -> None:
+    axes = sorted({axis for value in op.operands for axis in value.axes})
+    offsets = emitter.spread(op.offset, axes)
+    masks = emitter.spread(op.mask, axes).flat if op.mask else [None] * offsets.size
+    for offset, mask in zip(offsets.flat, masks, strict=True):
+        ptx, address = Inline(emitter.code), global_address(emitter, op.tensor, offset)
+        ptx.emit(f"{ptx.guard(mask)}prefetch.global.L2 {ptx.at(address)};")
+
+
 @RULES.of(ops.TmaLoad)
 def _tma_load(emitter: Emitter, op: ops.TmaLoad) -> None:
     ptx = Inline(emitter.code)

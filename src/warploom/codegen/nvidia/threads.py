@@ -54,6 +54,11 @@ def _grid_dependency(emitter: Emitter, op: ops.GridDependency) -> None:
     Inline(emitter.code).emit(f"griddepcontrol.{op.action};")
 
 
+@RULES.of(ops.Pause)
+def _pause(emitter: Emitter, op: ops.Pause) -> None:
+    Inline(emitter.code).emit("nanosleep.u32 50;")
+
+
 @RULES.of(ops.Shuffle)
 def _shuffle(emitter: Emitter, op: ops.Shuffle) -> None:
     lane, (name, limit) = emitter.scalar(op.lane), _SHUFFLES[op.mode]

@@ -160,6 +160,8 @@ class Launch(Op, name="launch", effects=Effect.STATE):
     """Its blocks wait for one another, so it must start with all of them resident, or not."""
     teams: int = 1
     """At the tile level, how many sets of `warps` take the block's tiles in turn."""
+    levelled: bool = False
+    """A persistent launch of equal tiles leaves out a few blocks if that makes no round more."""
 
     @property
     def all_warps(self) -> int:

@@ -173,6 +173,14 @@ class PrefetchMap(Op, name="prefetch_map", effects=STATE, level="threads"):
     map: TensorMapValue
 
 
+class PrefetchGlobal(Op, name="prefetch_global", effects=STATE, level="threads"):
+    """`prefetch.global.L2` at each register of `offset`, where `mask` is true."""
+
+    tensor: TensorValue
+    offset: TileValue
+    mask: MaskValue | None = None
+
+
 class TmaLoad(Op, name="tma_load", effects=Effect.READ | STATE, level="threads"):
     """`cp.async.bulk.tensor` into shared memory. Coordinates are int32, innermost first.
 

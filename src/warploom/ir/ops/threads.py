@@ -40,6 +40,10 @@ class SharedBase(Op, name="shared_base", returns="scalar", level="threads"):
     """The address of the block's shared memory: a multiple of 1024, and not 0."""
 
 
+class Pause(Op, name="pause", effects=STATE, level="threads"):
+    """Idles for some tens of nanoseconds, as between two polls."""
+
+
 class Pick(Op, name="pick", returns="tile", level="threads"):
     """Registers under new names, which costs no instruction.
 

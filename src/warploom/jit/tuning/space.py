@@ -111,7 +111,7 @@ class Space:
             choice = self._forecast(schedule).choice
         except (ScheduleError, LimitError):
             return None
-        return frozenset(choice.tiles.items()), choice.warps
+        return frozenset(choice.tiles.items()), choice.warps, choice.teams
 
     def seeds(self) -> list[Schedule]:
         """The model's favourites, over the two axes with the largest tiles."""
@@ -133,6 +133,8 @@ class Space:
     def neighbours(self, schedule: Schedule) -> Iterator[Schedule]:
         """Those that differ in one choice."""
         base, found, now = self.base, self._found, self._forecast(schedule).choice
+        if now.teams > 1:
+            schedule = schedule.teams(now.teams)  # Or the next choice would undo the rule's.
         for axis in (axis for axis in self._axes if axis in now.tiles):
             for size in self._sizes(axis, now.tiles[axis], (2,)):
                 if size != now.tiles[axis]:
@@ -140,6 +142,8 @@ class Space:
         if base.warp_count is None:
             pinned = self._tiled(schedule, now.tiles)
             yield from (pinned.warps(n) for n in self._warps(now.warps) if n != now.warps)
+        if base.team_count is None and self._model.dots and self._context.target.tma:
+            yield from (base.teams(count) for count in (1, 2) if count != now.teams)
         if not base.clusters:
             yield from (replace(schedule, clusters=(pair,)) for pair in self._clusters())
         waves = found.tiles(now.tiles) / self._context.target.multiprocessors

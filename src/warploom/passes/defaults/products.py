@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 from warploom.ir import Value, constant_of, ops
@@ -16,6 +16,7 @@ from warploom.passes.analysis.dots import (
 )
 from warploom.passes.analysis.survey import Survey
 from warploom.passes.context import Context
+from warploom.passes.defaults import teams
 from warploom.passes.defaults.choice import Choice, given
 
 Sizes = Mapping[str, int]
@@ -41,8 +42,6 @@ _SCALAR = _Unit(128, 128, 64, ((128, 128, 8), (128, 64, 8), *_SMALL[:2], *_TINY)
 
 _CHAINED = ((256, 64, 16), (192, 128, 12), (128, 128, 8), (128, 64, 8), (64, 128, 4), *_SMALL)
 """The work between chained dots is hidden by other warpgroups, so more of them are better."""
-
-_TEAMED = ((128, 128, 4), (64, 128, 4), *_SMALL)
 
 _BYTES_PER_CYCLE = 48
 """What one multiprocessor can take from L2. Memory gives each about a third of that."""
@@ -79,14 +78,14 @@ class Products:
         if self.unit is _WARPGROUPS and self.chained:
             tiles = _CHAINED
         if self.teams > 1:
-            tiles = _TEAMED
+            tiles = (*teams.TILES, (64, 128, 4), *_SMALL)
         options = [(self.sizes(rows, columns), warps) for rows, columns, warps in tiles]
         if warps := self.schedule.warp_count:
             options = [(sizes, warps) for sizes, _ in options]
         elif self.fixed or self.rows in self.found.wholes:
             options = [(sizes, self.warps_for(sizes, warps)) for sizes, warps in options]
         lightest = min(options, key=lambda option: self.registers(*option))
-        return [option for option in options if self.fits(*option)] or [lightest]
+        return [option for option in options if self.fits(*option, self.teams)] or [lightest]
 
     def choose(self) -> Choice:
         found, rows = self.found, self.rows
@@ -94,7 +93,10 @@ class Products:
         if self.is_short_and_light():
             return Choice({axis: self.sizes(64, 64)[axis] for axis in tiled}, warps=4, stages=2)
         sizes, warps = min(self.options(), key=lambda option: self.cycles(option[0]))
-        choice = Choice({axis: sizes[axis] for axis in tiled}, warps)
+        count = self.teams
+        if teamed := self.faster_in_teams(sizes):
+            (sizes, warps), count = teamed, 2
+        choice = Choice({axis: sizes[axis] for axis in tiled}, warps, teams=count)
         if {rows, self.columns} == set(found.parallel[-2:]):
             choice.band = max(_BAND_ROWS // sizes[found.parallel[-2]], 1)
         if self.unit is _WARPGROUPS:
@@ -104,11 +106,33 @@ class Products:
             if self.chained and warps == 4 and choice.persistent:
                 # One warpgroup hides none of its own waits, so several blocks must fit.
                 choice.persistent, choice.stages = False, 2
-        if self.teams > 1:
-            choice.teams, choice.persistent, choice.stages = self.teams, True, 0
+        if count > 1:
+            choice.persistent, choice.stages = True, 0
         if self.pairs_up(sizes):
             choice.cluster = {rows: 2}
         return choice
+
+    def faster_in_teams(self, alone: Sizes) -> tuple[dict[str, int], int] | None:
+        """The tile sizes and warps with which two teams beat one with these sizes, if any do."""
+        found, chips = self.found, self.target.multiprocessors
+        if (
+            self.unit is not _WARPGROUPS
+            or not teams.is_open(self.schedule)
+            or not teams.suit(found)
+        ):
+            return None
+
+        def cycles(sizes: Sizes, count: int) -> float:
+            return self.cycles(sizes) + teams.surcharge(found, sizes, count, chips)
+
+        # Tiles that only the device can count cost much more to find, and often have ragged edges.
+        best, least = None, inf if found.loop.body.find(ops.Parallel) else cycles(alone, 1)
+        for (rows, columns, warps), pace in teams.TILES.items():
+            sizes = self.sizes(rows, columns)
+            usable = self.fits(sizes, warps, 2) and found.tiles(sizes) > chips
+            if usable and (time := pace * cycles(sizes, 2)) < least:
+                best, least = (sizes, warps), time
+        return best
 
     def is_short_and_light(self) -> bool:
         """Whether blocks of one warpgroup, four to a multiprocessor, beat one block of four.
@@ -196,15 +220,17 @@ class Products:
                 resting += size
         return moving, resting
 
-    def fits(self, sizes: Sizes, warps: int) -> bool:
+    def fits(self, sizes: Sizes, warps: int, count: int = 1) -> bool:
+        """For so many teams, whose epilogues have time to work with few registers."""
         moving, resting = self.streamed(sizes)
         if self.unit is _SCALAR and self.chained:
             resting += _bytes(self.dots[0].result, sizes)
         buffers = 2 if self.target.async_copy else 1
-        each = self.target.registers_per_multiprocessor // ((warps + 4) * self.target.lanes)
+        each = self.target.registers_per_multiprocessor // ((count * warps + 4) * self.target.lanes)
+        most = min(self.unit.accumulators, each if count * warps > 8 else 255)
         return (
-            self.registers(sizes, warps) <= min(self.unit.accumulators, each if warps > 8 else 255)
-            and self.sums(sizes) <= _MOST_SUMS * 4 * warps * self.target.lanes
+            self.registers(sizes, warps) <= most
+            and (count > 1 or self.sums(sizes) <= _MOST_SUMS * 4 * warps * self.target.lanes)
             and buffers * moving + resting < self.target.shared_per_block
         )
 

@@ -18,6 +18,9 @@ _HELD = 32
 _MOST_WARPS = 16
 _ROW_PER_BLOCK = 16384
 """A longer row is spread over a cluster, where it can be."""
+_SHORT_ROW = 4096
+"""Up to here, a thread holds two vectors of a row."""
+_LONG_AXIS = 2**22
 _SPARE_REGISTERS = 16
 _BYTES_IN_FLIGHT = 32768
 """What each multiprocessor must have asked for at all times to get its share of the bandwidth."""
@@ -52,6 +55,7 @@ class Streams:
         accesses = [access for access in found.loop.body.find(ops.Access) if access.tile.axes]
         self.rank = max((len(access.tile.axes) for access in accesses), default=0)
         self.main = [access for access in accesses if len(access.tile.axes) == self.rank]
+        self.narrowest = min((access.tensor.dtype.bytes for access in self.main), default=4)
         reduced = {op.axis for op in found.loop.body.find(ops.Reduce)}
         keeps = not found.wholes and not reduced.issuperset(found.parallel)
         self.summed_over = [axis for axis in found.parallel if axis in reduced and keeps]
@@ -60,9 +64,8 @@ class Streams:
     def choose(self) -> Choice:
         found, lanes, cluster = self.found, self.target.lanes, self.cluster()
         per_block = found.largest(self.sizes) // prod(cluster.values())
-        # Few warps with many elements each let several long rows share a multiprocessor.
-        held = 2 * _HELD if per_block >= _ROW_PER_BLOCK else _HELD
-        needed = power_of_two_from(-(-per_block // (held * lanes)))
+        needed = power_of_two_from(-(-per_block // (self.held(per_block) * lanes)))
+        needed = _MOST_WARPS if self.is_long_and_flat() else needed
         bins = crowds.bins(found, self.context)
         # The fewer the blocks, the fewer the totals that they pass on.
         usual = self.target.threads_per_block // lanes if bins else min(max(needed, 4), _MOST_WARPS)
@@ -90,6 +93,22 @@ class Streams:
             # A block that stays keeps its part of what all rows share, and loads its rows ahead.
             choice.persistent, choice.resident = True, min(choice.resident, 2)
         return choice
+
+    def held(self, elements: int) -> int:
+        """How many of a block's elements each thread should hold."""
+        if elements >= _ROW_PER_BLOCK:
+            return 2 * _HELD  # Few warps let several long rows share a multiprocessor.
+        if self.fixed or elements > _SHORT_ROW or self.found.loop.body.find(ops.For):
+            return _HELD
+        return 2 * VECTOR_BYTES // max(self.narrowest, 2)
+
+    def is_long_and_flat(self) -> bool:
+        """Whether it is element-wise work on one axis, with enough of it for large blocks."""
+        found, kinds = self.found, ops.For | ops.While | ops.Reduce | ops.Scan | ops.Atomic
+        if len(self.free) != 1 or self.rank != 1 or found.wholes or self.fixed:
+            return False
+        long = found.extents[self.free[0]] >= _LONG_AXIS
+        return long and not any(isinstance(op, kinds) for op in found.loop.body.walk())
 
     def patch(self, warps: int) -> dict[str, int]:
         """Sizes for work on all pairs of two operands, as in distances or a min-plus product."""
@@ -147,7 +166,7 @@ class Streams:
         """One vector, unless threads exchange values or wait for a load before the next."""
         body = self.found.loop.body
         exchanges = any(isinstance(op, ops.Reduce | ops.Scan) for op in body.walk())
-        narrowest = min((access.tensor.dtype.bytes for access in self.main), default=4)
+        narrowest = self.narrowest
         if contiguous_axes > 1:
             return max(VECTOR_BYTES // max(narrowest, 2), 2) ** 2  # A square turns in registers.
         if self.found.serial or self.summed_over:

@@ -58,6 +58,7 @@ def _launch_alone(host: Builder, deal: Deal) -> None:
     launch = ops.Launch(grid, body, loop.warps, loop.stages, prod(loop.cluster), loop.spread)
     launch.persistent, launch.resident = loop.persistent or deal.nested, loop.resident
     launch.cooperative, launch.teams = bool(loop.streamed), loop.teams
+    launch.levelled = deal.is_level
     host.emit(launch)
 
 

@@ -30,6 +30,16 @@ class Deal:
         each = _WAITING_BLOCKS if self.loop.every_block else self.target.blocks_per_multiprocessor
         return each * self.target.multiprocessors
 
+    @property
+    def is_level(self) -> bool:
+        """Whether blocks take turns at tiles of one product.
+
+        With as many tiles each, they stay in step, and L2 serves one read to several of them.
+        """
+        loop = self.loop
+        dealt = loop.persistent and not loop.must_persist and not self.nested
+        return dealt and len(loop.body.find(ops.Dot)) == 1
+
     def grid(self, host: Builder) -> Value:
         """How many blocks are of use, for a host that knows the loop's extents."""
         if self.nested or self.loop.every_block:

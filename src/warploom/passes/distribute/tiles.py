@@ -43,8 +43,11 @@ class Tiles:
             deepest = builder.apply("min", rows, depth)
             band, within = divide(builder, within, builder.mul(columns, deepest))
             top = builder.mul(band, depth)
-            height = builder.apply("min", builder.sub(rows, top), depth)
-            column, row = divide(builder, within, height)
+            # Only the last band can be shallower. So each divisor is one that the host knows.
+            full = builder.less(band, builder.floordiv(rows, depth))
+            heights = builder.constant(depth, uint32), builder.mod(rows, depth)
+            splits = (divide(builder, within, height) for height in heights)
+            column, row = (builder.select(full, *pair) for pair in zip(*splits, strict=True))
             places = [builder.add(top, row), column]
         while counts:
             number, place = divide(builder, number, counts.pop(), last=not counts)

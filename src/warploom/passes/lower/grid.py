@@ -19,10 +19,11 @@ def barrier(b: Threads, op: ops.GridBarrier) -> None:
         rest = b.sub(_TOP_BIT + 1, b.cast(op.count, uint32))
         share = b.select(b.equal(b.launch.body.arguments[0], 0), rest, 1)
         before = b.value(ops.AtomicGlobal(*word, "add", share, order="acq_rel"), _WORD)
-        # The first poll waits for the addition's answer, or it would delay other blocks' additions.
+        # Polls delay other blocks' additions, so the first waits for the answer, and all pause.
         with b.inside(Block((Value(_WORD),))) as test:
             test.yields = (b.less(b.apply("xor", before, test.arguments[0]), _TOP_BIT),)
         with b.inside(Block((Value(_WORD),))) as poll:
+            b.emit(ops.Pause())
             poll.yields = (b.value(ops.AtomicGlobal(*word, "load", order="acquire"), _WORD),)
         b.emit(ops.While((b.add(before, share),), test, poll), _WORD)
     b.block_barrier()

@@ -1,9 +1,10 @@
-"""Python's `%` and `//` for floats."""
+"""Python's `%` and `//` for floats, and `//` for integers without dividing."""
 
 from __future__ import annotations
 
 import math
 
+from warploom.ir.dtypes import uint32, uint64
 from warploom.passes.math.terms import Term
 
 STEPS = 3
@@ -38,3 +39,14 @@ def floordiv(a: Term, b: Term) -> Term:
     below = quotient.apply("floor")
     quotient = (quotient - below > 0.5).select(below + 1, below)
     return (abs(a).equals(math.inf) & ~b.equals(0)).select(math.nan, quotient)
+
+
+def by_reciprocal(a: Term, b: Term) -> Term:
+    """`a // b` of uint32s, in two multiply-adds once the host has worked out the rest.
+
+    With r = (2⁶⁴ - 1) // b, (a + 1) r / 2⁶⁴ falls short of (a + 1) / b by at most 1 / b.
+    """
+    a, b = a.cast(uint64), b.cast(uint64)
+    reciprocal = b.like(2**64 - 1).apply("floordiv", b)
+    low, high = (half.cast(uint32).cast(uint64) for half in (reciprocal, reciprocal >> 32))
+    return ((a * high + high + ((a * low + low) >> 32)) >> 32).cast(uint32)

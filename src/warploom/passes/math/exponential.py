@@ -65,7 +65,11 @@ def erf(x: Term) -> Term:
     return (size < coefficients.ERF_SPLIT[bits]).select(near, far).signed_like(x)
 
 
-def one_plus_erf(x: Term) -> Term:
-    """Beside 1, only erf's absolute error counts, and one polynomial is enough for that."""
-    tail = exp2(polynomial(abs(x), coefficients.ERFC[x.dtype.bits]))
+def one_plus_erf(x: Term, scale: float, bits: int) -> Term:
+    """1 + erf(scale * x), for a positive scale and a result that ends as a float of so many bits.
+
+    Beside 1, only erf's absolute error counts, and one polynomial is enough for that.
+    """
+    scaled = [each * scale**power for power, each in enumerate(coefficients.ERFC[bits])]
+    tail = exp2(polynomial(abs(x), scaled))
     return (x < 0).select(tail, 2 - tail)
