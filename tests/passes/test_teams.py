@@ -133,3 +133,19 @@ def test_many_short_tiles_get_teams_by_default(m, n, k, schedule, teams):
     assert launch.teams == teams
     assert not built.notices
     assert teams == 1 or not built.resources.spill_bytes
+
+
+@wl.kernel
+def gated(a: T, b: T, gate: T, c: T):
+    for m, n in wl.parallel(a.shape[0], b.shape[1]):
+        acc = wl.zeros((m, n), wl.float32)
+        for k in wl.serial(a.shape[1]):
+            acc += wl.dot(a[m, k], b[k, n], k)
+        c[m, n] = gate[m, n] * wl.erf(acc)
+
+
+@pytest.mark.parametrize("teams", [1, 2])
+def test_a_long_epilogue_is_worked_out_piece_by_piece_and_spills_nothing(teams):
+    specs = [wl.spec((4096, 4096), "bfloat16")] * 4
+    built = gated.with_schedule(wl.Schedule().teams(teams)).compile(*specs, target="sm_90a")
+    assert not built.resources.spill_bytes

@@ -29,30 +29,31 @@ def is_open(schedule: Schedule) -> bool:
 
 
 def suit(found: Survey) -> bool:
-    """Whether a loop is one product that TMA will feed, and element-wise work on its result."""
+    """Whether a loop is one product and element-wise work on it, which TMA loads and stores."""
     body = found.loop.body
-    dots, written = body.find(ops.Dot), written_tensors(body)
-    if len(dots) != 1 or len(body.find(ops.Store)) != 1 or found.loop.must_persist:
+    dots, stores, written = body.find(ops.Dot), body.find(ops.Store), written_tensors(body)
+    if len(dots) != 1 or len(stores) != 1 or found.loop.must_persist:
         return False
     others = ops.Reduce | ops.Scan | ops.Atomic | ops.Report | ops.If | ops.While
     if found.wholes or not found.even or any(isinstance(op, others) for op in body.walk()):
         return False
-    loads = dots[0].a.op, dots[0].b.op
-    return all(
-        isinstance(x, ops.Load) and read_only(x.tensor, written) and _plain(x) for x in loads
-    )
+    if not all(read_only(load.tensor, written) for load in body.find(ops.Load)):
+        return False
+    matrices = dots[0].a.op, dots[0].b.op, stores[0]
+    return all(isinstance(op, ops.Access) and _is_plain(op) for op in matrices)
 
 
-def _plain(load: ops.Load) -> bool:
-    tensor, inner = load.tensor.tensor, contiguous_axis(load)
+def _is_plain(access: ops.Access) -> bool:
+    """Whether its rows are contiguous and aligned, whatever the size of its tile."""
+    tensor, inner = access.tensor.tensor, contiguous_axis(access)
     unit = VECTOR_BYTES // tensor.dtype.bytes
-    if not inner or load.fill or not tensor.regular or tensor.align < VECTOR_BYTES:
+    if not inner or not tensor.regular or tensor.align < VECTOR_BYTES:
         return False
     return all(
         not index.origin.op
         if index.steps == ((inner, 1),)
         else not index.origin.axes and divisor_of(stride) % unit == 0
-        for index, stride in zip(load.indices, tensor.strides, strict=True)
+        for index, stride in zip(access.indices, tensor.strides, strict=True)
     )
 
 

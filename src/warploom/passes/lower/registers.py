@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,25 @@ def along(builder: Builder, value: Value, axis: str, where: slice | int) -> Valu
     numbers = numbered(tile)[(slice(None),) * dimension + (where,)]
     names = [name for name in tile.sizes if name != axis or isinstance(where, slice)]
     return pick(builder, [value], numbers, Tile(tile.dtype, tuple(map(Axis, names, numbers.shape))))
+
+
+def window(builder: Builder, value: Value, spans: Mapping[str, slice]) -> Value:
+    """Some of a value's registers, computed here if it comes of element-wise work.
+
+    An epilogue that is worked out one window at a time needs few registers beside the sums.
+    """
+
+    @cache
+    def part(whole: Value) -> Value:
+        if isinstance(op := whole.op, ops.Apply) and whole.axes:
+            arguments = [part(argument) for argument in op.arguments]
+            at_its_line = Builder(builder.block, op.location)
+            return at_its_line.apply(op.function, *arguments, dtype=whole.dtype)
+        for axis, span in spans.items():
+            whole = along(builder, whole, axis, span)
+        return whole
+
+    return part(value)
 
 
 def heads(builder: Builder, value: Value, vector: ops.Vector | None) -> Value:

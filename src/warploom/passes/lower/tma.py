@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from itertools import product
 
-from warploom.ir import Digit, Handle, Layout, Shared, Tile, Value, ops
+from warploom.ir import Handle, Layout, Shared, Tile, Value, ops
 from warploom.ir.dtypes import int32
 from warploom.passes.lower import registers, shared_memory
 from warploom.passes.lower.shared_memory import SWIZZLE_ROWS, Buffer
@@ -69,19 +69,13 @@ def copy_out(b: Threads, op: ops.CopyOut) -> None:
     own = b.add(b.get(op.staging), b.mul(b.warp, slots * kind.slot_bytes))
     warps = Layout((), tile.layout.warps)
     piece = Tile.of(tile.dtype, kind.axes, Layout(tile.layout.lanes))
-    assert piece.layout
-    digits = [
-        Digit(axis, count, stride)
-        for axis, size in reversed(piece.axes)
-        for count, stride in piece.layout.registers(axis, size)
-    ]
     starts = product(registers.corners(tile, outer, height), registers.corners(tile, inner, width))
     for number, (top, left) in enumerate(starts):
         address = b.add(own, number % slots * kind.slot_bytes)
-        numbers = registers.locate(tile, digits, {outer: top, inner: left})
+        spans = {outer: _span(tile, outer, top, height), inner: _span(tile, inner, left, width)}
+        value = b.broadcast(registers.window(b, b.get(op.value), spans), held(piece))
         b.emit(ops.WaitGroup("bulk", slots - 1))
         b.emit(ops.Barrier("warp"))
-        value = registers.pick(b, [b.get(op.value)], numbers, held(piece))
         shared_memory.write(b, Buffer(kind, address), piece, value)
         b.emit(ops.Fence("proxy"))
         b.emit(ops.Barrier("warp"))
@@ -92,3 +86,8 @@ def copy_out(b: Threads, op: ops.CopyOut) -> None:
         with b.one_lane():
             b.emit(ops.TmaStore(boxes.map, boxes.coordinates(corner), address))
             b.emit(ops.CommitGroup("bulk"))
+
+
+def _span(tile: Tile, axis: str, start: int, size: int) -> slice:
+    """A thread's registers along an axis that lie in a piece of a tile."""
+    return slice(*registers.offsets_of(tile, axis).searchsorted([start, start + size]))
