@@ -1,7 +1,9 @@
 """Calls with device arrays, as the stand-in driver sees them."""
 
 import ctypes
+import gc
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -9,10 +11,11 @@ import numpy as np
 import pytest
 
 import warploom as wl
-from warploom import passes, runtime
+from warploom import kernels, passes, runtime
 from warploom.ir import Handle, Tensor, ops
 from warploom.ir.rewrite import parameters
 from warploom.jit import dispatch, plans
+from warploom.kernels.catalog import KERNELS
 from warploom.runtime.dlpack import DeviceArray
 
 from ..runtime import stand_in
@@ -217,3 +220,23 @@ def test_threads_that_start_cold_compile_once(driver, streams, steps):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda y: kernel(outputs[0], y, 1.0), outputs[1:] * 4))
     assert (steps["trace"], steps["build"], len(driver.launches)) == (1, 1, 28)
+
+
+@pytest.mark.parametrize("kind", [TorchTensor, CupyArray])
+@pytest.mark.parametrize("way", ["kernel", "compiled", "library"])
+def test_no_call_keeps_its_arrays_alive(driver, streams, kind, way):
+    """Not even until the next collection: PyTorch's graphs count the tensors in their pools."""
+    call = wl.kernel(KERNELS["gemm"].function)
+    if way == "library":
+        call = lambda a, b, c: kernels.gemm(a, b, out=c)  # noqa: E731
+    gc.disable()
+    try:
+        for _ in range(2):
+            arrays = tensors(3, (96, 96), np.float16, kind)
+            call = call.compile(*arrays) if way == "compiled" and type(call) is wl.Kernel else call
+            call(*arrays)
+            references = [weakref.ref(array) for array in arrays]
+            del arrays
+            assert [reference() for reference in references] == [None] * 3
+    finally:
+        gc.enable()

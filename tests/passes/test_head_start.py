@@ -45,8 +45,13 @@ def test_a_blocks_own_rows_are_fetched_and_shared_weights_are_not():
 
 
 def test_the_first_trip_of_a_loop_is_fetched():
+    x, schedule = normal(9000), wl.Schedule().persistent()
+    assert fetched(KERNELS["vecadd"], x, x, np.zeros_like(x), schedule=schedule) == {"a", "b"}
+
+
+def test_a_tensor_that_is_loaded_twice_is_not_fetched():
     x = normal(3, 9000)
-    assert fetched(KERNELS["softmax_online"], x, np.zeros_like(x)) == {"x"}
+    assert not fetched(KERNELS["softmax_online"], x, np.zeros_like(x))
 
 
 def test_nothing_that_depends_on_memory_is_fetched():

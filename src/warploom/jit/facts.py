@@ -62,7 +62,8 @@ class Overlaps:
     APART, SHIFTED, SAME_START = 0, 1, 2
 
     def __init__(self, views: Mapping[str, View], outputs: Collection[str]) -> None:
-        self.views = views
+        # Plans keep this, so it must not keep the arrays.
+        self.views = {name: view._replace(owner=None) for name, view in views.items()}
         self.pairs: list[tuple[int, int, int, int]] = []
         """Two tensors' numbers, and the open range of their distances at which they overlap."""
         for (i, first), (j, second) in combinations(enumerate(views), 2):

@@ -5,11 +5,14 @@
                                            %a = load_global(%x, %offset)
 
 All writes pass through L2, so what is fetched too early is never stale. An address that depends on
-what memory holds cannot be known yet, and one that all blocks share is not worth their asking.
-A kernel with a loader role is left alone: TMA's prefetches hold up its first real loads.
+what memory holds cannot be known yet. What all blocks share is not worth their asking, nor is a
+tensor that is loaded many times over, as by a stencil. A kernel with a loader role is left alone:
+TMA's prefetches hold up its first real loads.
 """
 
 from __future__ import annotations
+
+from collections import Counter
 
 from warploom.ir import Block, Builder, Op, Program, Value, ops
 from warploom.ir.rewrite import Mapping, clone, values_in
@@ -36,17 +39,23 @@ def _prefetches(launch: ops.Launch, work: list[Op], target: Target) -> list[Op]:
     return b.block.ops
 
 
+def _streamed(launch: ops.Launch) -> list[ops.LoadGlobal]:
+    """The loads that differ from block to block, and are the only ones of their tensors."""
+    own, loads = {launch.body.arguments[0]}, launch.body.find(ops.LoadGlobal)
+    for op in launch.body.walk():
+        if not own.isdisjoint(op.operands):
+            own.update(op.results, *(block.arguments for block in op.blocks))
+    counts = Counter(load.tensor for load in loads)
+    return [load for load in loads if load.offset in own and counts[load.tensor] == 1]
+
+
 class _Rehearsal:
     """Goes through some work, with only what can be computed before any of it has run."""
 
     def __init__(self, builder: Builder, launch: ops.Launch, work: list[Op]) -> None:
         self.builder, self.copies = builder, Mapping()
         self.later = set(values_in(Block((), work)))
-        self.own = {launch.body.arguments[0]}
-        """The values that differ from block to block."""
-        for op in launch.body.walk():
-            if not self.own.isdisjoint(op.operands):
-                self.own.update(op.results, *(block.arguments for block in op.blocks))
+        self.wanted = _streamed(launch)
 
     def knows(self, *values: Value | None) -> bool:
         return all(x in self.copies or x not in self.later for x in values)
@@ -55,7 +64,7 @@ class _Rehearsal:
         for op in work:
             self.builder.location = op.location
             match op:
-                case ops.LoadGlobal() if op.offset in self.own and self.knows(op.offset, op.mask):
+                case ops.LoadGlobal() if op in self.wanted and self.knows(op.offset, op.mask):
                     self.emit(ops.PrefetchGlobal(op.tensor, op.offset, op.mask))
                 case ops.If() if self.knows(op.condition):
                     self.branches(op)

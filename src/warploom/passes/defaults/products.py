@@ -49,6 +49,8 @@ _CYCLES_PER_TILE = 1000
 _CYCLES_PER_LAUNCH = 5000
 _MANY_STEPS = 64
 _SHORT_ROWS = 2048
+_UNEVEN_ROUNDS = 6
+"""Uneven tiles go out in pairs of a long and a short one, which takes many to balance."""
 _CYCLES_PER_CHAIN = 350
 _ELEMENTS_PER_CYCLE = 8
 """Of the work between chained dots. Each further warpgroup hides more of it."""
@@ -91,7 +93,9 @@ class Products:
         found, rows = self.found, self.rows
         tiled = found.parallel + found.serial
         if self.is_short_and_light():
-            return Choice({axis: self.sizes(64, 64)[axis] for axis in tiled}, warps=4, stages=2)
+            tiles = {axis: self.sizes(64, 64)[axis] for axis in tiled}
+            many = found.tiles(tiles) > _UNEVEN_ROUNDS * 4 * self.target.multiprocessors
+            return Choice(tiles, warps=4, persistent=many, stages=2)
         sizes, warps = min(self.options(), key=lambda option: self.cycles(option[0]))
         count = self.teams
         if teamed := self.faster_in_teams(sizes):
@@ -100,8 +104,7 @@ class Products:
         if {rows, self.columns} == set(found.parallel[-2:]):
             choice.band = max(_BAND_ROWS // sizes[found.parallel[-2]], 1)
         if self.unit is _WARPGROUPS:
-            # Uneven tiles go out in pairs of a long and a short one, which takes many to balance.
-            rounds = 1 if found.even else 6
+            rounds = 1 if found.even else _UNEVEN_ROUNDS
             choice.persistent = found.tiles(sizes) > rounds * self.target.multiprocessors
             if self.chained and warps == 4 and choice.persistent:
                 # One warpgroup hides none of its own waits, so several blocks must fit.
