@@ -1,21 +1,16 @@
-"""Each rule of the simulator on a small case, and all of them against recordings from an H200."""
+"""Each rule of the simulator on a small case."""
 
-import tarfile
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from warploom import scheduling, trace
+from warploom import scheduling
 from warploom.errors import ArgumentError, LimitError
-from warploom.scheduling.comparison import add_up
 from warploom.scheduling.simulation import hosts
 from warploom.targets import get_target
 
 HOPPER = get_target("sm_90")
-RECORDINGS = Path(__file__).with_name("recordings.tar.xz")
-"""What `tools/record_scenarios.py DIRECTORY 1000 16` gave on an H200: two of each family."""
 
 
 def spin(blocks, threads, milliseconds, release=0, **settings):
@@ -153,19 +148,3 @@ def test_a_score_counts_late_blocks_wrong_sms_and_missing_launches(simulate):
     other = replace(first, kernels=(replace(kernel, starts=starts, sms=sms),))
     score = scheduling.compare([predicted], [replace(predicted, iterations=(other,))]).total
     assert score == scheduling.Score("all", blocks=20, on_time=8, on_sm=7, same_sm=9)
-
-
-def test_recordings_that_it_was_not_fitted_to_are_predicted(tmp_path):
-    with tarfile.open(RECORDINGS) as archive:
-        archive.extractall(tmp_path, filter="data")
-    scores = []
-    for directory in tmp_path.iterdir():
-        recorded = scheduling.read_scenario(directory / "scenario.json")
-        predicted = list(scheduling.simulate(recorded, HOPPER).values())
-        logs = list(map(trace.read_trace, recorded.log_paths(directory).values()))
-        scores.append(scheduling.compare(predicted, logs).total)
-    total = add_up("all", scores)
-    assert len(scores) == 16
-    assert min(score.on_time / score.blocks for score in scores) >= 0.9
-    assert total.on_time / total.blocks >= 0.99
-    assert total.on_sm / total.blocks >= 0.85

@@ -5,19 +5,21 @@ from __future__ import annotations
 from bisect import insort
 from collections.abc import Callable
 from functools import partial
+from random import Random
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warploom.scheduling.simulation.events import Signal, Timeline
 from warploom.scheduling.simulation.footprints import Footprint
-from warploom.scheduling.simulation.placement import Multiprocessor, choose, multiprocessors
+from warploom.scheduling.simulation.layout import sites
+from warploom.scheduling.simulation.placement import Multiprocessor, choose
+from warploom.scheduling.simulation.routes import Network, Route, Start
 from warploom.targets import Target
 
-_ROUND, _NEXT_KERNEL = 60e-9, 120e-9
-"""Seconds that a round takes, and what the one that places a kernel's last block takes more."""
-_HAND_OVER = 300e-9
-"""From when a block ends to when one in its place could start."""
+_PASS, _NEXT_KERNEL = 6.3e-9, 213e-9
+"""What each pass of a round takes, and what a kernel's last round takes more."""
 _NEGLIGIBLE = 1e-9
 
 
@@ -35,11 +37,24 @@ class Grid:
         self.done = Signal()
 
 
+class _Block(NamedTuple):
+    grid: Grid
+    number: int
+    sm: Multiprocessor
+    start: Start
+    worked: float
+    """When its work is done, on a clock that stops while the chip is suspended."""
+
+
 class Chip:
     """The chip as one process sees it. It does nothing until it is resumed."""
 
-    def __init__(self, timeline: Timeline, target: Target) -> None:
-        self._timeline, self._sms = timeline, multiprocessors(target)
+    def __init__(self, timeline: Timeline, target: Target, chance: Random) -> None:
+        self._timeline, network = timeline, Network(chance)
+        self._sms = [
+            Multiprocessor(target, site.number, rank, Route(network, site))
+            for rank, site in enumerate(sites(target.multiprocessors))
+        ]
         self._waiting: list[Grid] = []
         self._running = 0
         self._in_round = False
@@ -80,12 +95,13 @@ class Chip:
         for grid in self._waiting:
             allowed = grid.footprint.allowed
             usable = [sm for sm in sms if sm.number in allowed]
-            for sm in choose(usable, grid.footprint, grid.blocks - grid.placed):
-                self._start(grid, sm)
-                seconds = _ROUND
+            for chosen in choose(usable, grid.footprint, grid.blocks - grid.placed):
+                seconds += _PASS
+                for sm in chosen:
+                    self._start(grid, sm)
             if grid.placed == grid.blocks:
                 self._waiting.remove(grid)
-                self._freed, seconds = None, _ROUND + _NEXT_KERNEL
+                self._freed, seconds = None, seconds + _NEXT_KERNEL
                 break
             if not (sms := [sm for sm in sms if sm.number not in allowed]):
                 break
@@ -94,33 +110,43 @@ class Chip:
             self._timeline.after(seconds, self._round)
 
     def _start(self, grid: Grid, sm: Multiprocessor) -> None:
-        block, now = grid.placed, self._timeline.now
-        grid.starts[block] = start = sm.take(grid.footprint, now)
-        grid.sms[block] = sm.number
+        number, now = grid.placed, self._timeline.now
+        start = sm.route.launch(now, grid, grid.footprint.warps, idle=not sm.blocks)
+        sm.take(grid.footprint)
+        grid.starts[number], grid.sms[number] = start.time, sm.number
         grid.placed += 1
         self._running += 1
-        seconds = start - now + grid.duration
-        worked = now - self._time_suspended + seconds
-        self._timeline.after(seconds, partial(self._end, grid, block, sm, worked))
+        seconds = start.time - now + grid.duration
+        block = _Block(grid, number, sm, start, now - self._time_suspended + seconds)
+        self._timeline.after(seconds, partial(self._end, block))
 
-    def _end(self, grid: Grid, block: int, sm: Multiprocessor, worked: float) -> None:
-        """`worked` is when the block's work is done, on a clock that stops while suspended."""
-        now, again = self._timeline.now, partial(self._end, grid, block, sm, worked)
-        left = worked - (now - self._time_suspended)
+    def _end(self, block: _Block) -> None:
+        grid, now = block.grid, self._timeline.now
+        left = block.worked - (now - self._time_suspended)
         if not self._on_idle:
-            self._resumed.then(again)
+            self._resumed.then(partial(self._end, block))
         elif left > _NEGLIGIBLE and not grid.timed:
-            self._timeline.after(left, again)
+            self._timeline.after(left, partial(self._end, block))
         else:
-            grid.ends[block] = now
-            self._timeline.after(sm.report(now) - now + _HAND_OVER, partial(self._free, grid, sm))
+            grid.ends[block.number], warps = now, grid.footprint.warps
+            wait = block.sm.route.exit_delay(now, warps, grid.timed)
+            if stalled := block.start.stalled_warps:
+                self._timeline.after(wait, partial(self._leave, block, warps - stalled, False))
+                wait += block.start.stall
+            self._timeline.after(wait, partial(self._leave, block, stalled or warps, True))
 
-    def _free(self, grid: Grid, sm: Multiprocessor) -> None:
-        sm.release(grid.footprint)
+    def _leave(self, block: _Block, warps: int, last: bool) -> None:
+        now = self._timeline.now
+        heard = block.sm.route.report(now, warps)
+        self._timeline.after(heard - now, partial(self._free, block, warps, last))
+
+    def _free(self, block: _Block, warps: int, last: bool) -> None:
+        grid = block.grid
+        block.sm.release(grid.footprint, warps, last)
         if self._freed is not None:
-            self._freed.add(sm)
-        self._running -= 1
-        grid.ended += 1
+            self._freed.add(block.sm)
+        self._running -= last
+        grid.ended += last
         if grid.ended == grid.blocks:
             grid.done.fire()
         self._wake()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
+from random import Random
 
 from warploom.errors import ArgumentError, LimitError
 from warploom.scheduling import actions
@@ -15,6 +16,7 @@ from warploom.scheduling.simulation.chip import Grid
 from warploom.scheduling.simulation.events import Signal, Thread, Timeline, all_of
 from warploom.scheduling.simulation.footprints import footprint
 from warploom.scheduling.simulation.queues import Context, Gpu, Stream
+from warploom.scheduling.simulation.typical import most_typical
 from warploom.scheduling.simulation.workloads import known_routine
 from warploom.targets import Target
 from warploom.trace import Iteration, KernelRun, Trace
@@ -39,16 +41,23 @@ def simulate(
     """
     if target.vendor != "nvidia":
         raise ArgumentError(f"the simulator knows only NVIDIA's rules, so not {target.name}'s")
-    simulation = _Simulation(Timeline(), target)
+    plans = []
     for owner, benchmark in scenario.walk():
         _check_it_ends(owner, benchmark)
         routine = Routine("Benchmark host", ())
         if not benchmark.nested:
             routine = known_routine(benchmark, target, loader, block_duration)
-        simulation.hosts[benchmark.node.path] = _Host(simulation, owner, benchmark, routine)
-    simulation.conduct(scenario, Context(simulation.gpu))
-    simulation.timeline.run()
-    return {place: host.trace() for place, host in simulation.hosts.items()}
+        plans.append((owner, benchmark, routine))
+
+    def run(seed: int) -> dict[str, Trace]:
+        simulation = _Simulation(Timeline(), target, Random(seed))
+        for owner, benchmark, routine in plans:
+            simulation.hosts[benchmark.node.path] = _Host(simulation, owner, benchmark, routine)
+        simulation.conduct(scenario, Context(simulation.gpu))
+        simulation.timeline.run()
+        return {place: host.trace() for place, host in simulation.hosts.items()}
+
+    return most_typical(run)
 
 
 def _check_it_ends(scenario: Scenario, benchmark: Benchmark) -> None:
@@ -81,8 +90,8 @@ class _Team:
 
 
 class _Simulation:
-    def __init__(self, timeline: Timeline, target: Target) -> None:
-        self.timeline, self.target, self.gpu = timeline, target, Gpu(timeline, target)
+    def __init__(self, timeline: Timeline, target: Target, chance: Random) -> None:
+        self.timeline, self.target, self.gpu = timeline, target, Gpu(timeline, target, chance)
         self.hosts: dict[str, _Host] = {}
         self._calls = self._blocks = 0
 

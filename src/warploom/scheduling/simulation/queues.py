@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
+from random import Random
 
 from warploom.scheduling.simulation.chip import Chip, Grid
 from warploom.scheduling.simulation.events import Signal, Timeline, all_of
 from warploom.targets import Target
 
-START_LATENCY = 5e-6
+START_LATENCY = 2e-6
 """Seconds from when nothing holds an operation back to when it begins."""
 CHANNELS = 8
 """The hardware queues that a process's streams share: CUDA_DEVICE_MAX_CONNECTIONS's default."""
@@ -44,8 +45,8 @@ class Stream:
 class Gpu:
     """What all processes share: the copy engines, and the chip, which they have in turns."""
 
-    def __init__(self, timeline: Timeline, target: Target) -> None:
-        self.timeline, self.target = timeline, target
+    def __init__(self, timeline: Timeline, target: Target, chance: Random) -> None:
+        self.timeline, self.target, self.chance = timeline, target, chance
         self._engines_free_at: defaultdict[Hashable, float] = defaultdict(float)
         self._turns: list[Chip] = []
         self._turn_began, self._turns_ended = 0.0, 0
@@ -91,7 +92,7 @@ class Context:
     """One process's streams."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._chip = gpu, Chip(gpu.timeline, gpu.target)
+        self._gpu, self._chip = gpu, Chip(gpu.timeline, gpu.target, gpu.chance)
         self.null_stream = Stream()
         self.unlocked = _done()
         """While one thread frees memory, the others' calls wait for this."""
