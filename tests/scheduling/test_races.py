@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from warploom import scheduling
-from warploom.scheduling.simulation import typical
+from warploom.scheduling.simulation import hosts, typical
 from warploom.scheduling.simulation.footprints import KIB, Footprint
 from warploom.scheduling.simulation.layout import sites
 from warploom.scheduling.simulation.placement import Multiprocessor, choose
@@ -17,6 +17,7 @@ from warploom.targets import get_target
 HOPPER = get_target("sm_90")
 LARGE = Footprint(24, 0, KIB, 2, 8 * KIB, 8 * KIB, frozenset())
 SMALL = Footprint(4, 0, KIB, 16, 16 * KIB, 32 * KIB, frozenset())
+WAITS = {"actions": [{"type": "synchronize", "label": "wait"}] * 1000}
 
 
 @pytest.fixture
@@ -94,13 +95,21 @@ def test_the_most_typical_run_is_the_prediction(predict):
         return {place: replace(log, iterations=(replace(iteration, kernels=kernels),))}
 
     runs = [late(each) for each in (1, 2, 3, 4, 5.15, 4.85, 5, 6, 6, 7, 8)]
-    assert typical.most_typical(runs.__getitem__) is runs[6]
+    assert typical.most_typical(lambda seed: typical.Outcome(runs[seed], 1)) is runs[6]
 
 
-@pytest.mark.parametrize(("blocks", "count"), [(4, typical.MOST_RUNS), (30_000, 1)])
-def test_a_large_scenario_is_run_once(predict, blocks, count):
-    traces, seeds = predict(block_count=blocks), []
-    typical.most_typical(lambda seed: seeds.append(seed) or traces)
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [
+        ({}, typical.MOST_RUNS),
+        ({"block_count": 30_000}, 1),
+        ({"plugin": "stream_action", "additional_info": WAITS, "max_iterations": 30}, 1),
+    ],
+)
+def test_a_scenario_of_many_blocks_or_calls_is_run_once(predict, monkeypatch, settings, count):
+    seeds = []
+    monkeypatch.setattr(hosts, "Random", lambda seed: seeds.append(seed) or Random(seed))
+    predict(**settings)
     assert seeds == list(range(count))
 
 

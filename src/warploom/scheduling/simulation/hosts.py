@@ -16,7 +16,7 @@ from warploom.scheduling.simulation.chip import Grid
 from warploom.scheduling.simulation.events import Signal, Thread, Timeline, all_of
 from warploom.scheduling.simulation.footprints import footprint
 from warploom.scheduling.simulation.queues import Context, Gpu, Stream
-from warploom.scheduling.simulation.typical import most_typical
+from warploom.scheduling.simulation.typical import Outcome, most_typical
 from warploom.scheduling.simulation.workloads import known_routine
 from warploom.targets import Target
 from warploom.trace import Iteration, KernelRun, Trace
@@ -49,13 +49,14 @@ def simulate(
             routine = known_routine(benchmark, target, loader, block_duration)
         plans.append((owner, benchmark, routine))
 
-    def run(seed: int) -> dict[str, Trace]:
+    def run(seed: int) -> Outcome:
         simulation = _Simulation(Timeline(), target, Random(seed))
         for owner, benchmark, routine in plans:
             simulation.hosts[benchmark.node.path] = _Host(simulation, owner, benchmark, routine)
         simulation.conduct(scenario, Context(simulation.gpu))
         simulation.timeline.run()
-        return {place: host.trace() for place, host in simulation.hosts.items()}
+        traces = {place: host.trace() for place, host in simulation.hosts.items()}
+        return Outcome(traces, simulation.calls + simulation.blocks)
 
     return most_typical(run)
 
@@ -93,7 +94,7 @@ class _Simulation:
     def __init__(self, timeline: Timeline, target: Target, chance: Random) -> None:
         self.timeline, self.target, self.gpu = timeline, target, Gpu(timeline, target, chance)
         self.hosts: dict[str, _Host] = {}
-        self._calls = self._blocks = 0
+        self.calls = self.blocks = 0
 
     def conduct(self, scenario: Scenario, context: Context) -> Signal:
         """Start a scenario's threads. Gives the signal that all have ended."""
@@ -104,8 +105,8 @@ class _Simulation:
         return all_of(ends)
 
     def count(self, blocks: int = 0) -> None:
-        self._calls, self._blocks = self._calls + 1, self._blocks + blocks
-        if self._calls > MOST_CALLS or self._blocks > MOST_BLOCKS:
+        self.calls, self.blocks = self.calls + 1, self.blocks + blocks
+        if self.calls > MOST_CALLS or self.blocks > MOST_BLOCKS:
             limits = f"{MOST_CALLS:,} calls or {MOST_BLOCKS:,} blocks"
             hint = "lower max_iterations or max_time"
             raise LimitError(f"the scenario is past the simulator's limit of {limits}", hint=hint)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,19 +13,24 @@ from warploom.scheduling.comparison import TOLERANCE
 from warploom.trace import Trace
 
 MOST_RUNS = 11
-_WORK = 80_000
-"""What the runs may take together, in blocks. A scenario with more is run once."""
-_WORK_PER_ITERATION, _WORK_PER_LAUNCH = 10, 20
+_MOST_STEPS = 80_000
+"""What the runs may take together. A scenario with more is run once."""
 
 
-def most_typical(run: Callable[[int], dict[str, Trace]]) -> dict[str, Trace]:
+class Outcome(NamedTuple):
+    traces: dict[str, Trace]
+    steps: int
+    """The calls and blocks that the run took."""
+
+
+def most_typical(run: Callable[[int], Outcome]) -> dict[str, Trace]:
     """Of what `run` gives for the seeds from 0, the one whose starts most agree with the rest."""
-    runs = [run(0)]
-    count = min(MOST_RUNS, _WORK // max(_work(runs[0]), 1))
+    first, steps = run(0)
+    count = min(MOST_RUNS, _MOST_STEPS // max(steps, 1))
     if count < 3:  # Of two, neither is the more typical.
-        return runs[0]
-    runs += map(run, range(1, count))
-    ends = (kernel.ends.max() for trace in runs[0].values() for kernel in trace.kernels)
+        return first
+    runs = [first, *(run(seed).traces for seed in range(1, count))]
+    ends = (kernel.ends.max() for trace in first.values() for kernel in trace.kernels)
     slack, starts = TOLERANCE * max(ends, default=0.0), list(map(_starts, runs))
     misses = np.zeros(count, np.int64)
     for one, other in combinations(range(count), 2):
@@ -33,12 +39,6 @@ def most_typical(run: Callable[[int], dict[str, Trace]]) -> dict[str, Trace]:
             for ours, theirs in zip(starts[one], starts[other], strict=True)
         )
     return runs[int(misses.argmin())]
-
-
-def _work(traces: Mapping[str, Trace]) -> int:
-    iterations = sum(len(trace.iterations) for trace in traces.values())
-    launches = (_WORK_PER_LAUNCH + x.blocks for trace in traces.values() for x in trace.kernels)
-    return _WORK_PER_ITERATION * iterations + sum(launches)
 
 
 def _starts(traces: Mapping[str, Trace]) -> list[NDArray[np.float64]]:
