@@ -90,3 +90,10 @@ def test_float32_gemm_stays_off_the_tensor_cores():
 def test_kernels_are_short_and_carry_no_schedule(name):
     assert len(inspect.getsourcelines(KERNELS[name].function)[0]) < 40
     assert KERNELS[name].schedule == wl.Schedule()
+
+
+@pytest.mark.parametrize("size", [4096, 6144, 8192])
+def test_a_large_float32_product_takes_large_tiles_and_no_workspace(size):
+    built = KERNELS["gemm"].compile(*[wl.spec((size, size), "float32")] * 3, target="sm_90a")
+    assert "f32[m:128, n:128]" in built.stages["tile"]
+    assert "temporary" not in built.stages["tile"]

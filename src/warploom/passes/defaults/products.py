@@ -54,6 +54,10 @@ _UNEVEN_ROUNDS = 6
 _CYCLES_PER_CHAIN = 350
 _ELEMENTS_PER_CYCLE = 8
 """Of the work between chained dots. Each further warpgroup hides more of it."""
+_READS_PER_SIDE = 8
+"""Multiply-adds read their operands from shared memory, which a small tile does more often."""
+_SPLIT_WAVES = 2
+"""With more tiles, a split sum gains little, and its workspace is larger than the result."""
 _BAND_ROWS = 2048
 _MOST_SUMS = 128
 """Registers. More would leave the work after the loop too few."""
@@ -166,9 +170,10 @@ class Products:
 
     def parts(self, axis: str) -> int:
         def cycles(parts: int) -> float:
-            return min(self.cycles(sizes, parts) for sizes, _ in options)
+            usable = (x for x, _ in options if parts == 1 or self.found.tiles(x) <= few)
+            return min((self.cycles(sizes, parts) for sizes in usable), default=inf)
 
-        options = self.options()
+        options, few = self.options(), _SPLIT_WAVES * self.target.multiprocessors
         return min((1, 2, 4, 8, 16, 32, 64), key=cycles)
 
     def sizes(self, rows: int, columns: int) -> dict[str, int]:
@@ -244,6 +249,8 @@ class Products:
         work = sum(prod(sizes[axis] for axis in axes) for axes in operands)
         fetched = {**sizes, self.columns: sizes[self.columns] // (1 + self.pairs_up(sizes))}
         math, memory = work / self.rate, self.streamed(fetched)[0] / _BYTES_PER_CYCLE
+        if self.unit is _SCALAR:
+            math *= 1 + _READS_PER_SIDE * (1 / sizes[self.rows] + 1 / sizes[self.columns])
         if self.chained:
             between = (
                 prod(sizes[axis] for axis in self.dots[0].result.tile.sizes) / _ELEMENTS_PER_CYCLE
