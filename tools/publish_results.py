@@ -1,0 +1,155 @@
+"""Rewrites the tables and charts of docs/performance.md from the results in docs/performance/.
+
+Each table follows its heading. One whose rows are in none of the CSV files stays as it is.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+
+from warploom import bench
+from warploom.bench.cases import CEILINGS, LIBRARY
+from warploom.bench.points import ceilings_in, sizes_of
+from warploom.bench.report import Match, make_report, matches_in
+from warploom.files import write_whole
+
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+CHARTS = ("gemm.png", "attention.png", "bandwidth.png")
+SWITCHES = {"causal": "causal", "transposed_b": "B transposed"}
+PEERS = {
+    "cublas": "cuBLAS",
+    "cublaslt": "cuBLASLt",
+    "cudnn": "cuDNN",
+    "flash-attention-2": "FlashAttention-2",
+    "pytorch": "PyTorch",
+    "triton": "Triton",
+    "cuda-naive": "CUDA C++",
+    "cuda-vectorised": "CUDA C++",
+}
+SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+def table(header: Sequence[str], alignment: str, rows: Iterable[Sequence[str]]) -> str:
+    first, *others = ("| " + " | ".join(row) + " |\n" for row in (header, *rows))
+    rule = "".join("|---:" if side == "r" else "|---" for side in alignment)
+    return "".join([first, f"{rule}|\n", *others])
+
+
+def size(count: int) -> str:
+    if count >= 1 << 20 and count.bit_count() == 1:
+        return "2" + str(count.bit_length() - 1).translate(SUPERSCRIPTS)
+    return str(count)
+
+
+def shape(row: bench.Row) -> str:
+    sizes = sizes_of(row)
+    switches = [words for name, words in SWITCHES.items() if sizes.pop(name, 0)]
+    return ", ".join([f" {TIMES} ".join(map(size, sizes.values())), *switches])
+
+
+def cells(match: Match) -> list[str]:
+    row, peer = match
+    speed = f"{match.speedup:.3f}"
+    return [
+        f"`{row.kernel}`",
+        shape(row),
+        row.dtype,
+        f"{row.median_us:,.1f}",
+        f"{row.rate:,.0f} {row.unit}",
+        PEERS.get(peer.contender, peer.contender),
+        f"**{speed}**" if match.speedup < 1 else speed,
+    ]
+
+
+def cases(matches: Sequence[Match]) -> str:
+    """The kernel has a column if there are several."""
+    skip = len({match.row.kernel for match in matches}) == 1
+    header = ["Kernel", "Shape", "Dtype", "µs", "Rate", "Fastest peer", "Speed"]
+    return table(header[skip:], "lllrrlr"[skip:], [cells(match)[skip:] for match in matches])
+
+
+def summary(matches: Sequence[Match], ceilings: dict[str, bench.Row]) -> str:
+    speeds = [match.speedup for match in matches]
+    worst = max(matches, key=lambda match: match.row.error / match.peer.error)
+    excess = worst.row.error / worst.peer.error
+    figures = {
+        "Geometric mean of the speed": f"{geometric_mean(speeds):.3f}",
+        "Cases under 1.00": f"{sum(speed < 1 for speed in speeds)} of {len(speeds)}",
+        "Cases whose two medians differ by less than the sum of their spreads": str(
+            sum(match.is_close for match in matches)
+        ),
+        "Greatest error against float64, over the fastest peer's": (
+            f"{excess:.2f}, in `{worst.row.kernel}` at {shape(worst.row)}"
+        ),
+        "The card's [ceilings](bench.md#ceilings)": "; ".join(
+            f"`{name}` {row.rate:,.0f} {row.unit}" for name, row in ceilings.items()
+        ),
+    }
+    return table(["Measure", "Figure"], "ll", figures.items())
+
+
+def host_times(rows: Sequence[bench.Row]) -> str:
+    times: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for row in rows:
+        times[row.kernel][row.contender.replace("cublas", "pytorch")] = f"{row.median_us:.1f}"
+    columns = {"warploom kernel": "The kernel", "warploom": "The library's function"}
+    columns |= {name: PEERS[name] for name in ("triton", "pytorch")}
+    lines = [[f"`{kernel}`", *(own[name] for name in columns)] for kernel, own in times.items()]
+    return table(["µs", *columns.values()], "lrrrr", lines)
+
+
+def heading_of(kernel: str) -> str:
+    if kernel not in LIBRARY:
+        return "Examples"
+    return kernel if kernel in ("gemm", "attention") else "Memory-bound kernels"
+
+
+def tables(rows: Sequence[bench.Row]) -> dict[str, str]:
+    """By their headings."""
+    matches = [match for match in matches_in(rows) if match.row.clock == "device"]
+    groups: defaultdict[str, list[Match]] = defaultdict(list)
+    for match in matches:
+        groups[heading_of(match.row.kernel)].append(match)
+    library = [match for match in matches if match.row.kernel in LIBRARY]
+    return {heading: cases(own) for heading, own in groups.items()} | {
+        "The library in sum": summary(library, ceilings_in(rows)),
+        "On the host": host_times([row for row in rows if row.clock == "host"]),
+    }
+
+
+def rewritten(page: str, rows: Sequence[bench.Row]) -> str:
+    for heading, new in tables(rows).items():
+        old = re.search(rf"^## {heading}\n(?:(?![#|]).*\n)*((?:\|.*\n)+)", page, re.M)
+        if not old:
+            sys.exit(f"the page has no table under the heading {heading!r}")
+        page = page[: old.start(1)] + new + page[old.end(1) :]
+    return page
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("page", nargs="?", type=Path, default=PAGE)
+    parser.add_argument("--check", action="store_true", help="only say if a table would change")
+    options = parser.parse_args()
+    directory, text = options.page.with_suffix(""), options.page.read_text("utf-8")
+    rows = [row for path in sorted(directory.glob("*.csv")) for row in bench.read_csv(path)]
+    if bad := next((row for row in rows if row.status != "ok" and not row.peer), None):
+        sys.exit(f"{bad.kernel} at {bad.shape} has no time to publish: {bad.status}")
+    new = rewritten(text, rows)
+    if options.check:
+        sys.exit(f"{options.page} differs from its results" if new != text else 0)
+    report = make_report([row for row in rows if row.kernel in (*LIBRARY, *CEILINGS)])
+    for chart in CHARTS:
+        write_whole(directory / chart, report[chart])
+    write_whole(options.page, new)
+
+
+if __name__ == "__main__":
+    main()
