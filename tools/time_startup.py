@@ -8,6 +8,7 @@ with the disk cache filled. `cold compile` starts from an empty cache, once anot
 from __future__ import annotations
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -16,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from itertools import product
 from typing import Any
 
@@ -81,6 +83,8 @@ def main() -> None:
         compiler, kernel, mode = options.child
         print(child(compiler, kernel, mode == "cold"))
         return
+    # pip compiles what it installs, but a checkout may have no bytecode.
+    compileall.compile_dir(find_spec("warploom").submodule_search_locations[0], quiet=1)
     pairs = list(product(COMPILERS, KERNELS))
     with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as pool:
         runs = {pair: [] for pair in pairs}
