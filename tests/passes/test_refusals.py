@@ -97,6 +97,17 @@ def test_loops_fuse_only_where_each_iteration_keeps_to_itself():
     assert loops_after_fusing(kernel, x[1:], x[:-1], 0) == 2
 
 
-def test_a_multiply_wider_than_a_threads_registers():
-    with pytest.raises(LimitError, match="more than the 128 registers"):
-        assert gemm.with_schedule(S.tile(m=192, n=256)).compile(*SQUARES, target="sm_90a").binary
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        (S.tile(m=192, n=256).split(k=1), "more than the 128 registers"),
+        (S.tile(m=192, n=256).split(k=2), "more than the 128 registers"),
+        (S.tile(m=128, n=128).teams(3), "more than the 72 registers"),
+        (S.tile(m=128, n=32).teams(4), "1152 threads a block"),
+    ],
+)
+def test_a_block_too_large_for_the_chip_is_refused_at_its_loop(schedule, message):
+    with pytest.raises(LimitError, match=message) as caught:
+        assert gemm.with_schedule(schedule).compile(*SQUARES, target="sm_90a").binary
+    assert "wl.parallel" in caught.value.location.excerpt()
+    assert "teams" in caught.value.hint

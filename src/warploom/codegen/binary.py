@@ -100,8 +100,10 @@ def _cubin(program: Program, target: Target, stages: dict[str, str]) -> Binary:
     machine = nvidia.BACKEND.triple, target.name, nvidia.BACKEND.features(target)
     ptx, _ = worker.compile_llvm(stages["llvm"], *machine, optimise=_needs_optimiser(program))
     ptx = with_callers(ptx)
-    assembled, kernels = ptxas.assemble(ptx, target.name), []
-    for name, launch in entries(program, nvidia.BACKEND).items():
+    launches = entries(program, nvidia.BACKEND)
+    places = {name: launch.location for name, launch in launches.items()}
+    assembled, kernels = ptxas.assemble(ptx, target.name, places), []
+    for name, launch in launches.items():
         threads, usage = launch.warps * target.lanes, assembled.usage[name]
         kernels.append(Resources(name, threads, *usage, launch.shared_bytes, launch.cluster))
     return Binary(stages | {"ptx": ptx}, assembled.cubin, tuple(kernels), assembled.notices)

@@ -57,7 +57,7 @@ def check_limits(op: Op, limits: Limits) -> None:
 def _check_launch(launch: ops.Launch, limits: Limits) -> None:
     threads = launch.warps * limits.lanes
     needs = (
-        (threads, limits.threads_per_block, "threads a block", "use fewer warps"),
+        (threads, limits.threads_per_block, "threads a block", "use fewer warps or teams"),
         (
             launch.shared_bytes,
             limits.shared_per_block,

@@ -23,7 +23,7 @@ def check_block(launch: ops.Launch, target: Target, registers: int = 0) -> None:
             "registers a block",
             registers * threads,
             target.registers_per_multiprocessor,
-            "use smaller tiles or fewer warps",
+            "use smaller tiles, or fewer warps or teams",
         ),
     )
     for what, needed, most, hint in limits:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from warploom import elf
-from warploom.errors import LimitError, ToolError
+from warploom.errors import UNKNOWN, LimitError, Location, ToolError
 from warploom.files import scratch_directory
 from warploom.toolchain import find_tool
 
@@ -32,7 +33,10 @@ class Assembled(NamedTuple):
     notices: tuple[str, ...]
 
 
-def assemble(ptx: str, architecture: str) -> Assembled:
+def assemble(
+    ptx: str, architecture: str, places: Mapping[str, Location] | None = None
+) -> Assembled:
+    """`places` says where each entry symbol comes from, for errors to point at."""
     ptxas = find_tool("ptxas")
     with scratch_directory({"kernel.ptx": ptx}) as directory:
         # The cubin records the command line, so relative names keep it the same from run to run.
@@ -42,7 +46,8 @@ def assemble(ptx: str, architecture: str) -> Assembled:
         except ToolError as error:
             if found := _TOO_FEW_REGISTERS.search(error.message):
                 message = f"the kernel needs more than the {found[1]} registers of each thread"
-                raise LimitError(message, hint="use smaller tiles or fewer warps") from None
+                hint = "use smaller tiles, or fewer warps or teams"
+                raise LimitError(message, _blamed(error.message, places or {}), hint) from None
             raise
         cubin = (directory / "kernel.cubin").read_bytes()
     try:
@@ -57,3 +62,9 @@ def assemble(ptx: str, architecture: str) -> Assembled:
     }
     notices = dict.fromkeys(warning or remark for warning, remark in _NOTICE.findall(log))
     return Assembled(cubin, usage, tuple(notices))
+
+
+def _blamed(log: str, places: Mapping[str, Location]) -> Location:
+    """The place of the entry that ptxas names, or else of the only one."""
+    names = re.findall(r"in function '?([\w$]+)", log) or list(places)
+    return places.get(names[0], UNKNOWN) if len(names) == 1 else UNKNOWN
