@@ -24,9 +24,10 @@ CHARTS = ("gemm.png", "attention.png", "bandwidth.png")
 SWITCHES = {"causal": "causal", "transposed_b": "B transposed"}
 PEERS = {
     "cublas": "cuBLAS",
-    "cublaslt": "cuBLASLt",
+    "cublaslt (tanh GELU)": "cuBLASLt",
     "cudnn": "cuDNN",
     "flash-attention-2": "FlashAttention-2",
+    "histc": "`torch.histc`",
     "pytorch": "PyTorch",
     "triton": "Triton",
     "cuda-naive": "CUDA C++",
