@@ -43,7 +43,7 @@ def test_new_results_replace_their_table_and_nothing_else(page):
 
     assert publish(page).returncode == 0
     head, _, rest = page.read_text("utf-8").partition("## Examples")
-    examples, _, tail = rest.partition("## On the host")
+    examples, _, tail = rest.partition("\n## ")
     assert before.startswith(head)
     assert before.endswith(tail)
     assert [x.split(" | ")[0] for x in examples.splitlines() if x.startswith("| ")] == [
