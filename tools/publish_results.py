@@ -1,6 +1,7 @@
 """Rewrites the tables and charts of docs/performance.md from the results in docs/performance/.
 
 Each table follows its heading. One whose rows are in none of the CSV files stays as it is.
+The results in docs/performance/h100/ make the tables for that card.
 """
 
 from __future__ import annotations
@@ -125,9 +126,22 @@ def tables(rows: Sequence[bench.Row]) -> dict[str, str]:
     }
 
 
-def rewritten(page: str, rows: Sequence[bench.Row]) -> str:
-    for heading, new in tables(rows).items():
-        old = re.search(rf"^## {heading}\n(?:(?![#|]).*\n)*((?:\|.*\n)+)", page, re.M)
+def h100_tables(rows: Sequence[bench.Row]) -> dict[str, str]:
+    losses = [each for each in matches_in(rows) if each.row.clock == "device" and each.speedup < 1]
+    losses.sort(key=lambda match: match.speedup)
+    return {"On an H100": tables(rows)["The library in sum"], "Its losses": cases(losses)}
+
+
+def results_in(directory: Path) -> list[bench.Row]:
+    rows = [row for path in sorted(directory.glob("*.csv")) for row in bench.read_csv(path)]
+    if bad := next((row for row in rows if row.status != "ok" and not row.peer), None):
+        sys.exit(f"{bad.kernel} at {bad.shape} has no time to publish: {bad.status}")
+    return rows
+
+
+def rewritten(page: str, by_heading: dict[str, str]) -> str:
+    for heading, new in by_heading.items():
+        old = re.search(rf"^##+ {heading}\n(?:(?![#|]).*\n)*((?:\|.*\n)+)", page, re.M)
         if not old:
             sys.exit(f"the page has no table under the heading {heading!r}")
         page = page[: old.start(1)] + new + page[old.end(1) :]
@@ -140,10 +154,8 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="only say if a table would change")
     options = parser.parse_args()
     directory, text = options.page.with_suffix(""), options.page.read_text("utf-8")
-    rows = [row for path in sorted(directory.glob("*.csv")) for row in bench.read_csv(path)]
-    if bad := next((row for row in rows if row.status != "ok" and not row.peer), None):
-        sys.exit(f"{bad.kernel} at {bad.shape} has no time to publish: {bad.status}")
-    new = rewritten(text, rows)
+    rows = results_in(directory)
+    new = rewritten(text, tables(rows) | h100_tables(results_in(directory / "h100")))
     if options.check:
         sys.exit(f"{options.page} differs from its results" if new != text else 0)
     report = make_report([row for row in rows if row.kernel in (*LIBRARY, *CEILINGS)])
