@@ -77,7 +77,12 @@ def cases(matches: Sequence[Match]) -> str:
     return table(header[skip:], "lllrrlr"[skip:], [cells(match)[skip:] for match in matches])
 
 
-def summary(matches: Sequence[Match], ceilings: dict[str, bench.Row]) -> str:
+def device_matches(rows: Sequence[bench.Row]) -> list[Match]:
+    return [match for match in matches_in(rows) if match.row.clock == "device"]
+
+
+def summary(rows: Sequence[bench.Row]) -> str:
+    matches = [match for match in device_matches(rows) if match.row.kernel in LIBRARY]
     speeds = [match.speedup for match in matches]
     worst = max(matches, key=lambda match: match.row.error / match.peer.error)
     excess = worst.row.error / worst.peer.error
@@ -91,7 +96,7 @@ def summary(matches: Sequence[Match], ceilings: dict[str, bench.Row]) -> str:
             f"{excess:.2f}, in `{worst.row.kernel}` at {shape(worst.row)}"
         ),
         "The card's [ceilings](bench.md#ceilings)": "; ".join(
-            f"`{name}` {row.rate:,.0f} {row.unit}" for name, row in ceilings.items()
+            f"`{name}` {row.rate:,.0f} {row.unit}" for name, row in ceilings_in(rows).items()
         ),
     }
     return table(["Measure", "Figure"], "ll", figures.items())
@@ -115,21 +120,19 @@ def heading_of(kernel: str) -> str:
 
 def tables(rows: Sequence[bench.Row]) -> dict[str, str]:
     """By their headings."""
-    matches = [match for match in matches_in(rows) if match.row.clock == "device"]
     groups: defaultdict[str, list[Match]] = defaultdict(list)
-    for match in matches:
+    for match in device_matches(rows):
         groups[heading_of(match.row.kernel)].append(match)
-    library = [match for match in matches if match.row.kernel in LIBRARY]
     return {heading: cases(own) for heading, own in groups.items()} | {
-        "The library in sum": summary(library, ceilings_in(rows)),
+        "The library in sum": summary(rows),
         "On the host": host_times([row for row in rows if row.clock == "host"]),
     }
 
 
 def h100_tables(rows: Sequence[bench.Row]) -> dict[str, str]:
-    losses = [each for each in matches_in(rows) if each.row.clock == "device" and each.speedup < 1]
+    losses = [match for match in device_matches(rows) if match.speedup < 1]
     losses.sort(key=lambda match: match.speedup)
-    return {"On an H100": tables(rows)["The library in sum"], "Its losses": cases(losses)}
+    return {"On an H100": summary(rows), "Its losses": cases(losses)}
 
 
 def results_in(directory: Path) -> list[bench.Row]:
