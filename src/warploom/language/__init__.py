@@ -14,9 +14,7 @@ from warploom.language.atomics import (
 from warploom.language.axes import grid, parallel, serial, whole
 from warploom.language.operations import (
     abs,
-    argmax,
     cos,
-    cumsum,
     dot,
     erf,
     exp,
@@ -24,20 +22,18 @@ from warploom.language.operations import (
     full,
     index,
     log,
-    max,
     maximum,
-    min,
     minimum,
     rsqrt,
     sin,
     sqrt,
-    sum,
     tanh,
     where,
     zeros,
 )
 from warploom.language.parameters import Const, Parameter, Tensor, signature
 from warploom.language.queues import Queue, drain, queue
+from warploom.language.reductions import argmax, cumsum, max, min, sum
 from warploom.language.tensors import load, store, temporary
 from warploom.language.tiles import Axis, Tile
 from warploom.language.tracing import TensorArgument, Traced, trace

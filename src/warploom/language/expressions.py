@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from warploom.errors import KernelError
 from warploom.ir.dtypes import bool_
-from warploom.language import control, effects, natives, operations
+from warploom.language import control, effects, natives, operations, reductions
 from warploom.language.iterators import OneShot, drained, iterate, refuse_foreign
 from warploom.language.objects import CODE, MISSING, is_atom, is_constant, is_users
 from warploom.language.reads import Reads
@@ -382,7 +382,8 @@ class Evaluator(ABC):
 
 def _refuse_attribute(owner: object, name: str) -> NoReturn:
     hint = nearest(name, (known for known in dir(owner) if not known.startswith("_")))
-    if isinstance(owner, Tile) and inspect.isfunction(getattr(operations, name, None)):
+    is_operation = any(inspect.isfunction(vars(x).get(name)) for x in (operations, reductions))
+    if isinstance(owner, Tile) and is_operation:
         hint = f"use the function wl.{name}"
     elif isinstance(owner, Tile) and name in ("shape", "T", "transpose", "reshape"):
         hint = "a tile has named axes in no order; an axis has .start and .stop"

@@ -1,4 +1,4 @@
-"""The functions on tiles: making them, element-wise maths, reductions and `dot`."""
+"""The functions on tiles: making them, element-wise maths and `dot`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Literal
 
 from warploom import ir
 from warploom.ir import DType, Value, ops
-from warploom.ir.dtypes import bool_, float32, float64, int32, int64
-from warploom.language.promotion import is_half, promote
+from warploom.ir.dtypes import bool_, float32, int32, int64
+from warploom.language.promotion import promote
 from warploom.language.tiles import (
     Axis,
     Operand,
@@ -30,7 +30,7 @@ Axes = Axis | Sequence[Axis]
 def full(axes: Axes, value: Operand, dtype: DType | None = None) -> Tile:
     """A tile over `axes` that repeats `value`. A Python float gives float32 by default."""
     dtype = element_of(value).strong.dtype if dtype is None else as_dtype(dtype)
-    like = ir.Tile.of(dtype, _as_axes(axes))
+    like = ir.Tile.of(dtype, as_axes(axes))
     if not set(axes_of(value)) <= set(like.axes):
         refuse(f"the value is {value}, which has an axis that wl.full is not given", "add it")
     return Tile(active().builder.broadcast(convert(value, dtype), like))
@@ -116,43 +116,6 @@ def cos(tile: Operand) -> Tile:
     return _floating("cos", tile)
 
 
-def sum(tile: Tile, axis: Axes) -> Tile:
-    """The sum along the current tile of one or more axes.
-
-    16-bit floats give float32, and integers and bools give int64.
-    """
-    return Tile(_reduce("add", convert(tile, _sum_dtype(tile)), _present(tile, axis)))
-
-
-def max(tile: Tile, axis: Axes) -> Tile:
-    """The greatest element along the current tile of one or more axes, or NaN if any is."""
-    return _extreme("max", tile, axis)
-
-
-def min(tile: Tile, axis: Axes) -> Tile:
-    """The least element along the current tile of one or more axes, or NaN if any is."""
-    return _extreme("min", tile, axis)
-
-
-def argmax(tile: Tile, axis: Axis) -> Tile:
-    """The first position of the greatest element, as `wl.index` counts. NaN is the greatest."""
-    positions, axes = index(axis), _present(tile, axis)
-    elements = Tile(convert(tile, _comparison_dtype(tile)))
-    wins = elements == Tile(_reduce("max", elements._read(), axes))
-    if elements.dtype.is_float:
-        wins |= elements != elements
-    is_short = isinstance(whole := axis._declaration, ops.Whole) and 0 < whole.extent < 2**31
-    dtype = int32 if is_short else int64
-    return min(where(wins, positions.astype(dtype), dtype.bounds[1]), axis).astype(int64)
-
-
-def cumsum(tile: Tile, axis: Axis) -> Tile:
-    """The inclusive running sum along the current tile of an axis, in the dtype of `wl.sum`."""
-    name, value = as_axis(axis).name, convert(tile, _sum_dtype(tile))
-    _present(tile, axis)
-    return Tile(active().builder.value(ops.Scan(value, name), value.type))
-
-
 def dot(a: Tile, b: Tile, axis: Axis, precision: Literal["full", "tf32"] = "full") -> Tile:
     """The sum of `a * b` along `axis`. Other axes that both have are batch axes.
 
@@ -188,41 +151,8 @@ def _floating(function: str, tile: Operand) -> Tile:
     return compute(function, element_of(tile).floating, tile)
 
 
-def _as_axes(axes: object) -> list[ir.Axis]:
+def as_axes(axes: object) -> list[ir.Axis]:
     found = [as_axis(axis) for axis in (axes if isinstance(axes, tuple | list) else [axes])]
     if len(set(found)) < len(found):
         refuse("an axis is given twice", "make a second axis of that extent with wl.whole")
     return found
-
-
-def _present(tile: Tile, axes: object) -> list[ir.Axis]:
-    found = _as_axes(axes)
-    for axis in found:
-        if axis not in axes_of(tile):
-            refuse(
-                f"{describe(tile)} has no axis {axis.name}",
-                "name one of its own axes, or repeat it along this one with wl.full",
-            )
-    return found
-
-
-def _sum_dtype(tile: Tile) -> DType:
-    dtype = element_of(tile).dtype
-    return int64 if not dtype.is_float else float64 if dtype == float64 else float32
-
-
-def _comparison_dtype(tile: Tile) -> DType:
-    dtype = element_of(tile).dtype
-    return int32 if dtype == bool_ else float32 if is_half(dtype) else dtype
-
-
-def _extreme(combiner: ops.Combiner, tile: Tile, axes: Axes) -> Tile:
-    value = _reduce(combiner, convert(tile, _comparison_dtype(tile)), _present(tile, axes))
-    return Tile(active().builder.cast(value, element_of(tile).dtype))
-
-
-def _reduce(combiner: ops.Combiner, value: Value, axes: list[ir.Axis]) -> Value:
-    for axis in axes:
-        op = ops.Reduce(combiner, value, axis.name)
-        value = active().builder.value(op, value.tile.without(axis.name))
-    return value

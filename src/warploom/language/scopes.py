@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from warploom.errors import Location
-from warploom.language import operations
+from warploom.language import operations, reductions
 from warploom.language.objects import MISSING
 from warploom.language.reads import Reads
 from warploom.language.source import Definition, Source
@@ -57,7 +57,9 @@ class Scope:
         if value is MISSING:
             known = [known for scope in self.chain() for known in scope.variables]
             known += [*free_names, *function.__globals__, *dir(builtins)]
-            is_operation = inspect.isfunction(getattr(operations, name, None))
+            is_operation = any(
+                inspect.isfunction(vars(x).get(name)) for x in (operations, reductions)
+            )
             hint = f"did you mean wl.{name}?" if is_operation else nearest(name, known)
             refuse(f"the name {name} is not defined", hint)
         return value

@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from warploom import ir
 from warploom.ir import Block, Value, ops
 from warploom.ir.dtypes import bool_, int32, int64, uint32, uint64
-from warploom.language import atomics, operations
+from warploom.language import atomics, operations, reductions
 from warploom.language.control import tile_size
 from warploom.language.reports import Text, report, shown
 from warploom.language.tensors import Tensor, allocate
@@ -99,7 +99,7 @@ class WorkQueue:
             ticket = Axis(size, body.arguments[0], stop, None)
             ticket._label("_ticket")
             mark = (atomics.atomic_load(self.slots, self.slot(ticket)) >> 32).astype(uint32)
-            missing = operations.min(operations.where(mark == _mark(ticket), end, ticket), ticket)
+            missing = reductions.min(operations.where(mark == _mark(ticket), end, ticket), ticket)
             body.yields = (operations.minimum(Tile(body.arguments[1]), missing)._read(),)
         loop = ops.For(cursor._read(), stop, size.result, (stop,), body, size.axis)
         return Tile(tracer.builder.value(loop, _INDEX))
