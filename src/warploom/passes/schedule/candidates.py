@@ -62,9 +62,6 @@ _UNEVEN_ROUNDS = 6
 """Uneven tiles go out in pairs of a long and a short one, which takes many to balance."""
 _MANY_STEPS = 64
 _BAND_ROWS = 2048
-_PARTS = (1, 2, 4, 8, 16, 32, 64)
-_SPLIT_WAVES = 2
-"""With more tiles, a split sum gains little, and its workspace is larger than the result."""
 
 
 def candidates(model: CostModel, context: Context) -> list[Choice]:
@@ -77,21 +74,6 @@ def candidates(model: CostModel, context: Context) -> list[Choice]:
     if info.loop.every_block:
         return [for_queue(info, context, found[0] if found else None)]
     return found or [MemoryBound(info, context).choose()]
-
-
-def best_parts(model: CostModel, context: Context, axis: str) -> int:
-    """Among how many blocks a sum over `axis` is best split."""
-    if not model.products:
-        return MemoryBound(model.info, context).parts(axis)
-    found = _ForProducts(model, model.products, context).all()
-    few, teams = _SPLIT_WAVES * context.target.multiprocessors, context.schedule.team_count or 1
-    splittable = [x for x in found if x.teams <= teams and model.info.tiles(x.tiles) <= few]
-
-    def cycles(parts: int) -> float:
-        usable = found if parts == 1 else splittable
-        return min((model.cycles(x, parts) for x in usable), default=inf)
-
-    return min(_PARTS, key=cycles)
 
 
 class _ForProducts:

@@ -12,10 +12,11 @@ from warploom.ir import ops
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.analysis.products import LONGEST_MATRIX_SIDE, matrix_dots
 from warploom.passes.context import Context
-from warploom.passes.schedule.candidates import best_parts, candidates
+from warploom.passes.schedule.candidates import candidates
 from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
 from warploom.passes.schedule.cost_model import CostModel
 from warploom.passes.schedule.memory_bound import can_spread, longest_on_chip
+from warploom.passes.schedule.parts import best_parts
 
 _COOPERATIVE_THREADS = 512
 """A grid barrier takes an atomic from each block, so the blocks had better be few."""
