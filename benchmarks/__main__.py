@@ -13,7 +13,7 @@ import warploom as wl
 from warploom import bench
 from warploom.measure.pytorch import open_runner
 
-SUITES = "examples", "workloads"
+SUITES = "examples", "workloads", "variants"
 
 
 def matching(name: str, cases: Collection[str]) -> list[str]:
@@ -40,8 +40,8 @@ def run(options: argparse.Namespace) -> int:
     cases = harness.cases_of(options.suite)
     names = list(dict.fromkeys(key for x in options.names or cases for key in matching(x, cases)))
     schedules = read_schedules(options.schedule, cases)
-    if not options.no_compile:
-        harness.compile_peers(options.suite, names, runner.torch_device)
+    wanted = {name: schedules[name] for name in names}
+    harness.compile_ahead(options.suite, wanted, runner.torch_device, not options.no_compile)
     rows: list[bench.Row] = []
     for name in names:
         measured = harness.measure(runner, cases[name], schedules[name], not options.no_compile)
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         action="append",
         default=[],
         metavar="NAME=JSON",
-        help="also time this example or case under this schedule; may be repeated",
+        help="also time this kernel or case under this schedule; may be repeated",
     )
     try:
         return run(parser.parse_intermixed_args(arguments))

@@ -137,25 +137,33 @@ def _scheduled(case: Case, work: Work, schedule: wl.Schedule) -> Call:
     return work.scheduled(schedule)
 
 
-def compile_peers(suite: str, names: Sequence[str], device: str) -> None:
-    """Workers compile in parallel. This process takes one case, as it loads Inductor anyway."""
-    workers = WorkerPool()
-    with closing(workers), ThreadPoolExecutor(max(usable_cores() - 1, 1)) as threads:
-        for name in names[1:]:
-            job = partial(_compile_peers_of, suite, name, device)
+def compile_ahead(
+    suite: str, cases: Mapping[str, Sequence[wl.Schedule]], device: str, with_compiled: bool
+) -> None:
+    """Workers fill the disk caches in parallel, for some cases and their further schedules."""
+    jobs = [partial(_compile, suite, name, device, None, with_compiled) for name in cases]
+    jobs += [
+        partial(_compile, suite, name, device, x, False) for name in cases for x in cases[name]
+    ]
+    workers, count = WorkerPool(), min(usable_cores(), len(jobs)) - 1
+    with closing(workers), ThreadPoolExecutor(max(count, 1)) as threads:
+        for job in jobs[1:] if count > 1 else ():
             threads.submit(workers.call, job, timeout=COMPILE_SECONDS)
-        _compile_peers_of(suite, names[0], device)
+        jobs[0]()  # This process has to load the compilers anyway.
 
 
-def _compile_peers_of(suite: str, name: str, device: str) -> None:
-    """Leave a case's torch.compile code in PyTorch's disk cache."""
+def _compile(
+    suite: str, name: str, device: str, schedule: wl.Schedule | None, with_compiled: bool
+) -> None:
     case = cases_of(suite)[name]
-    _reset_compiler()
-    # A failure comes again when the case is measured, and is reported there.
-    with warnings.catch_warnings(action="ignore"), suppress(Exception):
-        for peer, call in case.make(device, **case.sizes).peers.items():
-            if peer in COMPILED_PEERS:
-                call()
+    if with_compiled:
+        _reset_compiler()
+    work = case.make(device, **case.sizes)
+    calls = [call for peer, call in work.peers.items() if with_compiled and peer in COMPILED_PEERS]
+    for call in (*calls, _scheduled(case, work, schedule) if schedule else work.ours):
+        # A failure comes again when the case is measured, and is reported there.
+        with warnings.catch_warnings(action="ignore"), suppress(Exception):
+            call()
 
 
 def _reset_compiler() -> None:

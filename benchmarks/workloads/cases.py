@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,22 @@ class Refused(Exception):
 
 
 @dataclass
+class KernelCall:
+    """A contender that calls a kernel, and returns what that writes."""
+
+    kernel: wl.Kernel
+    arguments: tuple[Any, ...]
+    result: Any
+
+    def __call__(self) -> Any:
+        self.kernel(*self.arguments)
+        return self.result
+
+    def under(self, schedule: wl.Schedule) -> Call:
+        return replace(self, kernel=self.kernel.with_schedule(schedule))
+
+
+@dataclass
 class Work(harness.Work):
     """Each function must give the same results at every call. A peer imports its own package."""
 
@@ -37,6 +53,8 @@ class Work(harness.Work):
     poisoned = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.ours, KernelCall):
+            self.scheduled = self.ours.under
         self.ours = partial(_unless_refused, self.ours)
 
     def checker(self) -> Callable[[Any], Comparison]:

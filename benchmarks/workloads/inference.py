@@ -13,7 +13,7 @@ from torch import Tensor
 
 import warploom as wl
 from benchmarks.harness import Call
-from benchmarks.workloads.cases import Work, case
+from benchmarks.workloads.cases import KernelCall, Work, case
 
 BF16 = torch.bfloat16
 LOG2E = math.log2(math.e)
@@ -34,11 +34,7 @@ def ints(device: str, values: Sequence[Any], dtype: torch.dtype = torch.int32) -
 
 
 def call(kernel: wl.Kernel, *args: Any, result: Any) -> Call:
-    def run() -> Any:
-        kernel(*args)
-        return result
-
-    return run
+    return KernelCall(kernel, args, result)
 
 
 def lazy(make: Callable[[], Call]) -> Call:
@@ -642,6 +638,12 @@ def mla_kernel(q: wl.Tensor, cache: wl.Tensor, out: wl.Tensor, scale: float) -> 
     b64_4k=dict(batch=64, heads=128, length=4096, latent=512, rope=64),
 )
 def mla_decode(device: str, batch: int, heads: int, length: int, latent: int, rope: int) -> Work:
+    return latent_attention(mla_kernel, device, batch, heads, length, latent, rope)
+
+
+def latent_attention(
+    kernel: wl.Kernel, device: str, batch: int, heads: int, length: int, latent: int, rope: int
+) -> Work:
     q, cache = (
         randn(device, batch, heads, latent + rope),
         randn(device, batch, length, latent + rope),
@@ -654,7 +656,7 @@ def mla_decode(device: str, batch: int, heads: int, length: int, latent: int, ro
         )
 
     return Work(
-        call(mla_kernel, q, cache, out, LOG2E * scale, result=out),
+        call(kernel, q, cache, out, LOG2E * scale, result=out),
         lambda: torch.stack(
             [attend(q[b], cache[b], cache[b, :, :latent], scale) for b in range(batch)]
         ),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import warploom as wl
 from benchmarks.harness import Call
-from benchmarks.workloads.cases import Work, case
+from benchmarks.workloads.cases import KernelCall, Work, case
 
 bf, f32, aten = torch.bfloat16, torch.float32, torch.ops.aten
 
@@ -23,13 +23,7 @@ def randn(device: str, *shape: int, dtype: torch.dtype = bf) -> Tensor:
 def into(
     kernel: wl.Kernel, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *numbers: Any
 ) -> Call:
-    """A contender that calls a kernel and returns its outputs."""
-
-    def run() -> Any:
-        kernel(*inputs, *outputs, *numbers)
-        return outputs
-
-    return run
+    return KernelCall(kernel, (*inputs, *outputs, *numbers), outputs)
 
 
 def compiled(formula: Callable[..., Any], *args: Any) -> Call:
@@ -144,8 +138,13 @@ def attention_backward_two_pass(
     two_pass=dict(b=2, h=16, n=4096, d=128, atomic=False),
 )
 def attention_backward(device: str, b: int, h: int, n: int, d: int, atomic: bool) -> Work:
-    q, k, v, do = (randn(device, b, h, n, d) for _ in range(4))
-    scale, future = d**-0.5, torch.ones(n, n, device=device, dtype=torch.bool).triu(1)
+    kernel = attention_backward_kernel if atomic else attention_backward_two_pass
+    return attention_gradients(kernel, randn(device, 4, b, h, n, d), causal=True)
+
+
+def attention_gradients(kernel: wl.Kernel, inputs: Tensor, causal: bool) -> Work:
+    (q, k, v, do), (_, b, h, n, d), device = inputs, inputs.shape, inputs.device
+    scale, future = d**-0.5, torch.full((n, n), causal, device=device).triu(1)
     heads = [(i, j) for i in range(b) for j in range(h)]
     scores: Callable[..., Tensor] = lambda at: (
         q[at].float() @ k[at].float().T * scale
@@ -164,31 +163,30 @@ def attention_backward(device: str, b: int, h: int, n: int, d: int, atomic: bool
         return dq, dk, dv
 
     flash_forward = functools.cache(
-        lambda: aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True)
+        lambda: aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal)
     )
     cudnn_forward = functools.cache(
-        lambda: aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True)
+        lambda: aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal)
     )
 
     def flash() -> Any:
         out, sums, cum_q, cum_k, max_q, max_k, seed, offset, _ = flash_forward()
         return aten._scaled_dot_product_flash_attention_backward(
-            do, q, k, v, out, sums, cum_q, cum_k, max_q, max_k, 0.0, True, seed, offset
+            do, q, k, v, out, sums, cum_q, cum_k, max_q, max_k, 0.0, causal, seed, offset
         )
 
     def cudnn() -> Any:
         out, sums, cum_q, cum_k, max_q, max_k, seed, offset, _ = cudnn_forward()
         return aten._scaled_dot_product_cudnn_attention_backward(
-            do, q, k, v, out, sums, seed, offset, None, cum_q, cum_k, max_q, max_k, 0.0, True
+            do, q, k, v, out, sums, seed, offset, None, cum_q, cum_k, max_q, max_k, 0.0, causal
         )
 
-    kernel = attention_backward_kernel if atomic else attention_backward_two_pass
     return Work(
         into(kernel, (q, k, v, o, do, lse), [torch.empty_like(q) for _ in range(3)], scale),
         reference,
         {"flash2": flash, "cuDNN": cudnn},
         bytes=16 * q.numel(),
-        flops=5 * b * h * n * n * d,
+        flops=(5 if causal else 10) * b * h * n * n * d,
     )
 
 
