@@ -255,6 +255,36 @@ def a_view_in_the_late_stage():
 
 
 @wl.kernel
+def tiled_values(q: T, cache: T, out: T):
+    d = wl.whole(q.shape[1])
+    for h, e in wl.parallel(*out.shape):
+        acc = wl.zeros((h, e))
+        for n in wl.serial(cache.shape[0]):
+            s = wl.dot(q[h, d], cache[n, d], d)
+            acc += wl.dot(s.astype(cache.dtype), cache[n, e + 0], n)
+        out[h, e] = acc
+
+
+@wl.kernel
+def through_a_temporary(a: T, b: T, c: T):
+    doubled = wl.temporary(a.shape, a.dtype)
+    for i, j in wl.parallel(*a.shape):
+        doubled[i, j] = 2 * a[i, j]
+    for m, n in wl.parallel(*c.shape):
+        acc = wl.zeros((m, n))
+        for k in wl.serial(a.shape[1]):
+            acc += wl.dot(doubled[m, k], b[k, n], k)
+        c[m, n] = acc
+
+
+@case
+def a_temporary_with_rows_of_odd_length():
+    a, b = heads((70, 77), (77, 64))
+    arguments, right = (a, b, np.zeros((70, 64), np.float32)), 2 * wide(a) @ wide(b)
+    return Case(through_a_temporary, arguments, {2: right}, has={"pipeline": "copy_in(%doubled"})
+
+
+@wl.kernel
 def shifted_gram(a: T, c: T):
     d = wl.whole(a.shape[1])
     for m, n in wl.parallel(*c.shape):

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import warploom as wl
@@ -9,6 +10,7 @@ from warploom.ir import ops
 
 from . import pipelined
 from .cases import added_to, gemm, with_relu
+from .harness import wide
 
 
 def half(*shape):
@@ -87,3 +89,18 @@ def test_latent_attention_loads_its_cache_once():
     assert [op.tensor.hint for op in body.find(ops.CopyIn)] == ["q", "cache"]
     assert {op.result.tile.sizes["n"] for op in body.find(ops.View)} == {64}
     assert max(op.slots for op in body.find(ops.Pipeline)) == 2
+
+
+def test_values_in_tiles_become_one_axis_where_that_spares_their_scores(monkeypatch):
+    """The code also serves the widths that it was not compiled for."""
+    monkeypatch.setenv("WARPLOOM_EMULATE", "1")
+    arguments = half(8192, 576), half(4096, 576), single(8192, 512)
+    built = pipelined.tiled_values.compile(*arguments, target="sm_90a")
+    whole, tiled = built.stages.program("pipeline").body.find(ops.Launch)
+    assert whole.body.find(ops.View)
+    assert not tiled.body.find(ops.View)
+    q, cache = pipelined.heads((40, 576), (70, 576))
+    right = wide(q) @ wide(cache).T @ wide(cache)
+    for width in (512, 48):
+        built(q, cache, out := np.zeros((40, width), np.float32))
+        np.testing.assert_allclose(out, right[:, :width], atol=0.01 * abs(right).max())

@@ -17,8 +17,8 @@ GOLDEN = Path(__file__).parent / "golden"
 
 def test_the_order_is_locked():
     assert [step.name for step in passes.PASSES] == [
-        *("canonicalize", "cse", "fuse", "outline", "guard-writes"),
-        *("persist", "reread", "orient", "split-reduction", "tile"),
+        *("canonicalize", "cse", "fuse", "outline", "guard-writes", "pad-rows"),
+        *("persist", "cover", "reread", "orient", "split-reduction", "tile"),
         *("coarsen", "mask-edges", "distribute", "log-reports", "privatize"),
         *("defer-reductions", "hoist"),
         *("infer-layouts", "promote-shared", "pipeline", "fold-scales", "dynamic-scheduler"),

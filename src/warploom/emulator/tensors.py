@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cached_property
-from math import prod
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -182,8 +181,10 @@ def _temporary(frame: Frame, op: ops.Temporary) -> None:
     shape = tuple(frame.uniform(size, "a temporary's size") for size in op.shape)
     if min(shape, default=0) < 0:
         raise Fault(f"a temporary cannot have the shape {shape}")
-    size = prod(shape) * op.result.dtype.bytes
+    dtype, (strides, elements) = op.result.dtype, op.memory(shape)
+    size = elements * dtype.bytes
     space = np.zeros(size + _TEMPORARY_ALIGNMENT, np.uint8)
     start = -space.ctypes.data % _TEMPORARY_ALIGNMENT
-    array = space[start : start + size].view(op.result.dtype.numpy).reshape(shape)
+    steps = [stride * dtype.bytes for stride in strides]
+    array = np.ndarray(shape, dtype.numpy, space[start : start + size], strides=steps)
     frame.give(Memory(frame.run, op.result, array, written=op.zeroed))

@@ -10,7 +10,6 @@ import ctypes
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -272,14 +271,14 @@ class _Host:
 
     def temporary(self, op: ops.Temporary) -> Tensor:
         shape = tuple(max(self.integer(size), 0) for size in op.shape)
-        strides = tuple(prod(shape[after:]) for after in range(1, len(shape) + 1))
+        strides, elements = op.memory(shape)
         sizes = self.work.temporaries
         number = self.temporaries.setdefault(op, len(sizes))
         if number == len(sizes):
             sizes.append(0)
         if op.zeroed:
             self.work.zeroed.add(number)
-        sizes[number] = max(sizes[number], prod(shape) * op.result.dtype.bytes)
+        sizes[number] = max(sizes[number], elements * op.result.dtype.bytes)
         return Tensor(self.tensors + number, op.result.dtype, shape, strides)
 
     def launch(self, op: ops.Launch) -> None:

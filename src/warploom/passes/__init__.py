@@ -28,10 +28,10 @@ def _passes(folder: str, *names: str) -> tuple[Pass, ...]:
     return tuple(Pass(folder, name) for name in names)
 
 
-PREPARE = _passes("simplify", "canonicalize", "cse", "fuse", "outline", "guard-writes")
+PREPARE = _passes("simplify", "canonicalize", "cse", "fuse", "outline", "guard-writes", "pad-rows")
 """These depend on the program alone."""
 
-CHOOSE = _passes("schedule", "persist", "reread", "orient", "split-reduction", "tile")
+CHOOSE = _passes("schedule", "persist", "cover", "reread", "orient", "split-reduction", "tile")
 """These read the schedule and the sizes, and write every choice into the program."""
 
 LOWER = (

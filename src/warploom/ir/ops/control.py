@@ -192,7 +192,10 @@ class SameSize(Op, name="same_size", effects=Effect.STATE):
 
 
 class Temporary(Op, name="temporary", returns="tensor"):
-    """Row-major memory that lasts for one call. It starts on a 256-byte boundary."""
+    """Row-major memory that lasts for one call. It starts on a 256-byte boundary.
+
+    Its rows are padded where its type gives their stride a divisor that their size lacks.
+    """
 
     shape: tuple[ScalarValue, ...]
     zeroed: bool = False
@@ -201,3 +204,11 @@ class Temporary(Op, name="temporary", returns="tensor"):
     def check(self) -> str | None:
         right = len(self.shape) == self.result.tensor.rank
         return None if right else "it needs one size for each dimension"
+
+    def memory(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
+        """The least strides that have the type's divisors, and the elements that they span."""
+        strides, span = list[int](), 1
+        for size, fact in zip(shape[::-1], self.result.tensor.strides[::-1], strict=True):
+            strides.insert(0, span + -span % fact.divisor)
+            span = size * strides[0]
+        return tuple(strides), span

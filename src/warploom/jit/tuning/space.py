@@ -18,7 +18,7 @@ from warploom.ir import Program, to_text
 from warploom.ir.rewrite import clone_program
 from warploom.ir.types import labels
 from warploom.passes.analysis.dots import free_axes
-from warploom.passes.analysis.loop_info import LoopInfo, loop_info, outer_loops
+from warploom.passes.analysis.loop_info import LoopInfo, loop_info, outer_loops, skipped_loops
 from warploom.passes.analysis.products import LONGEST_MATRIX_SIDE
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.analysis.work import work_of
@@ -56,7 +56,9 @@ def loop_infos(prepared: Program, context: passes.Context) -> list[LoopInfo]:
     program = clone_program(prepared)
     passes.run(program, context, _BEFORE_TILING)
     ranges = ValueRanges(program)
-    return [loop_info(loop, ranges, context) for loop in outer_loops(program)]
+    loops, skipped = outer_loops(program), skipped_loops(program, ranges, context)
+    run = [loop for loop in loops if loop not in skipped]
+    return [loop_info(loop, ranges, context) for loop in run or loops]
 
 
 class Forecast(NamedTuple):

@@ -74,7 +74,8 @@ def likely_engine(load: ops.Load, ranges: ValueRanges) -> Literal["tma", "copy",
     """The best way to shared memory that a load's addresses allow, before its axes have sizes."""
     alignment, tensor = row_alignment(load, ranges), load.tensor.tensor
     gathers = any(index.origin.axes for index in load.indices)
-    if alignment == VECTOR_BYTES and tensor.regular and tensor.rank <= TMA_RANK and not gathers:
+    addressable = ranges.is_regular(load.tensor) and tensor.rank <= TMA_RANK and not gathers
+    if alignment == VECTOR_BYTES and addressable:
         return "tma"
     return "copy" if alignment >= _SMALLEST_COPY else "registers"
 

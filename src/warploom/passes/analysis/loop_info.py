@@ -110,6 +110,15 @@ def outer_loops(program: Program) -> list[ops.Parallel]:
     return [loop for loop in loops if loop not in nested]
 
 
+def skipped_loops(program: Program, ranges: ValueRanges, context: Context) -> set[ops.Parallel]:
+    """Those in branches that the call at hand does not take."""
+    estimate, found = Memo(partial(_estimate, ranges, context, _TYPICAL_TILE)), set[ops.Parallel]()
+    for branch in (op for op in program.body.ops if isinstance(op, ops.If)):
+        if (taken := estimate(branch.condition)) is not None:
+            found.update((branch.otherwise if taken else branch.then).find(ops.Parallel))
+    return found
+
+
 def loop_info(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> LoopInfo:
     estimates = {n: Memo(partial(_estimate, ranges, context, n)) for n in (0, _TYPICAL_TILE)}
 

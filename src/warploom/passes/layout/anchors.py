@@ -134,7 +134,7 @@ def _matrix_layout(
     if size_obstacle(dot, instruction, threads.warps):
         return None
     band, groups = instruction.m * instruction.warps, threads.warps // instruction.warps
-    unit = _column_unit(dot) if instruction.widest else instruction.n
+    unit = _column_unit(dot, width) if instruction.widest else instruction.n
 
     def split(down: int) -> tuple[int, int]:
         return down, gcd(groups // down, width // unit) if width % unit == 0 else 1
@@ -157,10 +157,14 @@ def _matrix_layout(
     return Layout.of(named(instruction.c.lanes, dot), warps)
 
 
-def _column_unit(dot: ops.Dot) -> int:
-    """Where a warpgroup's columns can start: at a panel of `b`, or at a band of its rows."""
+def _column_unit(dot: ops.Dot, width: int) -> int:
+    """Where a warpgroup's columns can start: at a band of `b`'s rows, or at one of its panels.
+
+    They may start within a panel only if they do not leave it.
+    """
     by_rows = isinstance(dot.b.op, ops.Load) and contiguous_axis(dot.b.op) == dot.axis
-    return _NARROWEST_WGMMA if by_rows else PANEL_BYTES // dot.a.dtype.bytes
+    panel = PANEL_BYTES // dot.a.dtype.bytes
+    return _NARROWEST_WGMMA if by_rows or panel % width == 0 else panel
 
 
 def _register_tiles(dot: ops.Dot, threads: BlockThreads, chained: bool) -> Layout:
