@@ -91,9 +91,8 @@ def test_latent_attention_loads_its_cache_once():
     assert max(op.slots for op in body.find(ops.Pipeline)) == 2
 
 
-def test_values_in_tiles_become_one_axis_where_that_spares_their_scores(monkeypatch):
+def test_values_in_tiles_become_one_axis_where_that_spares_their_scores():
     """The code also serves the widths that it was not compiled for."""
-    monkeypatch.setenv("WARPLOOM_EMULATE", "1")
     arguments = half(8192, 576), half(4096, 576), single(8192, 512)
     built = pipelined.tiled_values.compile(*arguments, target="sm_90a")
     whole, tiled = built.stages.program("pipeline").body.find(ops.Launch)
@@ -102,5 +101,5 @@ def test_values_in_tiles_become_one_axis_where_that_spares_their_scores(monkeypa
     q, cache = pipelined.heads((40, 576), (70, 576))
     right = wide(q) @ wide(cache).T @ wide(cache)
     for width in (512, 48):
-        built(q, cache, out := np.zeros((40, width), np.float32))
+        built.emulate(q, cache, out := np.zeros((40, width), np.float32))
         np.testing.assert_allclose(out, right[:, :width], atol=0.01 * abs(right).max())
