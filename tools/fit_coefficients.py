@@ -1,4 +1,4 @@
-"""Writes `warploom/passes/math/coefficients.py`. Run it from the repository's root.
+"""Writes `warploom/passes/lower/math/coefficients.py`. Run it from the repository's root.
 
 Each polynomial minimises the greatest relative error of the function that it serves, by Lawson's
 iteration: least squares, with more weight each time on the points that came out worst. The
@@ -11,13 +11,13 @@ import mpmath as mp
 
 mp.mp.dps = 80
 
-OUTPUT = Path("src/warploom/passes/math/coefficients.py")
+OUTPUT = Path("src/warploom/passes/lower/math/coefficients.py")
 POINTS, ITERATIONS = 100, 12
 PRECISION = {32: 24, 64: 53}
 
 ERF_SPLIT = {32: 0.4375, 64: 1.0}
 ERF_END = {32: 4.0, 64: 6.0}
-TANH_SPLIT = 0.625
+TANH_SPLIT = {32: 0.5625, 64: 0.625}
 
 
 def minimax(xs, ys, scales, powers):
@@ -85,7 +85,8 @@ def main():
     erf_far = {bits: erf_tail(n, bits) for bits, n in ((32, 7), (64, 17))}
     # With nine terms or six, the polynomial keeps falling past the end, so it needs no limit there.
     erfc = {32: erfc_exponent(9, 1), 16: erfc_exponent(6, 0.5)}
-    tanh = {bits: odd(mp.tanh, TANH_SPLIT, n, bits) for bits, n in ((32, 6), (64, 12))}
+    tanh = {bits: odd(mp.tanh, TANH_SPLIT[bits], n, bits) for bits, n in ((32, 5), (64, 12))}
+    atan = {bits: odd(mp.atan, 1, n, bits) for bits, n in ((32, 9), (64, 21))}
     parts = [
         '"""Polynomials by the bits of a float, lowest power first.\n\n'
         'Written by tools/fit_coefficients.py: change that, not this.\n"""',
@@ -94,6 +95,7 @@ def main():
         table("ERF_FAR", "erf(x) is 1 - 2 ** p(x) from there to ERF_END, and then 1.", erf_far),
         table("ERFC", "erfc(x) is 2 ** p(x) from 0 on, to a small absolute error.", erfc),
         table("TANH_NEAR", "tanh(x) is x * p(x * x) up to TANH_SPLIT.", tanh),
+        table("ATAN", "atan(x) is x * p(x * x) up to 1.", atan),
     ]
     OUTPUT.write_text("\n\n".join(parts) + "\n")
 

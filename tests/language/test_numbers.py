@@ -114,7 +114,9 @@ def test_expressions_mean_what_they_do_in_python(run, function):
     np.testing.assert_allclose(mapped(run, function, np.arange(1, 7)), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["exp", "exp2", "log", "sqrt", "tanh", "erf", "sin", "cos"])
+@pytest.mark.parametrize(
+    "name", ["exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "tanh", "erf", "sin", "cos"]
+)
 def test_functions(run, name):
     x = np.array([0.25, 1.5, 3.0])
     expected = [getattr(math, name)(number) for number in x]
@@ -158,12 +160,12 @@ def test_64_bit_literals_keep_every_bit(run):
 
 def test_conversions_of_scalars(run):
     def kernel(out: wl.Tensor, s: float):
-        for i, function in enumerate([int, bool, float, math.floor, math.ceil]):
+        for i, function in enumerate([int, bool, float, math.floor, math.ceil, round]):
             out[i] = function(s)
 
-    out = np.zeros(5)
+    out = np.zeros(6)
     run(kernel, out, -2.5)
-    assert out.tolist() == [-2, 1, -2.5, -3, -2]
+    assert out.tolist() == [-2, 1, -2.5, -3, -2, -2]
 
 
 @pytest.mark.parametrize(("dtype", "expected"), [(np.float32, "tf32"), (np.float16, "full")])

@@ -20,9 +20,10 @@ from warploom.ir.verifier import verify
 from warploom.passes.lower.expand_math import EXPANSIONS, expand_math
 from warploom.targets import TARGETS
 
-UNARY = ["exp", "exp2", "log", "tanh", "erf", "sin", "cos"]
+UNARY = ["exp", "exp2", "log", "tanh", "erf", "sin", "cos", "expm1", "log2", "log1p", "sigmoid"]
 CHIPS = [(False, 0), (True, 1), (True, -1)]
 """Whether products fuse, and which way the approximate instructions err."""
+PLACES_OFF = {"exp2": 2, "fastdiv": 2, "fastrcp": 1}
 
 wide_dtypes = pytest.mark.parametrize("dtype", [float32, float64], ids=repr)
 precise_reference = pytest.mark.skipif(
@@ -93,9 +94,9 @@ def applied(op, values, fused, bias):
         x, y = (values[value] for value in op.arguments[side].op.arguments)
         function, operands = "fma", [signs[side] * x, y, signs[1 - side] * operands[1 - side]]
     result = arithmetic.apply(function, list(map(np.asarray, operands)), dtype)
-    if bias and dtype == float32 and function in ("exp2", "fastdiv"):
-        # Two places from the correctly rounded result, for all but 0, infinity and NaN.
-        moved = (result.view(np.int32) + np.int32(2 * bias)).view(np.float32)
+    if bias and dtype == float32 and function in PLACES_OFF:
+        # Away from the correctly rounded result, for all but 0, infinity and NaN.
+        moved = (result.view(np.int32) + np.int32(PLACES_OFF[function] * bias)).view(np.float32)
         normal = np.isfinite(result) & np.isfinite(moved) & (abs(result) > 2.0**-125)
         result = np.where(normal, moved, result)
     return result
@@ -160,6 +161,12 @@ def assert_identical(result, wanted):
         ("erf", float32, 7),
         ("sin", float32, 2.5),
         ("cos", float32, 2.5),
+        ("expm1", float32, 1.5),
+        ("log2", float32, 2.5),
+        ("log1p", float32, 3),
+        ("expm1", float64, 2),
+        ("log2", float64, 2),
+        ("log1p", float64, 2),
         ("exp", float64, 1.5),
         ("exp2", float64, 1.5),
         ("log", float64, 1.5),
@@ -179,6 +186,28 @@ def test_error_bound(function, dtype, bound):
 def test_the_error_of_float32_exp_grows_with_its_argument():
     x = sweep(float32, -87, 88.7, 50_000)
     assert (worst("exp", float32, x) <= 4 + 1.25 * abs(x)).all()
+
+
+@precise_reference
+def test_sigmoid_is_as_accurate_as_exp():
+    x = sweep(float32, -87, math.inf, 50_000)
+    assert (worst("sigmoid", float32, x) <= 5 + 1.25 * np.maximum(-x, 0)).all()
+    assert worst("sigmoid", float64, sweep(float64, -708, math.inf, 20_000)).max() <= 3
+
+
+@wide_dtypes
+def test_log2_of_a_power_of_two_is_exact(dtype):
+    limits = np.finfo(dtype.numpy)
+    powers = np.arange(limits.minexp - limits.nmant, limits.maxexp).astype(dtype.numpy)
+    assert_identical(evaluate(expanded("log2", dtype), [2**powers], True, 1), powers)
+
+
+@precise_reference
+@wide_dtypes
+def test_atan2_all_around_the_circle(dtype):
+    scattered = [any_floats(dtype, 20_000, seed)[:19_000] for seed in (1, 2)]
+    near = np.random.default_rng(3).normal(size=(2, 60_000))
+    assert worst("atan2", dtype, *np.hstack([scattered, near]).astype(dtype.numpy)).max() <= 2.5
 
 
 @precise_reference
@@ -267,10 +296,11 @@ def test_every_16_bit_value_is_within_one_place(function, dtype):
     assert places.max() <= (function in (*UNARY, "fma"))
 
 
-def test_float32_erf_stays_cheap():
-    functions = [op.function for op in steps(expanded("erf", float32))]
+@pytest.mark.parametrize(("function", "most"), [("erf", 17), ("tanh", 14), ("sigmoid", 5)])
+def test_float32_functions_stay_cheap(function, most):
+    functions = [op.function for op in steps(expanded(function, float32))]
     # Bit casts and abs cost nothing, and the select becomes a predicate.
-    assert len([name for name in functions if name not in ("bitcast", "abs", "select")]) <= 17
+    assert len([name for name in functions if name not in ("bitcast", "abs", "select")]) <= most
     assert functions.count("exp2") == 1
 
 

@@ -92,6 +92,7 @@ _UNARY = {
     "({} + 1)": lambda x: x + 1,
     "({} - 4)": lambda x: x - 4,
     "(2 * {})": lambda x: 2 * x,
+    "wl.clamp({}, -2, 5)": lambda x: np.clip(x, -2, 5),
 }
 _INTEGER_UNARY = {
     "({} // 3)": lambda x: x // 3,
@@ -108,6 +109,15 @@ _ROUNDING = {
     "wl.sqrt(wl.abs({}))": lambda x: np.sqrt(abs(x)),
     "wl.rsqrt(1 + wl.abs({}))": lambda x: 1 / np.sqrt(1 + abs(x)),
     "wl.cos(wl.minimum(wl.abs({}), 9))": lambda x: np.cos(np.minimum(abs(x), 9)),
+    "wl.floor({} / 4)": lambda x: np.floor(x / 4),
+    "wl.ceil({} / 4)": lambda x: np.ceil(x / 4),
+    "wl.round({} / 4)": lambda x: np.rint(x / 4),
+    "wl.sigmoid({} / 8)": lambda x: (1 + np.tanh(x / 16)) / 2,
+    "wl.log2(2 + wl.abs({}))": lambda x: np.log2(2 + abs(x)),
+    "wl.log1p(wl.abs({}))": lambda x: np.log1p(abs(x)),
+    "wl.expm1(wl.minimum({}, 9) / 4)": lambda x: np.expm1(np.minimum(x, 9) / 4),
+    "wl.atan2(3, {})": lambda x: np.arctan2(3, x),
+    "wl.isnan(wl.sqrt({})).astype(wl.float32)": lambda x: x < 0,
     "(7 / (1 + wl.abs({})))": lambda x: 7 / (1 + abs(x)),
 }
 

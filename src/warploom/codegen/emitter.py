@@ -52,7 +52,7 @@ class Backend:
     block_arguments: Callable[[Function], list[Operand]]
     """The block's number and the number of blocks."""
     approximations: Mapping[str, str]
-    """Intrinsics for `exp2`, and for any of `rsqrt` and `fastdiv` that have one, in float32."""
+    """The float32 functions that the chip approximates: an intrinsic's name, or else assembly."""
     rules: Mapping[type[Op], Rule]
 
 

@@ -36,13 +36,16 @@ def apply(
     if x.type not in ("float", "double"):
         return None
     if x.type == "float" and function in approximations:
-        return code.intrinsic(x.type, approximations[function], *operands)
+        if "$" in (approximation := approximations[function]):
+            return code.assembly(approximation, "=f,f", operands, [x.type])[0]
+        return code.intrinsic(x.type, approximation, *operands)
     if function in _INSTRUCTIONS:
         return code.binary(_INSTRUCTIONS[function], *operands)
     if function in _INTRINSICS:
         return code.intrinsic(x.type, _INTRINSICS[function], *operands)
     if function == "neg":
         return code.negate(x)
-    if function == "rsqrt":
-        return code.binary("fdiv", Operand(x.type, "1.0"), code.intrinsic(x.type, "sqrt", x))
+    if function in ("fastrcp", "rsqrt"):
+        divisor = code.intrinsic(x.type, "sqrt", x) if function == "rsqrt" else x
+        return code.binary("fdiv", Operand(x.type, "1.0"), divisor)
     return None

@@ -67,6 +67,8 @@ FUNCTIONS = {
     "div": Function(2, FLOAT, np.divide),
     # Division through the reciprocal, which a GPU gets right to two units in the last place.
     "fastdiv": Function(2, FLOAT, np.divide),
+    # Right to one unit. It may take a subnormal operand or result as 0.
+    "fastrcp": Function(1, FLOAT, np.reciprocal),
     # These round towards minus infinity, and give 0 for an integer divisor of 0.
     "floordiv": Function(2, NUMBER, np.floor_divide),
     "mod": Function(2, NUMBER, np.mod),
@@ -92,11 +94,18 @@ FUNCTIONS = {
     "exp2": Function(1, FLOAT, np.exp2),
     "exp": Function(1, FLOAT, np.exp),
     "log": Function(1, FLOAT, np.log),
+    "expm1": Function(1, FLOAT, np.expm1),
+    "log2": Function(1, FLOAT, np.log2),
+    "log1p": Function(1, FLOAT, np.log1p),
     "pow": Function(2, FLOAT, np.power),
     "tanh": Function(1, FLOAT, np.tanh),
+    # In float32, an NVIDIA GPU gets it right to 11 bits.
+    "fasttanh": Function(1, FLOAT, np.tanh),
+    "sigmoid": Function(1, FLOAT, lambda x: 1 / (1 + np.exp(-x))),
     "erf": Function(1, FLOAT, np.vectorize(math.erf, otypes=[np.float64])),
     "sin": Function(1, FLOAT, np.sin),
     "cos": Function(1, FLOAT, np.cos),
+    "atan2": Function(2, FLOAT, np.arctan2),
     # A float becomes an integer by truncation, saturates, and gives 0 for NaN.
     "cast": Function(1, ALL, _identity, "any"),
     "bitcast": Function(1, NUMBER, _identity, "any"),

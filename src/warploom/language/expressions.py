@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import operator
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,9 +15,10 @@ from io import IOBase
 from types import ModuleType
 from typing import Any, NoReturn
 
+from warploom import hints
 from warploom.errors import KernelError
 from warploom.ir.dtypes import bool_
-from warploom.language import control, effects, natives, operations, reductions
+from warploom.language import control, effects, natives
 from warploom.language.iterators import OneShot, drained, iterate, refuse_foreign
 from warploom.language.objects import CODE, MISSING, is_atom, is_constant, is_users
 from warploom.language.reads import Reads
@@ -382,11 +384,12 @@ class Evaluator(ABC):
 
 def _refuse_attribute(owner: object, name: str) -> NoReturn:
     hint = nearest(name, (known for known in dir(owner) if not known.startswith("_")))
-    is_operation = any(inspect.isfunction(vars(x).get(name)) for x in (operations, reductions))
-    if isinstance(owner, Tile) and is_operation:
-        hint = f"use the function wl.{name}"
-    elif isinstance(owner, Tile) and name in ("shape", "T", "transpose", "reshape"):
-        hint = "a tile has named axes in no order; an axis has .start and .stop"
+    wl = sys.modules["warploom"]
+    if owner is wl:
+        hint = hints.for_missing(name, wl.__all__)
+    elif isinstance(owner, Tile):
+        is_function = name in wl.__all__ and inspect.isfunction(getattr(wl, name))
+        hint = f"use the function wl.{name}" if is_function else hints.equivalent(name) or hint
     elif isinstance(owner, Tensor) and hasattr(Tile, name):
         hint = "index it first, as in x[m, n]"
     subject = owner.__name__ if isinstance(owner, ModuleType) else describe(owner)

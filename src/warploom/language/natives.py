@@ -19,7 +19,7 @@ from warploom.language.objects import is_language
 from warploom.language.promotion import WEAK_BOOL, WEAK_FLOAT, WEAK_INT, Element
 from warploom.language.reads import Reads
 from warploom.language.tensors import Tensor
-from warploom.language.tiles import Axis, Tile, axes_of, compute, convert
+from warploom.language.tiles import Axis, Tile, axes_of, convert, element_of
 from warploom.language.tracer import refuse
 
 _REFUSED = (input, breakpoint, eval, exec, globals, locals)
@@ -128,27 +128,53 @@ def _number(element: Element, scalar: Tile) -> Tile:
     return Tile(convert(scalar, element.dtype), weak=True)
 
 
-def _floor(scalar: Tile) -> Tile:
-    whole = compute("floor", scalar._element, scalar) if scalar.dtype.is_float else scalar
-    return _number(WEAK_INT, whole)
+def _rounded(function: Callable[[Tile], Tile], tile: Tile) -> Tile:
+    """A scalar gives an int, as in Python. A tile keeps its dtype, which has room for NaN."""
+    return function(tile) if axes_of(tile) else _number(WEAK_INT, function(tile))
 
 
+def _truncated(tile: Tile) -> Tile:
+    return operations.where(tile < 0, operations.ceil(tile), operations.floor(tile))
+
+
+def _round(*arguments: Any) -> object:
+    if len(arguments) == 2 and isinstance(arguments[0], Tile):
+        refuse("round takes no number of digits for a tile", "write round(x * 100) / 100")
+    return _on_a_tile(partial(_rounded, operations.round), *arguments)
+
+
+def _on_two(function: Callable[[Any, Any], Tile], *arguments: Any) -> object:
+    fits = len(arguments) == 2 and any(isinstance(x, Tile) for x in arguments)
+    return function(*arguments) if fits else NotImplemented
+
+
+def _as_float(operand: Any) -> Tile:
+    element = element_of(operand).floating
+    return Tile(convert(operand, element.dtype), element.weak)
+
+
+_MATH = "sqrt exp exp2 expm1 log log2 log1p tanh erf sin cos isnan"
 _ON_A_TILE: dict[object, Callable[[Tile], Tile]] = {
     bool: partial(_number, WEAK_BOOL),
     int: partial(_number, WEAK_INT),
     float: partial(_number, WEAK_FLOAT),
-    math.floor: _floor,
-    math.ceil: lambda scalar: -_floor(-scalar) if scalar.dtype.is_float else _floor(scalar),
-    **{
-        getattr(math, name): getattr(operations, name)
-        for name in ("sqrt", "exp", "exp2", "log", "tanh", "erf", "sin", "cos")
-    },
+    math.floor: partial(_rounded, operations.floor),
+    math.ceil: partial(_rounded, operations.ceil),
+    math.trunc: partial(_rounded, _truncated),
+    math.fabs: lambda tile: abs(_as_float(tile)),
+    math.isinf: lambda tile: abs(_as_float(tile)) == math.inf,
+    math.isfinite: lambda tile: abs(_as_float(tile)) < math.inf,
+    math.atan: lambda tile: operations.atan2(tile, 1),
+    **{getattr(math, name): getattr(operations, name) for name in _MATH.split()},
 }
 _STAND_INS: dict[int, Callable[..., object]] = {
     id(range): _range,
     id(reversed): _reversed,
     id(len): _len,
     id(sum): _sum,
+    id(round): _round,
+    id(math.atan2): partial(_on_two, operations.atan2),
+    id(math.pow): partial(_on_two, lambda base, exponent: _as_float(base) ** exponent),
     id(min): partial(_extreme, "min", operations.minimum),
     id(max): partial(_extreme, "max", operations.maximum),
     **{id(function): partial(_on_a_tile, stand_in) for function, stand_in in _ON_A_TILE.items()},

@@ -71,6 +71,36 @@ def abs(tile: Operand) -> Tile:
     return tile.__abs__() if isinstance(tile, Tile) else arithmetic("abs", tile)
 
 
+def clamp(tile: Operand, min: Operand | None = None, max: Operand | None = None) -> Tile:
+    """Each element, raised to `min` and then lowered to `max`. NaN goes through."""
+    if min is not None:
+        tile = maximum(tile, min)
+        return tile if max is None else minimum(tile, max)
+    if max is None:
+        refuse("clamp has no bound", "give it min, max or both")
+    return minimum(tile, max)
+
+
+def floor(tile: Operand) -> Tile:
+    """Each element rounded down, in its own dtype."""
+    return _rounded("floor", tile)
+
+
+def ceil(tile: Operand) -> Tile:
+    """Each element rounded up, in its own dtype."""
+    return -floor(-tile) if element_of(tile).dtype.is_float else floor(tile)
+
+
+def round(tile: Operand) -> Tile:
+    """Each element rounded to the nearest integer, in its own dtype. Halves go to the even one."""
+    return _rounded("round", tile)
+
+
+def isnan(tile: Operand) -> Tile:
+    """Whether each element is NaN."""
+    return compute("ne", element_of(tile), tile, tile)
+
+
 def exp(tile: Operand) -> Tile:
     """e to the power of each element."""
     return _floating("exp", tile)
@@ -79,6 +109,21 @@ def exp(tile: Operand) -> Tile:
 def exp2(tile: Operand) -> Tile:
     """2 to the power of each element."""
     return _floating("exp2", tile)
+
+
+def expm1(tile: Operand) -> Tile:
+    """`exp(tile) - 1`, which stays accurate near 0."""
+    return _floating("expm1", tile)
+
+
+def log2(tile: Operand) -> Tile:
+    """The logarithm of each element to base 2."""
+    return _floating("log2", tile)
+
+
+def log1p(tile: Operand) -> Tile:
+    """`log(1 + tile)`, which stays accurate near 0."""
+    return _floating("log1p", tile)
 
 
 def log(tile: Operand) -> Tile:
@@ -96,9 +141,18 @@ def rsqrt(tile: Operand) -> Tile:
     return _floating("rsqrt", tile)
 
 
-def tanh(tile: Operand) -> Tile:
-    """The hyperbolic tangent of each element."""
-    return _floating("tanh", tile)
+def tanh(tile: Operand, precision: Literal["full", "fast"] = "full") -> Tile:
+    """The hyperbolic tangent of each element.
+
+    With `"fast"`, up to float32 it may be the chip's one instruction, which gives 11 bits.
+    """
+    _require_precision(precision, "fast")
+    return _floating("fasttanh" if precision == "fast" else "tanh", tile)
+
+
+def sigmoid(tile: Operand) -> Tile:
+    """`1 / (1 + exp(-tile))`."""
+    return _floating("sigmoid", tile)
 
 
 def erf(tile: Operand) -> Tile:
@@ -116,6 +170,11 @@ def cos(tile: Operand) -> Tile:
     return _floating("cos", tile)
 
 
+def atan2(y: Operand, x: Operand) -> Tile:
+    """The angle of each point (x, y), from -pi to pi."""
+    return compute("atan2", promote(element_of(y), element_of(x)).floating, y, x)
+
+
 def dot(a: Tile, b: Tile, axis: Axis, precision: Literal["full", "tf32"] = "full") -> Tile:
     """The sum of `a * b` along `axis`. Other axes that both have are batch axes.
 
@@ -123,8 +182,7 @@ def dot(a: Tile, b: Tile, axis: Axis, precision: Literal["full", "tf32"] = "full
     float32 operands may be rounded to 10 bits of mantissa, for the sake of tensor cores.
     """
     contracted, dtype = as_axis(axis), promote(element_of(a), element_of(b)).dtype
-    if not isinstance(precision, str) or precision not in ("full", "tf32"):
-        refuse(f"there is no precision {describe(precision)}", 'use "full" or "tf32"')
+    _require_precision(precision, "tf32")
     for side, operand in ("first", a), ("second", b):
         if contracted not in axes_of(operand):
             refuse(
@@ -145,6 +203,18 @@ def as_mask(condition: object) -> Value:
     if element_of(condition).dtype != bool_:
         refuse(f"a condition must be bool, not {describe(condition)}", "compare it, as in x != 0")
     return convert(condition, bool_)
+
+
+def _require_precision(precision: object, other: str) -> None:
+    if not isinstance(precision, str) or precision not in ("full", other):
+        refuse(f"there is no precision {describe(precision)}", f'use "full" or "{other}"')
+
+
+def _rounded(function: str, tile: Operand) -> Tile:
+    element = element_of(tile)
+    if element.dtype.is_float:
+        return compute(function, element, tile)
+    return Tile(convert(tile, element.dtype), element.weak)
 
 
 def _floating(function: str, tile: Operand) -> Tile:

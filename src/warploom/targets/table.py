@@ -75,6 +75,10 @@ class Target:
         """Whether the hardware has it, even where the compiler does not use it."""
         return self.vendor == "nvidia" and capability(self.name) >= 90
 
+    @property
+    def runs_ptx(self) -> bool:
+        return self.vendor == "nvidia"
+
     def instruction(self, name: str) -> MatrixInstruction:
         return next(instruction for instruction in self.matrix if instruction.name == name)
 

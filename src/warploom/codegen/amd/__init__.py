@@ -46,8 +46,8 @@ BACKEND = Backend(
     attributes=_attributes,
     thread_number="amdgcn.workitem.id.x",
     block_arguments=_block_arguments,
-    # The chip's own reciprocal and root flush subnormals, so those functions stay exact.
-    approximations={"exp2": "amdgcn.exp2"},
+    # The chip's own reciprocal and root flush subnormals, so `fastdiv` and `rsqrt` stay exact.
+    approximations={"exp2": "amdgcn.exp2", "fastrcp": "amdgcn.rcp"},
     rules=all_rules(accesses, matrix, threads),
 )
 

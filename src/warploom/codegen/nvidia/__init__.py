@@ -61,6 +61,8 @@ BACKEND = Backend(
         "exp2": "nvvm.ex2.approx.ftz.f32",
         "rsqrt": "nvvm.rsqrt.approx.f",
         "fastdiv": "nvvm.div.full",
+        "fastrcp": "nvvm.rcp.approx.ftz.f",
+        "fasttanh": "tanh.approx.f32 $0, $1;",
     },
     rules=all_rules(accesses, atomics, copies, matrix, probes, threads),
 )

@@ -25,12 +25,17 @@ from warploom.passes.simplify.cse import drop_unused
 EXPANSIONS: dict[str, Callable[..., Term]] = {
     "exp": exponential.exp,
     "exp2": exponential.exp2,
+    "expm1": exponential.expm1,
     "tanh": exponential.tanh,
+    "sigmoid": exponential.sigmoid,
     "erf": exponential.erf,
     "log": logarithm.log,
+    "log2": logarithm.log2,
+    "log1p": logarithm.log1p,
     "pow": logarithm.power,
     "sin": trigonometry.sin,
     "cos": trigonometry.cos,
+    "atan2": trigonometry.atan2,
     "floordiv": division.floordiv,
     "mod": division.mod,
 }
@@ -38,7 +43,11 @@ EXPANSIONS: dict[str, Callable[..., Term]] = {
 
 def expand_math(program: Program, context: Context | None = None) -> None:
     native = context.target.paired_floats if context else ()
+    has_tanh = context is not None and context.target.runs_ptx
     for launch in program.body.find(ops.Launch):
+        for op in launch.body.find(ops.Apply):
+            if op.function == "fasttanh" and not (has_tanh and op.result.dtype.bits <= 32):
+                op.function = "tanh"
         rewrite(launch.body, partial(_shorten, _narrowed(launch.body), set(parameters(launch))))
         drop_unused(launch.body)
         rewrite(launch.body, partial(_expand, native))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
+import numpy as np
+
 from warploom.ir.dtypes import float32
 from warploom.passes.lower.math import coefficients
 from warploom.passes.lower.math.terms import Term, nearest, pieces, polynomial
@@ -33,11 +35,20 @@ def exp2(x: Term) -> Term:
 
 def precise_exp(x: Term, correction: Term | None = None) -> Term:
     """exp(x + correction), for a correction that lies in the last places of x."""
-    x = x.clamp(-REACH[x.dtype.bits], REACH[x.dtype.bits])
+    x, exponent = _reduced(x.clamp(-REACH[x.dtype.bits], REACH[x.dtype.bits]))
+    return _scaled_series(x + correction if correction else x, exponent)
+
+
+def _reduced(x: Term) -> tuple[Term, Term]:
+    """What is left of x beyond the nearest multiple of ln(2), and which multiple that is."""
     whole, exponent = nearest(x, LOG2E)
     for piece in pieces(LN2, x.dtype, 2, x.fraction_bits):
         x = whole.fma(-piece, x)
-    return _scaled_series(x + correction if correction else x, exponent)
+    return x, exponent
+
+
+def _power_of_two(exponent: Term, like: Term) -> Term:
+    return ((exponent << like.fraction_bits) + like.like(1).bits()).bitcast(like.dtype)
 
 
 def _scaled_series(x: Term, exponent: Term) -> Term:
@@ -46,15 +57,29 @@ def _scaled_series(x: Term, exponent: Term) -> Term:
     # The power itself may be out of range, so it comes in two halves.
     half = exponent >> 1
     for part in (half, exponent - half):
-        result *= ((part << x.fraction_bits) + x.like(1).bits()).bitcast(x.dtype)
+        result *= _power_of_two(part, x)
     return result
 
 
+def expm1(x: Term) -> Term:
+    """With x = n ln(2) + r, it is 2**n * expm1(r) + (2**n - 1)."""
+    largest = math.ceil(math.log(np.finfo(x.dtype.numpy).max))
+    rest, exponent = _reduced(x.clamp(-x.fraction_bits, largest))
+    series = [1 / math.factorial(n) for n in range(2, _TERMS[x.dtype.bits] + 1)]
+    small = (rest * rest).fma(polynomial(rest, series), rest)
+    half = _power_of_two(exponent - 1, x)  # The whole power may be out of range.
+    return exponent.equals(0).select(small, half.fma(small, half - 0.5) * 2).signed_like(x)
+
+
+def sigmoid(x: Term) -> Term:
+    return (exp(-x) + 1).apply("fastrcp")
+
+
 def tanh(x: Term) -> Term:
-    size = abs(x)
-    near = x * polynomial(x * x, coefficients.TANH_NEAR[x.dtype.bits])
-    far = 1 - x.like(2).apply("fastdiv", exp2(size * (2 * LOG2E)) + 1)
-    return (size < coefficients.TANH_SPLIT).select(near, far).signed_like(x)
+    size, bits = abs(x), x.dtype.bits
+    near = x * polynomial(x * x, coefficients.TANH_NEAR[bits])
+    far = (exp2(size * (2 * LOG2E)) + 1).apply("fastrcp").fma(-2, 1)
+    return (size < coefficients.TANH_SPLIT[bits]).select(near, far.signed_like(x))
 
 
 def erf(x: Term) -> Term:

@@ -1,4 +1,4 @@
-"""log and pow.
+"""The logarithms, and pow.
 
 With x = m * 2**e and s = (m - 1) / (m + 1),
 
@@ -17,7 +17,7 @@ import numpy as np
 
 from warploom.ir import constant_of
 from warploom.ir.dtypes import int32
-from warploom.passes.lower.math.exponential import LN2, REACH, precise_exp
+from warploom.passes.lower.math.exponential import LN2, LOG2E, REACH, precise_exp
 from warploom.passes.lower.math.terms import Term, pieces, polynomial
 
 _TERMS = {32: 4, 64: 10}
@@ -26,15 +26,35 @@ _PRECISE_TERMS = {32: 5, 64: 11}
 
 def log(x: Term) -> Term:
     mantissa, exponent = _split(x)
+    return _at_the_ends(x, _with_exponent(_near_one(mantissa), exponent))
+
+
+def log2(x: Term) -> Term:
+    mantissa, exponent = _split(x)
+    return _at_the_ends(x, _near_one(mantissa).fma(LOG2E, exponent))
+
+
+def log1p(x: Term) -> Term:
+    """The logarithm of the rounded 1 + x, plus its slope times what the rounding lost."""
+    total = x + 1
+    mantissa, exponent = _split(total)
+    near = (x - (total - 1)).fma(total.apply("fastrcp"), _near_one(mantissa))
+    return _at_the_ends(total, _with_exponent(near, exponent)).signed_like(x)
+
+
+def _near_one(mantissa: Term) -> Term:
     excess = mantissa - 1
     s = excess.apply("fastdiv", mantissa + 1)
     square = s * s
-    series = polynomial(square, [2 / (2 * n + 3) for n in range(_TERMS[x.dtype.bits])])
+    series = polynomial(square, [2 / (2 * n + 3) for n in range(_TERMS[s.dtype.bits])])
     # Since 2 * s is excess - s * excess, the error of the division reaches only a small term.
-    result = s.fma(square.fma(series, -excess), excess)
-    for piece in reversed(pieces(LN2, x.dtype, 2, x.fraction_bits)):
-        result = exponent.fma(piece, result)
-    return _at_the_ends(x, result)
+    return s.fma(square.fma(series, -excess), excess)
+
+
+def _with_exponent(logarithm: Term, exponent: Term) -> Term:
+    for piece in reversed(pieces(LN2, logarithm.dtype, 2, logarithm.fraction_bits)):
+        logarithm = exponent.fma(piece, logarithm)
+    return logarithm
 
 
 def _split(x: Term) -> tuple[Term, Term]:

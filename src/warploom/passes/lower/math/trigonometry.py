@@ -1,5 +1,6 @@
-"""sin and cos. Quarter turns are taken away from the angle, and a Taylor series does the rest.
+"""sin, cos and atan2.
 
+For sin and cos, quarter turns are taken away from the angle, and a Taylor series does the rest.
 A few multiply-adds in float64 reduce an ordinary angle. A huge one takes a branch to Payne and
 Hanek's method, which multiplies by only those bits of 2 / pi that the quadrant and the rest need.
 """
@@ -12,6 +13,7 @@ from fractions import Fraction
 import numpy as np
 
 from warploom.ir.dtypes import float64, int32, uint32, uint64
+from warploom.passes.lower.math import coefficients
 from warploom.passes.lower.math.terms import Term, choose, each, nearest, pieces, polynomial
 
 HUGE = 2.0**40
@@ -41,6 +43,17 @@ def sin(x: Term) -> Term:
 
 def cos(x: Term) -> Term:
     return _sine(x, 1)
+
+
+def atan2(y: Term, x: Term) -> Term:
+    """A polynomial gives the angle in the first octant, and reflections give the others."""
+    low, high = abs(x).apply("min", abs(y)), abs(x).apply("max", abs(y))
+    # Two zeros have a slope of 0, and two infinities one of 1.
+    slope = low.equals(high).select((high > 0).cast(x.dtype), low / high)
+    square = slope * slope
+    angle = (slope * square).fma(polynomial(square, coefficients.ATAN[x.dtype.bits][1:]), slope)
+    angle = (abs(x) < abs(y)).select(math.pi / 2 - angle, angle)
+    return (x.bits() < 0).select(math.pi - angle, angle).signed_like(y)
 
 
 def _sine(x: Term, quarter_turns: int) -> Term:
