@@ -56,7 +56,7 @@ def test_a_tile_has_only_its_live_positions():
     with s.loop(10, 4, "k") as start:
         ones = s.broadcast(s.constant(1), Tile(int64, (k,)))
         s.store(
-            out, [s.at(s.floordiv(start, 4))], s.value(ops.Reduce("add", ones, "k"), Tile(int64))
+            out, [s.at(s.floordiv(start, 4))], s.value(ops.Reduce("add", (ones,), "k"), Tile(int64))
         )
     s.run()
     assert counts.tolist() == [4, 4, 2]
@@ -67,7 +67,7 @@ def test_reducing_no_positions_gives_the_identity(combiner, identity):
     s, out = Sketch(), np.ones((), np.float32)
     s.emit(ops.Whole("n", 0))
     row = s.load(s.tensor(np.ones(0, np.float32)), [s.at(n=1)], [N])
-    s.store(s.tensor(out), [], s.value(ops.Reduce(combiner, row, "n"), Tile(float32)))
+    s.store(s.tensor(out), [], s.value(ops.Reduce(combiner, (row,), "n"), Tile(float32)))
     s.run()
     assert out == identity
 
@@ -76,7 +76,7 @@ def test_outside_the_tensor_loads_fill_and_stores_drop():
     s, out = Sketch(), np.zeros(5, np.int64)
     s.emit(ops.Whole("n", 7))
     row = s.load(s.tensor(np.array([1, 2, 3])), [s.at(-2, n=1)], [N], fill=s.constant(10))
-    s.store(s.tensor(out), [s.at(-1, n=1)], s.value(ops.Scan(row, "n"), row.type))
+    s.store(s.tensor(out), [s.at(-1, n=1)], s.value(ops.Scan((row,), "n"), row.type))
     s.run()
     assert out.tolist() == [20, 21, 23, 26, 36]
 

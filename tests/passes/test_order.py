@@ -19,8 +19,8 @@ def test_the_order_is_locked():
     assert [step.name for step in passes.PASSES] == [
         *("canonicalize", "cse", "fuse", "outline", "guard-writes", "pad-rows"),
         *("persist", "cover", "reread", "orient", "split-reduction", "tile"),
-        *("coarsen", "mask-edges", "distribute", "log-reports", "privatize"),
-        *("defer-reductions", "hoist"),
+        *("coarsen", "mask-edges", "reverse-loops", "distribute", "log-reports", "privatize"),
+        *("share-totals", "defer-reductions", "hoist"),
         *("infer-layouts", "promote-shared", "pipeline", "fold-scales", "dynamic-scheduler"),
         *("allocate-shared", "insert-barriers", "vectorize"),
         *("lower-to-threads", "prefetch-l2", "defer-shuffles"),

@@ -129,7 +129,8 @@ def _slices(registers: Registers, dimension: int) -> list[Registers]:
 
 @RULES.of(ops.Reduce)
 def _reduce(emitter: Emitter, op: ops.Reduce) -> None:
-    combine = partial(compute, emitter, op, op.combiner, op.result.dtype)
+    assert op.kind
+    combine = partial(compute, emitter, op, op.kind, op.result.dtype)
     slices = _slices(emitter.tile(op.tile), list(op.tile.tile.sizes).index(op.axis))
     chains = slices[:CHAINS]
     for index in range(CHAINS, len(slices)):

@@ -12,6 +12,7 @@ import numpy as np
 from warploom.emulator import (  # noqa: F401
     accesses,
     amd,
+    collectives,
     control,
     fragments,
     machine,

@@ -45,7 +45,7 @@ def _enter(frame: Frame, counter: Value, axis: str | None, start: int, starts: r
 @handles(ops.For)
 def _for(frame: Frame, op: ops.For) -> Coroutine:
     carried, starts = frame.held(op.initial), _range(frame, op.start, op.stop, op.step)
-    for start in starts:
+    for start in reversed(starts) if op.reverse else starts:
         _enter(frame, op.counter, op.axis, start, starts)
         frame.bind(op.carried, carried)
         yield from execute(frame, op.body)

@@ -13,8 +13,6 @@ from warploom.ir import Axis, Value, arithmetic, ops
 from warploom.ir.arithmetic import Array
 from warploom.ir.layout import expand
 
-_COMBINERS: dict[str, np.ufunc] = {"add": np.add, "max": np.maximum, "min": np.minimum}
-
 
 def scalar(number: float, like: Value) -> Array:
     """A number that all threads agree on, in a value's dtype."""
@@ -66,19 +64,6 @@ def _convert(frame: Frame, op: ops.Convert) -> None:
 
 def _dimension(value: Value, axis: str) -> int:
     return 1 + list(value.tile.sizes).index(axis)
-
-
-@handles(ops.Reduce)
-def _reduce(frame: Frame, op: ops.Reduce) -> None:
-    tile, identity = frame[op.tile], arithmetic.identity(op.combiner, op.tile.dtype)
-    dimension = _dimension(op.tile, op.axis)
-    frame.give(_COMBINERS[op.combiner].reduce(tile, dimension, tile.dtype, initial=identity))
-
-
-@handles(ops.Scan)
-def _scan(frame: Frame, op: ops.Scan) -> None:
-    tile = frame[op.tile]
-    frame.give(np.cumsum(tile, _dimension(op.tile, op.axis), tile.dtype))
 
 
 class _Product(NamedTuple):

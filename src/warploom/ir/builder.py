@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from math import prod
@@ -160,6 +160,34 @@ class Builder:
 
     def clamp(self, value: Value, low: Operand, high: Operand) -> Value:
         return self.apply("min", self.apply("max", value, low), high)
+
+    def reduce(self, combiner: ops.Combiner, tile: Value, axis: str) -> Value:
+        """The sum, the maximum or the minimum along an axis."""
+        return self.value(ops.Reduce(combiner, (tile,), axis), tile.tile.without(axis))
+
+    def identity(self, monoid: ops.Monoid, like: Tile | None = None) -> tuple[Value, ...]:
+        """What a monoid ignores, as scalars or with the axes of `like`."""
+        parts = zip(monoid.identity, monoid.body.yields, strict=True)
+        scalars = (self.constant(number, part.dtype) for number, part in parts)
+        return tuple(self.broadcast(scalar, like or scalar.tile) for scalar in scalars)
+
+    def combine(
+        self,
+        monoid: ops.Monoid,
+        a: Sequence[Value],
+        b: Sequence[Value],
+        captures: Sequence[Value] = (),
+    ) -> tuple[Value, ...]:
+        """A monoid's function, element by element. All results have the axes of all operands."""
+        known = dict(zip(monoid.body.arguments, (*a, *b, *captures), strict=True))
+        for op in monoid.body.ops:
+            if isinstance(op, ops.Apply):
+                operands = (known[value] for value in op.arguments)
+                known[op.result] = self.apply(op.function, *operands, dtype=op.result.dtype)
+            elif isinstance(op, ops.Constant):
+                known[op.result] = self.constant(op.value, op.result.dtype)
+        like = Tile.of(bool_, (axis for value in (*a, *b, *captures) for axis in value.axes))
+        return tuple(self.broadcast(known[value], like) for value in monoid.body.yields)
 
     def all_of(self, masks: Iterable[Value | None]) -> Value | None:
         """The conjunction of masks, where None stands for true."""

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 
 from warploom.ir.core import Block, Index, Kind, Op, Value
 from warploom.ir.dtypes import DTYPES, DType, bool_
+from warploom.ir.ops.collectives import Monoid
 from warploom.ir.types import Handle, Shared, Tensor, Tile, Type
 
 KINDS: dict[Kind, Callable[[Type], bool]] = {
@@ -32,6 +33,7 @@ _NOUNS = {
     str: "a name",
     NoneType: "none",
     Block: "a block",
+    Monoid: "a monoid",
 }
 
 
@@ -96,6 +98,8 @@ def _form(annotation: Any) -> Form:
     if origin in (Union, UnionType):
         return _either([_form(part) for part in parts])
     if origin is tuple:
+        if parts[-1] is ... and get_origin(parts[0]) is Annotated:
+            return _operands(_form(parts[0]))
         return _list(_form(parts[0])) if parts[-1] is ... else _record(list(map(_form, parts)))
     if annotation is Value:
         return _operand("any")
@@ -113,6 +117,11 @@ def _form(annotation: Any) -> Form:
 def _operand(kind: Kind) -> Form:
     accepts = KINDS[kind]
     return Form(kind_noun(kind), lambda item: type(item) is Value and accepts(item.type))
+
+
+def _operands(form: Form) -> Form:
+    """A list of one operand needs no brackets."""
+    return _list(form)._replace(convert=lambda item: (item,) if type(item) is Value else item)
 
 
 def _dtype(item: Any) -> Any:

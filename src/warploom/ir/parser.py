@@ -10,7 +10,7 @@ import re
 from difflib import get_close_matches
 from typing import Any, get_args
 
-from warploom.errors import IRError, Location
+from warploom.errors import UNKNOWN, IRError, Location
 from warploom.ir import ops
 from warploom.ir.arithmetic import FUNCTIONS
 from warploom.ir.core import OPS, Block, Index, Level, Op, Program, Value
@@ -55,6 +55,7 @@ class _Parser:
         self.files: dict[int, str] = {}
         self.visible: dict[str, Value] = {}
         """In order of definition, so that leaving a block pops its values."""
+        self.monoids: dict[object, ops.Monoid] = {}
         self.depth = 0
         # Most lines repeat the types and the location of an earlier one.
         self.known_types: dict[tuple[str, ...], tuple[Type, ...]] = {}
@@ -63,6 +64,9 @@ class _Parser:
     def program(self) -> Program:
         self.header()
         tokens = self.tokens
+        while tokens.accept("monoid"):
+            self.monoid()
+            tokens.next_line()
         location = self.place()
         tokens.expect("kernel")
         name = tokens.string() if tokens.peek().startswith('"') else tokens.name("a kernel's name")
@@ -93,6 +97,18 @@ class _Parser:
                 raise tokens.error(f"file {number} is declared twice", position=1)
             self.files[number] = tokens.string()
             tokens.expect(END)
+
+    def monoid(self) -> None:
+        tokens = self.tokens
+        name, identity = self.literal(), self.literal()
+        if type(name) is not str or name in (*self.monoids, *get_args(ops.Combiner)):
+            raise tokens.error("a monoid needs a name of its own", position=1)
+        if type(identity) is not tuple or not all(type(x) in (int, float) for x in identity):
+            raise tokens.error("a monoid's identity must be a list of numbers", position=2)
+        tokens.expect(END)
+        self.monoids[name] = ops.Monoid(name, identity, body := self.block("body"))
+        for op in body.ops:
+            op.location = UNKNOWN  # They stand wherever the monoid is used.
 
     def block(self, label: str) -> Block:
         tokens, outside = self.tokens, len(self.visible)
@@ -194,6 +210,7 @@ class _Parser:
         name, form = self.next_field(kind, given)
         start = tokens.position
         item = self.literal()
+        item = self.monoids.get(item, item) if name == "combiner" else item
         given[name] = item = form.convert(item) if form.convert else item
         if not form.fits(item):
             raise tokens.error(f"{kind.name}: {name} must be {form.noun}", position=start)

@@ -6,7 +6,7 @@ import json
 import re
 from collections import Counter
 from dataclasses import MISSING, fields
-from typing import Any
+from typing import Any, get_args
 
 from warploom.errors import Location
 from warploom.ir import ops
@@ -29,14 +29,28 @@ class _Printer:
         self.uses: Counter[str] = Counter()
         self.files: dict[str, int] = {}
         self.lines: list[str] = []
+        self.monoids: dict[ops.Monoid, str] = {}
 
     def program(self, program: Program) -> str:
+        for op in program.body.walk():
+            if isinstance(op, ops.Collective) and isinstance(op.combiner, ops.Monoid):
+                self.monoid(op.combiner)
         flags = [self.literal(program.name), program.level] + ["masked"] * program.masked
         self.lines.append(f"kernel {' '.join(flags)}{self.place(program.location)}")
         self.block("body", program.body, "")
         header = [f"warploom-ir {FORMAT_VERSION}"]
         header += [f"file {number} {json.dumps(file)}" for file, number in self.files.items()]
         return "\n".join(header + self.lines) + "\n"
+
+    def monoid(self, monoid: ops.Monoid) -> None:
+        """Declare a combiner's region, under a name that no other has."""
+        if monoid not in self.monoids:
+            name = monoid.name
+            while name in (*self.monoids.values(), *get_args(ops.Combiner)):
+                name += "'"
+            self.monoids[monoid] = name
+            self.lines.append(f"monoid {self.literal(name)} {self.literal(monoid.identity)}")
+            self.block("body", monoid.body, "")
 
     def block(self, label: str, block: Block, indent: str) -> None:
         arguments = ", ".join(f"{self.define(value)}: {value.type}" for value in block.arguments)
@@ -64,6 +78,8 @@ class _Printer:
         parts = []
         for field in fields(declared):
             item = getattr(op, field.name)
+            if isinstance(op, ops.Collective) and isinstance(item, tuple) and len(item) == 1:
+                (item,) = item
             if field.default is MISSING and not isinstance(item, Block):
                 parts.append(self.literal(item))
             elif field.default is not MISSING and item != field.default:
@@ -77,6 +93,8 @@ class _Printer:
             case Index(origin, steps):
                 terms = [axis if step == 1 else f"{step}*{axis}" for axis, step in steps]
                 return " + ".join([self.literal(origin), *terms])
+            case ops.Monoid():
+                return self.literal(self.monoids[item])
             case tuple():
                 return f"[{', '.join(map(self.literal, item))}]"
             case str():

@@ -116,10 +116,14 @@ class _Verifier:
             return f"it belongs to the level of {op.level}, but this program is of {level}"
         if isinstance(op, ops.Launch):
             return "launches cannot nest" if self.launch else None
+        if isinstance(op, ops.For) and op.reverse and (self.launch or level == "threads"):
+            return "the loops of a launch count upwards"
         if isinstance(op, ops.GridBarrier) and not (self.launch and self.launch.cooperative):
             return "it could deadlock outside a cooperative launch"
         if level == "tiles":
             return None
+        if isinstance(op, ops.Collective) and not _suits_a_thread(op):
+            return "a thread can only scan a sum forwards, or take a sum, a maximum or a minimum"
         if isinstance(op, _HOST_ONLY):
             return (
                 "it runs on the host, so it must be outside every launch" if self.launch else None
@@ -178,6 +182,12 @@ class _Verifier:
         if self.launch and blocks != (spread := (self.launch.spread or ("", 1))[1]):
             return f"spans {blocks} blocks, but the launch spreads its tiles over {spread}"
         return None
+
+
+def _suits_a_thread(op: ops.Collective) -> bool:
+    if isinstance(op, ops.Scan):
+        return op.combiner == "add" and not op.reverse and not op.totals
+    return isinstance(op.combiner, str)
 
 
 def _field_problem(op: Op) -> str | None:

@@ -43,7 +43,7 @@ from warploom.language.operations import (
 )
 from warploom.language.parameters import Const, Parameter, Tensor, signature
 from warploom.language.queues import Queue, drain, queue
-from warploom.language.reductions import argmax, cumsum, max, min, sum
+from warploom.language.reductions import argmax, argmin, cumsum, max, min, reduce, scan, sum
 from warploom.language.tensors import load, store, temporary
 from warploom.language.tiles import Axis, Tile
 from warploom.language.tracing import TensorArgument, Traced, trace
@@ -59,6 +59,7 @@ __all__ = [
     "Traced",
     "abs",
     "argmax",
+    "argmin",
     "atan2",
     "atomic_add",
     "atomic_and",
@@ -94,8 +95,10 @@ __all__ = [
     "minimum",
     "parallel",
     "queue",
+    "reduce",
     "round",
     "rsqrt",
+    "scan",
     "serial",
     "sigmoid",
     "signature",

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, overload
+from collections.abc import Iterable, Iterator, Reversible
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias, cast, overload
 
 from warploom.ir import ops
 from warploom.language.extents import Span, as_integer, as_span, measured, pinned
@@ -29,9 +29,15 @@ class Loop:
 class SpanLoop(Loop):
     construct: Literal["parallel", "grid", "serial"]
     extents: tuple[object, ...]
+    reverse: bool = False
 
     def __repr__(self) -> str:
         return f"a wl.{self.construct} loop"
+
+    def __reversed__(self) -> Iterator[Any]:
+        if self.construct != "serial":
+            refuse(f"{self} runs in no order, so it cannot be reversed", "use wl.serial")
+        return cast(Iterator[Any], replace(self, reverse=not self.reverse))
 
     def spans(self) -> list[Span]:
         """With no extents it runs once, as `wl.parallel(*x.shape)` should for any rank."""
@@ -58,8 +64,8 @@ def parallel(*extents: Extent) -> Iterable[Any]:
     return SpanLoop("parallel", extents)
 
 
-def serial(extent: Extent) -> Iterable[Axis]:
-    """Walk the tiles of an axis in order: `for k in wl.serial(depth)`."""
+def serial(extent: Extent) -> Reversible[Axis]:
+    """Walk the tiles of an axis in order: `for k in wl.serial(depth)`. `reversed` turns it."""
     active()
     return SpanLoop("serial", (extent,))
 

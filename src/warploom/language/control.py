@@ -117,7 +117,7 @@ def serial_loop(loop: SpanLoop, body: Body) -> None:
         return Axis(size, counter, span.stop, span.source)
 
     op = _for(span.start, span.stop, size.result, "serial", target, body)
-    op.axis = size.axis
+    op.axis, op.reverse = size.axis, loop.reverse
 
 
 def parallel_loop(loop: SpanLoop, body: Body) -> None:

@@ -12,7 +12,7 @@ from functools import partial, reduce
 from typing import Any
 
 from warploom.language import effects, operations, reports
-from warploom.language.axes import RangeLoop
+from warploom.language.axes import RangeLoop, SpanLoop
 from warploom.language.extents import as_integer
 from warploom.language.iterators import OneShot, drained, unrolled
 from warploom.language.objects import is_language
@@ -86,6 +86,8 @@ def _reversed(*arguments: Any) -> object:
         case [RangeLoop(start, stop, step)]:
             last = start - ((start - stop) // step + 1) * step
             return RangeLoop(last, start - step, -step)
+        case [SpanLoop() as loop]:
+            return reversed(loop)
     return NotImplemented
 
 

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
 from warploom import ir
 from warploom.ir import DType, Value, ops
 from warploom.ir.dtypes import bool_, float32, float64, int32, int64
-from warploom.language.operations import Axes, as_axes, index, where
+from warploom.language.combiners import trace_combiner
+from warploom.language.operations import Axes, as_axes, index
 from warploom.language.promotion import is_half
 from warploom.language.tiles import Axis, Tile, as_axis, axes_of, convert, describe, element_of
 from warploom.language.tracer import active, refuse
@@ -31,21 +36,77 @@ def min(tile: Tile, axis: Axes) -> Tile:
 
 def argmax(tile: Tile, axis: Axis) -> Tile:
     """The first position of the greatest element, as `wl.index` counts. NaN is the greatest."""
-    positions, axes = index(axis), _present(tile, axis)
-    elements = Tile(convert(tile, _comparison_dtype(tile)))
-    wins = elements == Tile(_reduce("max", elements._read(), axes))
-    if elements.dtype.is_float:
-        wins |= elements != elements
-    is_short = isinstance(whole := axis._declaration, ops.Whole) and 0 < whole.extent < 2**31
-    dtype = int32 if is_short else int64
-    return min(where(wins, positions.astype(dtype), dtype.bounds[1]), axis).astype(int64)
+    return _position("max", tile, axis)
 
 
-def cumsum(tile: Tile, axis: Axis) -> Tile:
+def argmin(tile: Tile, axis: Axis) -> Tile:
+    """The first position of the least element, as `wl.index` counts. NaN is the least."""
+    return _position("min", tile, axis)
+
+
+def cumsum(tile: Tile, axis: Axis, reverse: bool = False) -> Tile:
     """The inclusive running sum along the current tile of an axis, in the dtype of `wl.sum`."""
     name, value = as_axis(axis).name, convert(tile, _sum_dtype(tile))
     _present(tile, axis)
-    return Tile(active().builder.value(ops.Scan(value, name), value.type))
+    op = ops.Scan((value,), name, "add", _direction(reverse))
+    return Tile(active().builder.value(op, value.type))
+
+
+def reduce(combine: Callable[[Any, Any], Any], tiles: Any, axis: Axis, identity: Any) -> Any:
+    """The elements along the current tile of an axis, combined in order.
+
+    `combine(a, b)` must be associative and ignore `identity`. `a` is from the lower positions.
+    `tiles` and `identity` are each one value or a tuple, and so are `a`, `b` and the result.
+    """
+    traced = trace_combiner(combine, tiles, as_axis(axis), identity)
+    op = ops.Reduce(traced.combiner, traced.tiles, as_axis(axis).name, traced.captures)
+    return traced.shaped(active().builder.emit(op, *op.total_types))
+
+
+def scan(
+    combine: Callable[[Any, Any], Any], tiles: Any, axis: Axis, identity: Any, reverse: bool = False
+) -> Any:
+    """For each position of the current tile, the elements up to and with it, combined in order.
+
+    `a` is the part that comes earlier in the direction of the scan. The rest is as for `reduce`.
+    """
+    traced = trace_combiner(combine, tiles, as_axis(axis), identity)
+    name, backwards = as_axis(axis).name, _direction(reverse)
+    op = ops.Scan(traced.tiles, name, traced.combiner, backwards, traced.captures)
+    return traced.shaped(active().builder.emit(op, *(tile.type for tile in op.tiles)))
+
+
+def _direction(reverse: object) -> bool:
+    if not isinstance(reverse, bool):
+        refuse(f"reverse must be True or False, not {describe(reverse)}", "use a bool parameter")
+    return reverse
+
+
+def _position(extreme: ops.Combiner, tile: Tile, axis: Axis) -> Tile:
+    builder, name = active().builder, as_axis(axis).name
+    _present(tile, axis)
+    elements = convert(tile, _comparison_dtype(tile))
+    is_short = isinstance(whole := axis._declaration, ops.Whole) and 0 < whole.extent < 2**31
+    positions = builder.cast(index(axis)._read(), int32 if is_short else int64)
+    monoid = _first_extreme(extreme, elements.dtype, positions.dtype)
+    op = ops.Reduce(monoid, (elements, builder.broadcast(positions, elements.tile)), name)
+    return Tile(builder.emit(op, *op.total_types)[1]).astype(int64)
+
+
+@cache
+def _first_extreme(extreme: ops.Combiner, element: DType, position: DType) -> ops.Monoid:
+    """On pairs of an element and its position. It commutes, since ties go by position."""
+    a, i, b, j = arguments = tuple(Value(ir.Tile(dtype)) for dtype in 2 * (element, position))
+    builder, nowhere = ir.Builder(ir.Block(arguments)), int(position.bounds[1])
+    best, places = builder.apply(extreme, a, b), []
+    for value, place in (a, i), (b, j):
+        wins = builder.equal(value, best)
+        if element.is_float:
+            wins = builder.apply("or", wins, builder.apply("ne", value, value))
+        places.append(builder.select(wins, place, nowhere))
+    builder.block.yields = best, builder.apply("min", *places)
+    nothing = ops.Monoid.plain(extreme, element).identity
+    return ops.Monoid(f"arg{extreme}", (*nothing, nowhere), builder.block)
 
 
 def _present(tile: Tile, axes: object) -> list[ir.Axis]:
@@ -76,6 +137,5 @@ def _extreme(combiner: ops.Combiner, tile: Tile, axes: Axes) -> Tile:
 
 def _reduce(combiner: ops.Combiner, value: Value, axes: list[ir.Axis]) -> Value:
     for axis in axes:
-        op = ops.Reduce(combiner, value, axis.name)
-        value = active().builder.value(op, value.tile.without(axis.name))
+        value = active().builder.reduce(combiner, value, axis.name)
     return value

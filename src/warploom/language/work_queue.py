@@ -120,9 +120,9 @@ def _ranks(mask: Tile) -> tuple[Tile, Tile]:
     builder = active().builder
     rank, count = builder.constant(0, int32), builder.cast(mask._read(), int32)
     for axis in reversed(count.tile.sizes):
-        before = builder.sub(builder.value(ops.Scan(count, axis), count.type), count)
+        before = builder.sub(builder.value(ops.Scan((count,), axis), count.type), count)
         rank = builder.add(rank, before)
-        count = builder.value(ops.Reduce("add", count, axis), count.tile.without(axis))
+        count = builder.reduce("add", count, axis)
     return Tile(rank), Tile(count)
 
 

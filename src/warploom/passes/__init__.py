@@ -35,9 +35,9 @@ CHOOSE = _passes("schedule", "persist", "cover", "reread", "orient", "split-redu
 """These read the schedule and the sizes, and write every choice into the program."""
 
 LOWER = (
-    *_passes("schedule", "coarsen", "mask-edges"),
+    *_passes("schedule", "coarsen", "mask-edges", "reverse-loops"),
     *_passes("grid", "distribute", "log-reports", "privatize"),
-    *_passes("simplify", "defer-reductions", "hoist"),
+    *_passes("simplify", "share-totals", "defer-reductions", "hoist"),
     *_passes("layout", "infer-layouts", "promote-shared"),
     *_passes("pipeline", "pipeline"),
     *_passes("simplify", "fold-scales"),

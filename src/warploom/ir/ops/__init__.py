@@ -1,6 +1,7 @@
 """Every op of the IR."""
 
 from warploom.ir.ops.amd import Mfma, Wmma
+from warploom.ir.ops.collectives import Collective, Monoid, Reduce, Scan
 from warploom.ir.ops.control import (
     For,
     If,
@@ -90,9 +91,7 @@ from warploom.ir.ops.values import (
     Dot,
     Iota,
     Measure,
-    Reduce,
     Repeat,
-    Scan,
     Size,
     Stride,
 )
@@ -110,6 +109,7 @@ __all__ = [
     "Barrier",
     "Broadcast",
     "ClaimTile",
+    "Collective",
     "Combiner",
     "Commit",
     "CommitGroup",
@@ -142,6 +142,7 @@ __all__ = [
     "Message",
     "Mfma",
     "Mma",
+    "Monoid",
     "MultiprocessorId",
     "NextTeam",
     "Oldest",

@@ -45,6 +45,8 @@ class For(Op, name="for", returns="many"):
     """Its iterations are those of a parallel loop, so none depends on what another wrote."""
     tile_counter: TensorValue | None = None
     """The launch's `step` blocks share the iterations, and may claim the later ones from here."""
+    reverse: bool = False
+    """The counter takes the same values, from the last to the first."""
 
     @property
     def counter(self) -> Value:

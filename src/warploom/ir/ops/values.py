@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from warploom.ir.arithmetic import FUNCTIONS
-from warploom.ir.core import MatrixValue, Op, SharedValue, TensorValue, TileValue, Value
+from warploom.ir.core import MatrixValue, Op, TensorValue, TileValue, Value
 from warploom.ir.dtypes import bool_
 from warploom.ir.layout import Pattern
 from warploom.ir.types import Tile
@@ -120,37 +120,6 @@ class Repeat(Op, name="repeat", returns="tile", level="tiles"):
         few, many = tile.sizes.get(self.coarse), result.sizes.get(self.fine)
         same = tile.without(self.coarse) == result.without(self.fine)
         return None if same and few and many and many % few == 0 else f"{tile} gives no {result}"
-
-
-class Reduce(Op, name="reduce", returns="tile"):
-    """A tile combined along one axis. At the thread level, a thread's own registers are.
-
-    The dtype is never bool or a 16-bit float. Warps exchange partial results through `scratch`.
-    Blocks use its two slots in turn, each with one of the two `mbarriers`.
-    """
-
-    combiner: Combiner
-    tile: TileValue
-    axis: str
-    scratch: SharedValue | None = None
-    mbarriers: SharedValue | None = None
-
-    def check(self) -> str | None:
-        tile = self.tile.tile
-        right = self.axis in tile.sizes and self.result.type == tile.without(self.axis)
-        return None if right else f"{tile} along {self.axis} does not give {self.result.type}"
-
-
-class Scan(Op, name="scan", returns="tile"):
-    """The inclusive running sum along one axis. The notes on `reduce` hold here too."""
-
-    tile: TileValue
-    axis: str
-    scratch: SharedValue | None = None
-
-    def check(self) -> str | None:
-        right = self.axis in self.tile.tile.sizes and self.result.type == self.tile.type
-        return None if right else f"{self.tile.type} along {self.axis} gives no {self.result.type}"
 
 
 class Dot(Op, name="dot", returns="tile"):

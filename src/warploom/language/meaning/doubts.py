@@ -77,10 +77,12 @@ def _carried_folds(loop: ops.For, uses: Uses) -> set[Op] | None:
 
 
 def _feeds_an_atomic(fold: Op, uses: Uses) -> bool:
-    user = next(iter(uses[fold.result]), None)
+    user = next(iter(uses[fold.results[0]]), None)
     return isinstance(user, ops.Atomic) and _suits(fold, user.function, user.result, uses)
 
 
 def _suits(fold: Op, function: str, total: Value, uses: Uses) -> bool:
-    combiner = "add" if isinstance(fold, ops.Dot) else getattr(fold, "combiner", None)
+    combiner = (
+        "add" if isinstance(fold, ops.Dot) else fold.kind if isinstance(fold, ops.Reduce) else None
+    )
     return combiner == function and len(uses[fold.result]) == 1 and fold.result.dtype == total.dtype

@@ -26,7 +26,7 @@ def guard_maxima(program: Program) -> bool:
         terms = list(_terms(top))
         numbers = (constant_of(unconverted(starts.get(term, term))[0]) for term in terms)
         return not any(number is not None and number > -inf for number in numbers) and any(
-            isinstance(x.op, ops.Reduce) and x.op.combiner == "max" and x.op.axis not in wholes
+            isinstance(x.op, ops.Reduce) and x.op.kind == "max" and x.op.axis not in wholes
             for x in terms
         )
 

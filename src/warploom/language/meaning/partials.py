@@ -105,7 +105,7 @@ class Partials:
             elif isinstance(op, ops.Store):
                 self._stored[self.element(op)] = self[op.value]
             elif op.results:
-                self._found[op.result] = self._result(op)
+                self._found |= dict.fromkeys(op.results, self._result(op))
 
     def _inner_loop(self, loop: Op) -> None:
         if not isinstance(loop, ops.For | ops.While):
@@ -154,19 +154,25 @@ class Partials:
                 return self[tile]
             case ops.Apply():
                 return self._applied(op)
-            case ops.Reduce(combiner, tile, axis):
-                return self._reduced(op, combiner, self[tile], axis)
+            case ops.Reduce() | ops.Scan():
+                return self._collected(op)
             case ops.Dot(a, b, axis):
                 return self._reduced(
                     op, "add", joined([self[a], self[b]], self._scaled(a, b)), axis
                 )
-            case ops.Scan(tile, axis) if axis == self.axis:
-                return joined([_partial(op, "unknown", "scanned"), self[tile]])
-            case ops.Scan(tile, axis):
-                return self._reduced(op, "add", self[tile], axis)
             case ops.Load() | ops.Atomic():
                 return self._loaded(op)
         return None
+
+    def _collected(self, op: ops.Reduce | ops.Scan) -> Partial | None:
+        parts = [self[value] for value in op.operands]
+        if isinstance(op, ops.Scan) and op.axis == self.axis:
+            return joined([_partial(op, "unknown", "scanned"), *parts])
+        if op.kind:
+            return self._reduced(op, op.kind, parts[0], op.axis)
+        return joined(
+            [_partial(op, "unknown", "reduced") if op.axis == self.axis else None, *parts]
+        )
 
     def _loaded(self, op: ops.Load | ops.Atomic) -> Partial | None:
         others = (op.mask, op.fill) if isinstance(op, ops.Load) else (op.mask, op.value)
@@ -191,7 +197,8 @@ class Partials:
             plain = combiner == "add" and part.traits == {"reduced"}
             return joined([own, part], "none" if plain else "unknown")
         if isinstance(op, ops.Reduce) and (picked := self._picked(op.tile)):
-            if picked == self.nest.axes[axis].stop - ONE:
+            span, is_reversed = self.nest.axes[axis], getattr(self.loop, "reverse", False)
+            if picked == (span.start if is_reversed else span.stop - ONE):
                 return _partial(op, "unknown", "reduced", "open")  # The last tile has it.
             return own if combiner == "add" else own._replace(form="unknown")
         return own

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from warploom.errors import KernelError, Location
-from warploom.ir import Block, Op, Value, constant_of, ops
+from warploom.ir import Block, Value, constant_of, ops
 from warploom.ir.rewrite import Uses, users
 from warploom.language.meaning.doubts import Doubt, doubt_of
 from warploom.language.meaning.flow import unconverted
@@ -19,10 +19,12 @@ from warploom.language.meaning.partials import Element, Partial, Partials, is_ze
 
 _FAMILIES = {"add": "add", "sub": "add", "mul": "mul", "div": "mul", "max": "max", "min": "min"}
 _NOUNS = {"add": "sum", "max": "maximum", "min": "minimum"}
+_POSITIONS = {"argmax": "maximum", "argmin": "minimum"}
 _CARRIES = {
     "add": "total += wl.sum(...)",
     "max": "top = wl.maximum(top, wl.max(...))",
     "min": "low = wl.minimum(low, wl.min(...))",
+    "any": "before = combine(before, wl.reduce(...))",
 }
 
 
@@ -37,12 +39,14 @@ def check_tiling(nest: Nest) -> list[Doubt]:
     return [doubt for doubt in doubts if doubt]
 
 
-def _is_argmax(op: Op) -> bool:
-    """The language finds a position as the least of those where a comparison holds."""
-    match op:
-        case ops.Reduce("min", Value(op=ops.Apply("select"))):
-            return not op.result.dtype.is_float
-    return False
+def _noun(op: ops.Reduce | ops.Scan | ops.Dot) -> str:
+    if isinstance(op, ops.Dot):
+        return "dot"
+    if isinstance(op, ops.Scan):
+        return "running sum" if op.kind == "add" else "scan"
+    return (
+        _NOUNS[op.kind] if op.kind else "position" if op.monoid.name in _POSITIONS else "reduction"
+    )
 
 
 class _Judge:
@@ -202,13 +206,18 @@ class _Judge:
         """`spread` says that the value goes to each position of the tile."""
         message = f"{what} depends on the tile size: it uses {self.described(part, location)}"
         whole, origin = f"make {self.name} a wl.whole axis", part.origin
-        combiner = origin.combiner if isinstance(origin, ops.Reduce) else "add"
-        if _is_argmax(origin):
-            hint = f"{whole}, or walk it with wl.serial and carry the maximum and its position"
-        elif isinstance(origin, ops.Scan):
-            hint = f"{whole}, or walk it with wl.serial and add the sum of the tiles before"
-        elif not isinstance(origin, ops.Reduce | ops.Dot):
+        combiner = origin.kind if isinstance(origin, ops.Collective) else "add"
+        walk = f"{whole}, or walk it with wl.serial and"
+        if not isinstance(origin, ops.Reduce | ops.Scan | ops.Dot):
             hint = f"use wl.index({self.name}), or loop over chunks of a fixed size with wl.grid"
+        elif isinstance(origin, ops.Reduce) and origin.monoid.name in _POSITIONS:
+            hint = f"{walk} carry the {_POSITIONS[origin.monoid.name]} and its position"
+        elif _noun(origin) == "running sum":
+            hint = f"{walk} add the sum of the tiles before"
+        elif isinstance(origin, ops.Scan):
+            hint = f"{walk} store combine(before, wl.scan(...)), with {_CARRIES['any']}"
+        elif not combiner:
+            hint = f"{walk} carry {_CARRIES['any']}"
         elif spread:
             hint = f"{whole}, or finish the {_NOUNS[combiner]} in a loop of its own first"
         elif isinstance(self.loop, ops.For):
@@ -222,8 +231,5 @@ class _Judge:
         origin = part.origin
         if not isinstance(origin, ops.Reduce | ops.Dot | ops.Scan):
             return f"the bounds of one tile of {self.name}"
-        noun = {ops.Dot: "dot", ops.Scan: "running sum"}.get(type(origin))
         line = f", from line {origin.location.line}" * (origin.location.line != location.line)
-        noun = "position" if _is_argmax(origin) else noun
-        noun = noun or _NOUNS[getattr(origin, "combiner", "add")]
-        return f"a {noun} over one tile of {self.name}{line}"
+        return f"a {_noun(origin)} over one tile of {self.name}{line}"

@@ -48,7 +48,7 @@ def log_reports(program: Program, context: Context) -> None:
 def _any(b: Builder, mask: Value) -> Value:
     found = b.cast(mask, int32)
     for axis in mask.tile.sizes:
-        found = b.value(ops.Reduce("max", found, axis), found.tile.without(axis))
+        found = b.reduce("max", found, axis)
     return b.cast(found, bool_)
 
 

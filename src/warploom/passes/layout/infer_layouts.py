@@ -47,14 +47,17 @@ def infer_layouts(program: Program, context: Context) -> None:
 def _ties(op: Op) -> Iterator[tuple[Value, ...]]:
     """Groups of values whose layouts must agree, each with the one of most axes first."""
     match op:
-        case ops.Apply() | ops.Broadcast() | ops.Scan() | ops.Load() | ops.Atomic():
+        case ops.Apply() | ops.Broadcast() | ops.Load() | ops.Atomic():
             yield op.result, *op.operands
         case ops.Store():
             yield op.value, *op.operands
         case ops.Update():
             yield op.tile, op.positions
+        case ops.Scan():
+            yield *op.results, *op.operands
         case ops.Reduce():
-            yield op.tile, op.result
+            for tile in op.tiles:
+                yield tile, *op.results, *(x for x in op.operands if x is not tile)
         case ops.Dot() if op.accumulator:
             yield op.result, op.accumulator
         case ops.For():
@@ -183,7 +186,7 @@ class _Inference:
             value.type = Tile.of(value.dtype, value.axes, layout)
         rewrite(self.body, self.reconcile)
 
-    def reconcile(self, builder: Builder, op: Op) -> Value | None:
+    def reconcile(self, builder: Builder, op: Op) -> Value | list[Value] | None:
         """Bring an op's operands into the layouts that it needs."""
         match op:
             case ops.Store():
@@ -195,7 +198,7 @@ class _Inference:
                     return self.bring(
                         builder, builder.value(op, replace(wanted, layout=own)), wanted.layout
                     )
-            case ops.Apply() | ops.Broadcast() | ops.Scan() | ops.Atomic():
+            case ops.Apply() | ops.Broadcast() | ops.Atomic():
                 self.bring_operands(builder, op, op.result.tile.layout)
             case ops.Write() | ops.Update():
                 self.bring_operands(builder, op, self.placed(builder, op.tile).tile.layout)
@@ -203,11 +206,8 @@ class _Inference:
                 assert op.result.tile.layout
                 coarse = op.result.tile.layout.coarsened(op.fine, op.coarse, op.factor)
                 op.tile = self.bring(builder, op.tile, coarse)
-            case ops.Reduce():
-                op.tile = self.placed(builder, op.tile)
-                wanted, own_type = op.result.tile, op.tile.tile.without(op.axis)
-                if own_type != wanted:
-                    return self.bring(builder, builder.value(op, own_type), wanted.layout)
+            case ops.Reduce() | ops.Scan():
+                return self.reconcile_collective(builder, op)
             case ops.Dot():
                 op.a = self.placed(builder, self.bring(builder, op.a, self.wanted_for_a(op)))
                 op.b = self.placed(builder, op.b)
@@ -216,6 +216,15 @@ class _Inference:
             case ops.For() | ops.While() | ops.If():
                 self.reconcile_carried(builder, op)
         return None
+
+    def reconcile_collective(self, builder: Builder, op: ops.Reduce | ops.Scan) -> list[Value]:
+        """All its tiles take one layout, and its results go from there to where they are wanted."""
+        wanted = [result.tile for result in op.results]
+        full = [x.tile for x in (*op.results, *op.tiles) if x.axes == op.tile.axes]
+        layout = next((x.layout for x in full if x.layout), None) or self.suited(full[0], [])
+        self.bring_operands(builder, op, layout)
+        results = builder.emit(op, *(Tile.of(x.dtype, x.axes, layout) for x in wanted))
+        return [self.bring(builder, x, own.layout) for x, own in zip(results, wanted, strict=True)]
 
     def reconcile_carried(self, builder: Builder, op: ops.For | ops.While | ops.If) -> None:
         def brought(at: Builder, values: tuple[Value, ...]) -> tuple[Value, ...]:

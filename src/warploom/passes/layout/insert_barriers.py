@@ -163,7 +163,9 @@ class _Inserter:
                 return pending
             case ops.Await():
                 return pending | {_region(x, "read") for x in self.multiplied if not pipeline_of(x)}
-            case ops.Reduce() | ops.Scan() | ops.Atomic() | ops.ClaimTile() if op.scratch:
+            case ops.Reduce() | ops.Scan() if op.scratch:
+                return kept | {_region(buffer, "read") for buffer in op.scratch}
+            case ops.Atomic() | ops.ClaimTile() if op.scratch:
                 return kept | {_region(op.scratch, "read")}
             case ops.For() | ops.While():
                 return self.loop(op, pending)

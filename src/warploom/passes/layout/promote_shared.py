@@ -17,7 +17,7 @@ from dataclasses import replace
 from itertools import combinations
 from math import gcd, prod
 
-from warploom.ir import Axis, Block, Builder, Digit, Op, Program, Shared, Tile, Value, ops
+from warploom.ir import Axis, Block, Builder, DType, Op, Program, Shared, Tile, Value, ops
 from warploom.ir.dtypes import int32, int64
 from warploom.ir.rewrite import blocks_in, rewrite, users, written_tensors
 from warploom.passes.analysis.accesses import (
@@ -51,7 +51,7 @@ def _rows(launch: ops.Launch, ranges: ValueRanges) -> Iterator[ops.Load]:
     """What a persistent block reduces, tile after tile."""
     if not launch.persistent:
         return
-    reduced = set(loads_behind(op.tile for op in launch.body.find(ops.Reduce)))
+    reduced = set(loads_behind(x for op in launch.body.find(ops.Reduce) for x in op.tiles))
     for loop in launch.body.find(ops.For):
         if loop.unordered and not loop.tile_counter:
             loads = reduced.intersection(loop.body.ops)
@@ -117,14 +117,12 @@ def _promote(launch: ops.Launch) -> None:
                 buffer = buffers.get(op.tile) or _stored(builder, op.tile)
                 return builder.value(ops.Read(buffer), op.result.type)
             case ops.Reduce() | ops.Scan():
-                tile = op.tile.tile
-                if (parts := prod(digit.size for digit in distant_digits(tile, op.axis))) > 1:
-                    kind = _buffer_for_parts(tile, op.axis, parts)
+                if (parts := _parts(op)) > 1:
+                    kinds = [_buffer_for_parts(x.tile, op.axis, parts) for x in op.tiles]
                     if isinstance(op, ops.Reduce) and launch.spread and op.axis == launch.spread[0]:
-                        word = tile.dtype if tile.dtype.bytes >= int32.bytes else int32
-                        kind = replace(kind, dtype=word, slots=2)
+                        kinds = [replace(x, dtype=_word(x.dtype), slots=2) for x in kinds]
                         op.mbarriers = _scratch(builder, Shared(int64, (), slots=2))
-                    op.scratch = _scratch(builder, kind)
+                    op.scratch = tuple(_scratch(builder, kind) for kind in kinds)
             case ops.Atomic() if uses[op.result] and is_replicated(op.tile):
                 op.scratch = _scratch(builder, Shared(op.tile.dtype, op.tile.axes))
         return None
@@ -166,10 +164,21 @@ def _buffer_for_parts(tile: Tile, axis: str, parts: int) -> Shared:
     return Shared(tile.dtype, tuple(sorted(axes, key=lambda each: each.name == inner)))
 
 
-def distant_digits(tile: Tile, axis: str) -> list[Digit]:
-    """The digits of an axis that other warps or blocks own."""
+def _parts(op: ops.Reduce | ops.Scan) -> int:
+    """How many partial results warps and blocks exchange for each result.
+
+    Where order matters, each part covers one run of neighbouring positions.
+    """
+    tile = op.tile.tile
     assert tile.layout
-    return [digit for digit in tile.layout.warps + tile.layout.blocks if digit.axis == axis]
+    distant = [digit for digit in tile.layout.warps + tile.layout.blocks if digit.axis == op.axis]
+    if not distant or (isinstance(op, ops.Reduce) and op.monoid.commutes):
+        return prod(digit.size for digit in distant)
+    return tile.sizes[op.axis] // min(digit.stride for digit in distant)
+
+
+def _word(dtype: DType) -> DType:
+    return dtype if dtype.bytes >= int32.bytes else int32
 
 
 def is_replicated(tile: Tile) -> bool:

@@ -1,27 +1,48 @@
-"""Reductions and scans: within a thread, then by shuffles, then through shared memory."""
+"""Reductions and scans: within a thread, then by shuffles, then through shared memory.
+
+A combiner need not commute, so both work up the digits of the axis from the lowest, whoever owns
+them. Only a reduction that does commute may combine all of a thread's registers first.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import reduce as fold
 from itertools import accumulate
 from math import gcd
+from typing import NamedTuple
 
-from warploom.ir import Axis, Digit, Layout, Tile, Value, ops
+from warploom.ir import Digit, Layout, Tile, Value, ops
 from warploom.passes.layout.promote_shared import PARTS
 from warploom.passes.lower import registers, shared_memory
 from warploom.passes.lower.pipelines import Cursor
 from warploom.passes.lower.shared_memory import Buffer
 from warploom.passes.lower.threads import Threads, held
 
+Tuples = tuple[Value, ...]
+"""A thread's share of a tile of tuples: one value for each place in the tuple."""
 
-def _lane_digits(layout: Layout, axis: str) -> Iterator[tuple[Digit, int]]:
-    """An axis's lane digits, each with the distance between the lanes that differ by one in it."""
+
+class _Step(NamedTuple):
+    """A digit of the axis, within one warp."""
+
+    stride: int
+    size: int
+    distance: int = 0
+    """Between the lanes that differ by one in it. It is 0 where registers own the digit."""
+
+
+def _steps(tile: Tile, axis: str) -> list[_Step]:
+    """The digits that registers and lanes own, from the lowest."""
+    assert tile.layout
+    found = [_Step(stride, size) for size, stride in tile.layout.registers(axis, tile.sizes[axis])]
     distance = 1
-    for digit in layout.lanes:
+    for digit in tile.layout.lanes:
         if digit.axis == axis:
-            yield digit, distance
+            found.append(_Step(digit.stride, digit.size, distance))
         distance *= digit.size
+    return sorted(found)
 
 
 def _doublings(count: int) -> list[int]:
@@ -44,26 +65,196 @@ def open_cluster(b: Threads) -> dict[ops.Reduce, Cursor]:
     return cursors
 
 
-def reduce(b: Threads, op: ops.Reduce, cursor: Cursor | None) -> Value:
-    total = _reduce_in_warp(b, op.combiner, b.get(op.tile), op.tile.tile, op.axis)
-    if not op.scratch:
-        return total
-    written, gathered = _part_tiles(op.tile.tile, op.axis, op.scratch, over_lanes=True)
-    partial = b.broadcast(b.cast(total, written.dtype), held(written))
-    scratch = shared_memory.buffer(b, op.scratch)
-    if cursor and op.mbarriers:
-        scratch = _send_parts(b, partial, written, scratch, op.mbarriers, cursor)
+def reduce(b: Threads, op: ops.Reduce, cursor: Cursor | None) -> Tuples:
+    work = _Collective(b, op)
+    if op.monoid.commutes:
+        total = work.reduce_in_warp(work.values, op.tile.tile, op.axis)
     else:
-        shared_memory.write(b, scratch, written, partial)
-        b.block_barrier()
-    parts = shared_memory.read(b, scratch, gathered)
-    return b.cast(_reduce_in_warp(b, op.combiner, parts, gathered, PARTS), total.dtype)
+        total = work.reduce_steps(work.values, work.steps, op.axis)
+    if not op.scratch:
+        return work.without(total, op.axis)
+    written, gathered = work.part_tiles(over_lanes=True)
+    parts = work.exchange(total, written, gathered, cursor)
+    return work.reduce_in_warp(parts, gathered, PARTS)
+
+
+def scan(b: Threads, op: ops.Scan) -> Tuples:
+    """Each thread scans its runs of neighbours, and adds what comes before each run."""
+    work = _Scan(b, op)
+    has_runs = work.steps and not work.steps[0].distance
+    count, rest = (work.steps[0].size, work.steps[1:]) if has_runs else (1, work.steps)
+    runs = work.scan_registers(work.values, count)
+    before, total = work.before(runs[-1], rest)
+    return *work.interleaved(work.after(before, run) for run in runs), *total
+
+
+class _Collective:
+    def __init__(self, b: Threads, op: ops.Reduce | ops.Scan) -> None:
+        self.b, self.op, self.monoid, self.tile = b, op, op.monoid, op.tile.tile
+        self.values, self.captures = (tuple(map(b.get, x)) for x in (op.tiles, op.captures))
+        parts = op.scratch[0].tile.sizes[PARTS] if op.scratch else 1
+        self.run = self.tile.sizes[op.axis] // parts
+        """Where order matters, so many neighbours lie within one warp, and make one part."""
+        self.steps = [step for step in _steps(self.tile, op.axis) if step.stride < self.run]
+
+    def combine(self, a: Tuples, b: Tuples) -> Tuples:
+        return self.b.combine(self.monoid, a, b, self.captures)
+
+    def select(self, condition: Value, a: Tuples, b: Tuples) -> Tuples:
+        return tuple(self.b.select(condition, x, y) for x, y in zip(a, b, strict=True))
+
+    def shuffled(self, values: Tuples, mode: ops.ShuffleMode, lane: Value) -> Tuples:
+        return tuple(self.b.shuffle(mode, value, lane) for value in values)
+
+    def without(self, values: Tuples, axis: str) -> Tuples:
+        """Drop an axis along which the thread has one register."""
+        return tuple(registers.along(self.b, value, axis, 0) for value in values)
+
+    def slices(self, values: Tuples, axis: str, count: int) -> list[Tuples]:
+        """The first of every `count` registers along an axis, then the second, and so on."""
+        spans = (slice(start, None, count) for start in range(count))
+        return [tuple(registers.along(self.b, x, axis, span) for x in values) for span in spans]
+
+    def reduce_in_warp(self, values: Tuples, tile: Tile, axis: str) -> Tuples:
+        steps = _steps(tile, axis)
+        if self.monoid.commutes:
+            values = self.reduce_registers(values, axis)
+            steps = sorted((x for x in steps if x.distance), key=lambda step: step.distance)
+        return self.without(self.reduce_steps(values, steps, axis), axis)
+
+    def reduce_registers(self, values: Tuples, axis: str) -> Tuples:
+        if kind := self.monoid.kind:
+            return (self.b.reduce(kind, values[0], axis),)
+        every = _Step(1, values[0].tile.sizes[axis])
+        return self.without(self.reduce_steps(values, [every], axis), axis)
+
+    def reduce_steps(self, values: Tuples, steps: Iterable[_Step], axis: str) -> Tuples:
+        b = self.b
+        for _, size, distance in steps:
+            for step in _doublings(size) if distance else ():
+                low, high = values, self.shuffled(values, "xor", b.number(step * distance))
+                if not self.monoid.commutes:
+                    is_low = b.equal(b.apply("and", b.lane, step * distance), 0)
+                    low, high = self.select(is_low, low, high), self.select(is_low, high, low)
+                values = self.combine(low, high)
+            while size > 1 and not distance:
+                count = size if size % 2 else 2
+                values, size = fold(self.combine, self.slices(values, axis, count)), size // count
+        return values
+
+    def part_tiles(self, over_lanes: bool) -> tuple[Tile, Tile]:
+        """The partial results, as their warps write them and as all warps read them."""
+        layout, axis, kind = self.tile.layout, self.op.axis, self.op.scratch[0].tile
+        assert layout
+        rest, parts = layout.project(set(self.tile.sizes) - {axis}), kind.sizes[PARTS]
+        writers = layout.coarsened(axis, PARTS, self.run)
+        if isinstance(self.op, ops.Reduce) and self.monoid.commutes:
+            warps, below = _counting(layout.warps, axis, 1, parts)
+            writers = Layout.of(rest.lanes, warps, _counting(layout.blocks, axis, below, parts)[0])
+        lanes, _ = _counting(layout.lanes, axis, 1, parts if over_lanes else 1)
+        readers = Layout.of(lanes, rest.warps, rest.blocks)
+        return replace(kind, layout=writers), replace(kind, layout=readers)
+
+    def exchange(
+        self, values: Tuples, written: Tile, gathered: Tile, cursor: Cursor | None = None
+    ) -> Tuples:
+        """Publish the thread's partial results, and give those of all warps and blocks."""
+        b, op, partials = self.b, self.op, []
+        for value, scratch in zip(values, op.scratch, strict=True):
+            if op.axis in value.tile.sizes:
+                value = registers.renamed(b, value, op.axis, PARTS)
+            partials.append(b.broadcast(b.cast(value, scratch.dtype), held(written)))
+        buffers = [shared_memory.buffer(b, scratch) for scratch in op.scratch]
+        if cursor and isinstance(op, ops.Reduce) and op.mbarriers:
+            buffers = _send_parts(b, partials, written, buffers, op.mbarriers, cursor)
+        else:
+            for buffer, partial in zip(buffers, partials, strict=True):
+                shared_memory.write(b, buffer, written.astype(partial.dtype), partial)
+            b.block_barrier()
+        parts = (shared_memory.read(b, x, gathered.astype(x.kind.dtype)) for x in buffers)
+        return tuple(b.cast(part, x.dtype) for part, x in zip(parts, values, strict=True))
+
+
+class _Scan(_Collective):
+    """Lists here are in the order that the scan meets their items."""
+
+    def __init__(self, b: Threads, op: ops.Scan) -> None:
+        super().__init__(b, op)
+        self.reverse, self.direction = op.reverse, -1 if op.reverse else 1
+
+    def after(self, before: Tuples | None, values: Tuples) -> Tuples:
+        return self.combine(before, values) if before else values
+
+    def interleaved(self, items: Iterable[Tuples]) -> Tuples:
+        places = zip(*list(items)[:: self.direction], strict=True)
+        return tuple(registers.interleaved(self.b, place, self.op.axis) for place in places)
+
+    def scan_registers(self, values: Tuples, count: int) -> list[Tuples]:
+        slices = self.slices(values, self.op.axis, count)
+        return list(accumulate(slices[:: self.direction], self.combine))
+
+    def before(self, totals: Tuples, steps: Sequence[_Step]) -> tuple[Tuples | None, Tuples]:
+        """Given the totals of runs, what comes before each run, if anything can, and all of it."""
+        if not steps and self.op.scratch:
+            return self.before_warp(totals)
+        if not steps:
+            return None, self.without(totals, self.op.axis)
+        step, *higher = steps
+        if step.distance:
+            earlier, totals = self.before_lane(totals, step)
+            outer, total = self.before(totals, higher)
+            return self.after(outer, earlier), total
+        *earliers, totals = self.scan_registers(totals, step.size)
+        outer, total = self.before(totals, higher)
+        first = outer or self.b.identity(self.monoid, totals[0].tile)
+        return self.interleaved([first, *(self.after(outer, x) for x in earliers)]), total
+
+    def before_lane(self, values: Tuples, step: _Step) -> tuple[Tuples, Tuples]:
+        b, bits = self.b, (step.size - 1) * step.distance
+        lane = b.apply("xor", b.lane, bits if self.reverse else 0)
+        rank = b.apply("and", lane, bits)
+
+        def behind(values: Tuples, lanes: int) -> Tuples:
+            if not self.reverse:
+                return self.shuffled(values, "up", b.number(lanes))
+            return self.shuffled(values, "index", b.remainder(b.add(b.lane, lanes), b.target.lanes))
+
+        for lanes in (count * step.distance for count in _doublings(step.size)):
+            longer = self.combine(behind(values, lanes), values)
+            values = self.select(b.less(rank, lanes), values, longer)
+        nothing = b.identity(self.monoid)
+        earlier = self.select(b.equal(rank, 0), nothing, behind(values, step.distance))
+        last = (
+            b.sub(b.lane, b.apply("and", b.lane, bits))
+            if self.reverse
+            else b.apply("or", b.lane, bits)
+        )
+        return earlier, self.shuffled(values, "index", last)
+
+    def before_warp(self, totals: Tuples) -> tuple[Tuples, Tuples]:
+        """Each thread reads all the parts, and keeps the running total as it gets to its own."""
+        b, (written, gathered) = self.b, self.part_tiles(over_lanes=False)
+        parts = self.exchange(totals, written, gathered)
+        own = b.add(b.origin(written.layout, PARTS), b.offsets(written, PARTS))
+        own = registers.renamed(b, own, PARTS, self.op.axis)
+        first, *later = range(gathered.sizes[PARTS])[:: self.direction]
+        before = b.identity(self.monoid, totals[0].tile)
+        total = tuple(registers.along(b, x, PARTS, first) for x in parts)
+        for place in later:
+            before = self.select(b.equal(own, place), total, before)
+            total = self.combine(total, tuple(registers.along(b, x, PARTS, place) for x in parts))
+        return before, total
 
 
 def _send_parts(
-    b: Threads, partial: Value, tile: Tile, scratch: Buffer, mbarriers: Value, cursor: Cursor
-) -> Buffer:
-    """Trade parts with all blocks, and give the slot that has them. A barrier would cost a fence.
+    b: Threads,
+    partials: Sequence[Value],
+    tile: Tile,
+    scratch: Sequence[Buffer],
+    mbarriers: Value,
+    cursor: Cursor,
+) -> list[Buffer]:
+    """Trade parts with all blocks, and give the slots that have them. A barrier would cost a fence.
 
     Two slots are enough: whoever has all parts of a round knows that the last round's were read.
     """
@@ -72,34 +263,13 @@ def _send_parts(
         b.block_barrier()  # Some warps send nothing, so the senders must speak for them.
     slot, parity = cursor.advance()
     mbarrier = b.add(b.get(mbarriers), b.mul(slot, mbarriers.shared.slot_bytes))
-    target = Buffer(scratch.kind, b.add(scratch.address, b.mul(slot, scratch.kind.slot_bytes)))
-    b.emit(ops.MbarrierArrive(mbarrier, tile.elements * tile.dtype.bytes, b.equal(b.thread, 0)))
-    shared_memory.send(b, target, tile, partial, mbarrier)
+    targets = [Buffer(x.kind, b.add(x.address, b.mul(slot, x.kind.slot_bytes))) for x in scratch]
+    size = tile.elements * sum(partial.dtype.bytes for partial in partials)
+    b.emit(ops.MbarrierArrive(mbarrier, size, b.equal(b.thread, 0)))
+    for target, partial in zip(targets, partials, strict=True):
+        shared_memory.send(b, target, tile.astype(partial.dtype), partial, mbarrier)
     b.emit(ops.MbarrierWait(mbarrier, parity))
-    return target
-
-
-def _reduce_in_warp(
-    b: Threads, combiner: ops.Combiner, value: Value, tile: Tile, axis: str
-) -> Value:
-    assert tile.layout
-    total = b.value(ops.Reduce(combiner, value, axis), value.tile.without(axis))
-    for digit, distance in _lane_digits(tile.layout, axis):
-        for step in _doublings(digit.size):
-            total = b.apply(combiner, total, b.shuffle("xor", total, b.number(step * distance)))
-    return total
-
-
-def _part_tiles(tile: Tile, axis: str, scratch: Value, over_lanes: bool) -> tuple[Tile, Tile]:
-    """The partial results along an axis, as their warps write them and as all warps read them."""
-    layout, parts = tile.layout, scratch.tile.sizes[PARTS]
-    assert layout
-    rest = layout.project(set(tile.sizes) - {axis})
-    warps, below = _counting(layout.warps, axis, 1, parts)
-    writers = Layout.of(rest.lanes, warps, _counting(layout.blocks, axis, below, parts)[0])
-    lanes, _ = _counting(layout.lanes, axis, 1, parts if over_lanes else 1)
-    readers = Layout.of(lanes, rest.warps, rest.blocks)
-    return replace(scratch.tile, layout=writers), replace(scratch.tile, layout=readers)
+    return targets
 
 
 def _counting(
@@ -115,85 +285,3 @@ def _counting(
         result += [Digit(PARTS, size, stride), Digit(None, digit.size // size)]
         stride *= size
     return result, stride
-
-
-def scan(b: Threads, op: ops.Scan) -> Value:
-    """Work up the axis's digits. Each adds what comes before it, and hands on its total."""
-    tile, axis = op.tile.tile, op.axis
-    layout = tile.layout
-    assert layout
-    # Each register digit becomes an axis of its own, with the slowest first in sorted order.
-    pattern = layout.registers(axis, tile.sizes[axis])
-    names = {stride: f"{axis}/{len(pattern) - i}" for i, (_, stride) in enumerate(pattern)}
-    value = b.get(op.tile)
-    split = [Axis(names[stride], count) for count, stride in reversed(pattern)]
-    order = [x for own in value.axes for x in (split if own.name == axis else [own])]
-    kind = Tile.of(tile.dtype, order)
-    numbers = registers.numbered(value.tile).reshape([size for _, size in order])
-    numbers = numbers.transpose([order.index(own) for own in kind.axes])
-    result = total = registers.pick(b, [value], numbers, kind)
-
-    lanes = {digit.stride: distance for digit, distance in _lane_digits(layout, axis)}
-    owned = {digit.stride: (digit, own) for digit, own in b.digits(layout) if digit.axis == axis}
-    before: Value | None = None
-    for stride in sorted(names | owned):
-        if stride == 1 and stride in names:
-            result = b.value(ops.Scan(result, names[stride]), result.type)
-            total = registers.along(b, result, names[stride], -1)
-            continue
-        if stride in names:
-            earlier, total = _scan_registers(b, total, names[stride])
-        elif stride in lanes:
-            earlier, total = _scan_lanes(b, total, *owned[stride], lanes[stride])
-        else:
-            earlier, total = _scan_warps(b, total, op, owned[stride][1])
-        before = b.add(before, earlier) if before else earlier
-    result = b.add(result, before) if before else result
-    return registers.pick(b, [result], numbers.ravel().argsort(), value.tile)
-
-
-def _scan_registers(b: Threads, value: Value, axis: str) -> tuple[Value, Value]:
-    parts = [registers.along(b, value, axis, i) for i in range(value.tile.sizes[axis])]
-    *earlier, total = accumulate(parts, b.add)
-    zero = b.broadcast(b.constant(0, value.dtype), total.tile)
-    return registers.stacked(b, [zero, *earlier], axis), total
-
-
-def _scan_lanes(
-    b: Threads, value: Value, digit: Digit, own: Value, distance: int
-) -> tuple[Value, Value]:
-    for step in _doublings(digit.size):
-        lower = b.shuffle("up", value, b.number(step * distance))
-        value = b.select(b.less(own, step), value, b.add(lower, value))
-    earlier = b.select(b.equal(own, 0), 0, b.shuffle("up", value, b.number(distance)))
-    return earlier, b.shuffle("index", value, b.apply("or", b.lane, (digit.size - 1) * distance))
-
-
-def _scan_warps(b: Threads, value: Value, op: ops.Scan, own: Value) -> tuple[Value, Value]:
-    assert op.scratch
-    if extra := [axis.name for axis in value.axes if axis.name not in op.tile.tile.sizes]:
-        return _scan_warps_each(b, value, op, own, extra[0])
-    written, gathered = _part_tiles(op.tile.tile, op.axis, op.scratch, over_lanes=False)
-    scratch = shared_memory.buffer(b, op.scratch)
-    shared_memory.write(b, scratch, written, b.broadcast(value, held(written)))
-    b.block_barrier()
-    parts = shared_memory.read(b, scratch, gathered)
-    places = b.iota(Axis(PARTS, parts.tile.sizes[PARTS]), own.dtype)
-    earlier = b.select(b.less(places, own), parts, 0)
-    return (
-        b.value(ops.Reduce("add", earlier, PARTS), value.type),
-        b.value(ops.Reduce("add", parts, PARTS), value.type),
-    )
-
-
-def _scan_warps_each(
-    b: Threads, value: Value, op: ops.Scan, own: Value, axis: str
-) -> tuple[Value, Value]:
-    """Where registers own digits above the warps', each of their values takes a turn."""
-    results = []
-    for place in range(value.tile.sizes[axis]):
-        if place:
-            b.block_barrier()
-        results.append(_scan_warps(b, registers.along(b, value, axis, place), op, own))
-    earlier, totals = zip(*results, strict=True)
-    return registers.stacked(b, earlier, axis), registers.stacked(b, totals, axis)

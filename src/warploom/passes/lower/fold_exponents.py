@@ -220,7 +220,7 @@ def _distances(body: Block) -> set[Op]:
         for op in body.find(ops.Apply)
         if op.function == "sub"
         and op.result.dtype.is_float
-        and any(isinstance(x, ops.Reduce) and x.combiner != "add" for x in _origins(op.operands))
+        and any(isinstance(x, ops.Reduce) and x.kind != "add" for x in _origins(op.operands))
     }
 
 

@@ -62,12 +62,21 @@ def heads(builder: Builder, value: Value, vector: ops.Vector | None) -> Value:
     return along(builder, value, vector[0], slice(None, None, vector[1])) if vector else value
 
 
-def stacked(builder: Builder, values: Sequence[Value], axis: str) -> Value:
-    """Values of one type, side by side along a new axis."""
+def interleaved(builder: Builder, values: Sequence[Value], axis: str) -> Value:
+    """Values of one type, which take turns along an axis that they have."""
     part = values[0].tile
-    kind = Tile.of(part.dtype, (*part.axes, Axis(axis, len(values))))
-    numbers = np.arange(kind.elements).reshape(len(values), *part.shape)
-    return pick(builder, values, np.moveaxis(numbers, 0, list(kind.sizes).index(axis)), kind)
+    longer = Axis(axis, len(values) * part.sizes[axis])
+    numbers = np.arange(len(values) * part.elements).reshape(len(values), *part.shape)
+    numbers = np.moveaxis(numbers, 0, list(part.sizes).index(axis) + 1)
+    return pick(builder, values, numbers, Tile.of(part.dtype, (*part.without(axis).axes, longer)))
+
+
+def renamed(builder: Builder, value: Value, old: str, new: str) -> Value:
+    """A value with another name for one of its axes."""
+    tile = value.tile
+    kind = Tile.of(tile.dtype, (*tile.without(old).axes, Axis(new, tile.sizes[old])))
+    before, after = list(tile.sizes).index(old), list(kind.sizes).index(new)
+    return pick(builder, [value], np.moveaxis(numbered(tile), before, after), kind)
 
 
 def offsets_of(tile: Tile, axis: str) -> Numbers:

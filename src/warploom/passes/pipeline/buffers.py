@@ -145,7 +145,7 @@ def hoist_small_buffers(launch: ops.Launch) -> None:
 
     The slots have taken the rest of shared memory, and such buffers never reuse another's place.
     """
-    scratch = {op.scratch for op in launch.body.find(ops.Reduce)}
+    scratch = {buffer for op in launch.body.find(ops.Reduce) for buffer in op.scratch}
 
     def is_small(op: Op) -> bool:
         return isinstance(op, ops.Allocate) and (

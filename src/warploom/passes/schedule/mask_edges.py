@@ -12,7 +12,7 @@ from __future__ import annotations
 from functools import reduce
 
 from warploom.ir import Axis, Builder, Index, Op, Program, Value, constant_of, ops
-from warploom.ir.arithmetic import identity
+from warploom.ir.arithmetic import Number
 from warploom.ir.rewrite import rewrite
 from warploom.passes.analysis.affine import Affine
 from warploom.passes.analysis.loop_info import outer_loops
@@ -49,12 +49,12 @@ class _Masker:
                 self.mask_access(builder, op)
             case ops.Report():
                 self.mask_report(builder, op)
-            case ops.Reduce():
-                op.tile = self.neutralised(builder, op.tile, op.axis, op.combiner)
+            case ops.Reduce() | ops.Scan():
+                parts = zip(op.tiles, op.monoid.identity, strict=True)
+                op.tiles = tuple(self.neutralised(builder, x, op.axis, fill) for x, fill in parts)
             case ops.Dot():
-                op.a = self.neutralised(builder, op.a, op.axis, "add")
-                op.b = self.neutralised(builder, op.b, op.axis, "add")
-            # A scan needs nothing: positions that do not exist come after all that do.
+                op.a = self.neutralised(builder, op.a, op.axis, 0)
+                op.b = self.neutralised(builder, op.b, op.axis, 0)
         return None
 
     def live(self, builder: Builder, axis: Axis) -> Value | None:
@@ -72,15 +72,15 @@ class _Masker:
             limits.append(builder.constant(step))
         return builder.all_of([builder.less(builder.iota(axis), limit) for limit in limits])
 
-    def neutralised(self, builder: Builder, tile: Value, name: str, combiner: str) -> Value:
+    def neutralised(self, builder: Builder, tile: Value, name: str, fill: Number) -> Value:
         # Zero stays zero in a cast, and 16-bit floats in pairs are dear to mask.
         dtypes = []
-        while combiner == "add" and isinstance(tile.op, ops.Apply) and tile.op.function == "cast":
+        while fill == 0 and isinstance(tile.op, ops.Apply) and tile.op.function == "cast":
             dtypes.append(tile.dtype)
             tile = tile.op.arguments[0]
-        zeroed = combiner == "add" and isinstance(tile.op, ops.Load) and not tile.op.fill
+        zeroed = fill == 0 and isinstance(tile.op, ops.Load) and not tile.op.fill
         if not zeroed and (live := self.live(builder, Axis(name, tile.tile.sizes[name]))):
-            tile = builder.select(live, tile, identity(combiner, tile.dtype))
+            tile = builder.select(live, tile, fill)
         return reduce(builder.cast, reversed(dtypes), tile)
 
     def mask_report(self, builder: Builder, op: ops.Report) -> None:

@@ -11,12 +11,11 @@ computes all that the op needs from memory, one tile at a time.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import compress
+from itertools import chain, compress
 
 from warploom.errors import LimitError
 from warploom.ir import Axis, Block, Builder, Index, Op, Program, Tile, Value, ops
 from warploom.ir.aliasing import may_overlap, same_view
-from warploom.ir.arithmetic import identity
 from warploom.ir.dtypes import int64
 from warploom.ir.ops.memory import RELEASING
 from warploom.ir.rewrite import blocks_in, clone, dependencies, rewrite, users
@@ -127,41 +126,45 @@ class _Rereader:
             return None
         needed = dependencies(op.operands, self.makers)
         scans = [x for x in needed if isinstance(x, ops.Scan) and x.axis == self.axis]
-        combiner = op.combiner if isinstance(op, ops.Reduce) else "add"
-        initial = [_filled(builder, "add", scan.result.tile.without(self.axis)) for scan in scans]
-        if reduces:
-            given = op.accumulator if isinstance(op, ops.Dot) else None
-            initial.append(given or _filled(builder, combiner, op.result.tile))
+        if any(scan.reverse != scans[0].reverse for scan in scans):
+            raise LimitError(
+                f"the whole axis {self.axis!r} has {self.extent:,} positions, too many to keep on "
+                "chip, and this needs scans along it in both directions",
+                op.location,
+                "store one scan's result to a wl.temporary, and load that in another parallel loop",
+            )
+        reverse = any(scan.reverse for scan in scans)
+        folds: list[ops.Scan | ops.Reduce] = [*scans, *([op] if isinstance(op, ops.Reduce) else [])]
+        firsts: dict[Op, Sequence[Value]] = {
+            x: builder.identity(x.monoid, x.total_types[0]) for x in folds
+        }
+        if isinstance(op, ops.Dot):
+            zero = builder.constant(0, op.result.dtype)
+            firsts[op] = [op.accumulator or builder.broadcast(zero, op.result.tile)]
+        olds = {x: [Value(value.type) for value in values] for x, values in firsts.items()}
+        initial, carried = (tuple(chain(*each.values())) for each in (firsts, olds))
 
         name = fresh_axis(self.axis, self.taken)
-        counter, carried = Value(Tile(int64), self.axis), [Value(x.type) for x in initial]
+        counter = Value(Tile(int64), self.axis)
         mapping: dict[Value, Value] = {}
         with builder.inside(Block((counter, *carried))) as body:
             for original in [*needed, op]:
-                before = carried[scans.index(original)] if original in scans else None
-                body.yields += self.copy(builder, original, mapping, counter, before)
-            last = body.ops[-1]
-            if isinstance(last, ops.Dot):
-                last.accumulator = carried[-1]
-                body.yields += last.results
-            elif reduces:
-                body.yields += (builder.apply(combiner, carried[-1], last.result),)
+                twin = self.copy(builder, original, mapping, counter)
+                if original in olds:
+                    news, scanned = _carry(builder, twin, olds[original], reverse)
+                    body.yields += news
+                    mapping.update(zip(original.results, scanned, strict=False))
         rename_axes(body, {self.axis: name})
         bounds = builder.constant(0), builder.constant(self.extent)
         step = builder.value(ops.TileSize(name), Tile(int64))
-        loop = ops.For(*bounds, step, tuple(initial), body, name)
+        loop = ops.For(*bounds, step, initial, body, name, reverse=reverse)
         results = builder.emit(loop, *(value.type for value in initial))
-        return results[-1:] if reduces else op.results
+        return results[-len(op.results) :] if reduces else op.results
 
     def copy(
-        self,
-        builder: Builder,
-        original: Op,
-        mapping: dict[Value, Value],
-        counter: Value,
-        before: Value | None,
-    ) -> tuple[Value, ...]:
-        """Copy an op for the tile at `counter`. A scan starts from `before`, and gives the next."""
+        self, builder: Builder, original: Op, mapping: dict[Value, Value], counter: Value
+    ) -> Op:
+        """Copy an op for the tile at `counter`."""
         op = clone(original, mapping)
         builder.location = op.location
         if isinstance(op, ops.Access):
@@ -176,12 +179,20 @@ class _Rereader:
             mapping[original.result] = builder.add(
                 op.result, builder.cast(counter, op.result.dtype)
             )
-        if before and isinstance(op, ops.Scan):
-            mapping[original.result] = builder.add(op.result, before)
-            total = builder.value(ops.Reduce("add", op.tile, self.axis), before.type)
-            return (builder.add(before, total),)
-        return ()
+        return op
 
 
-def _filled(builder: Builder, combiner: str, tile: Tile) -> Value:
-    return builder.broadcast(builder.constant(identity(combiner, tile.dtype), tile.dtype), tile)
+def _carry(
+    b: Builder, op: Op, olds: Sequence[Value], reverse: bool
+) -> tuple[tuple[Value, ...], tuple[Value, ...]]:
+    """Join one tile's op to the tiles before. Give what to carry on, and a scan's true results."""
+    if isinstance(op, ops.Scan):
+        scanned = b.combine(op.monoid, olds, op.results, op.captures)
+        totals = b.emit(op.reduction(), *op.total_types)
+        return b.combine(op.monoid, olds, totals, op.captures), scanned
+    if isinstance(op, ops.Reduce):
+        monoid = op.monoid.flipped if reverse else op.monoid
+        return b.combine(monoid, olds, op.results, op.captures), ()
+    assert isinstance(op, ops.Dot)
+    (op.accumulator,) = olds
+    return op.results, ()

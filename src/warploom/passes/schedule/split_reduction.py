@@ -154,7 +154,7 @@ class _Splitter:
                 index = Index(b.constant(0), ((across, 1),))
                 load = ops.Load(memory, self.indices(b, index, loop.body.arguments, result))
                 stack = b.value(load, Tile.of(result.dtype, (*result.axes, Axis(across))))
-                value = b.add(value, b.value(ops.Reduce("add", stack, across), result.type))
+                value = b.add(value, b.reduce("add", stack, across))
             for part in range(parts if parts <= _MOST_UNROLLED else 0):
                 indices = self.indices(b, Index(b.constant(part)), loop.body.arguments, result)
                 value = b.add(value, b.value(ops.Load(memory, indices), result.type))

@@ -147,17 +147,17 @@ def _resize(info: LoopInfo, sizes: dict[str, int]) -> None:
         )
 
 
-def _without_lost_axes(builder: Builder, op: Op) -> Value | None:
+def _without_lost_axes(builder: Builder, op: Op) -> Value | Sequence[Value] | None:
     """What an op comes to now that axes of size 1 are gone."""
     match op:
         case ops.Iota() if not op.result.axes:
             return builder.constant(0, op.result.dtype)
         case ops.Reduce() | ops.Scan() if op.axis not in op.tile.tile.sizes:
-            return op.tile
+            return op.tiles
         case ops.Dot() if op.axis not in op.a.tile.sizes or not all(free_axes(op)):
             result = op.result.tile
             total = builder.mul(*(builder.cast(x, result.dtype) for x in (op.a, op.b)))
             if op.axis in total.tile.sizes:
-                total = builder.value(ops.Reduce("add", total, op.axis), result)
+                total = builder.reduce("add", total, op.axis)
             return builder.add(op.accumulator, total) if op.accumulator else total
     return None

@@ -38,7 +38,7 @@ def _key(op: Op, written: set[Value]) -> Hashable | None:
         return None
     if isinstance(op, ops.Dot) and op.asynchronous:
         return None  # The awaits have counted it.
-    return op.name, op.result.type, *(getattr(op, name) for name in op.field_names)
+    return op.name, *(x.type for x in op.results), *(getattr(op, name) for name in op.field_names)
 
 
 def _merge(block: Block, seen: dict[Hashable, Op], same: Mapping, written: set[Value]) -> None:
@@ -52,7 +52,7 @@ def _merge(block: Block, seen: dict[Hashable, Op], same: Mapping, written: set[V
         if first is op:
             kept.append(op)
         else:
-            same[op.result] = first.result
+            same.update(zip(op.results, first.results, strict=True))
     while len(seen) > outside:
         seen.popitem()
     block.ops, block.yields = kept, tuple(same.get(value, value) for value in block.yields)

@@ -5,15 +5,19 @@
     }                                             %total = add(%first, reduce(add, %parts, k))
 
 The price is a register for each element that a thread holds, so it stops at a budget.
+The combiner must commute, since each position of the tile gathers its own elements first.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import NamedTuple
+
 from warploom.ir import Builder, Op, Program, Value, ops
-from warploom.ir.arithmetic import identity
-from warploom.ir.rewrite import Uses, rewrite, users
+from warploom.ir.carries import carriers
+from warploom.ir.rewrite import Uses, dependencies, rewrite, users
 from warploom.passes.context import Context
-from warploom.passes.simplify.cse import tidy
+from warploom.passes.simplify.cse import drop_unused, tidy
 
 _MOST_REGISTERS = 64
 _SHARE_OF_REGISTERS = 3
@@ -32,6 +36,14 @@ def defer_reductions(program: Program, context: Context) -> None:
     tidy(program)
 
 
+class _Gathered(NamedTuple):
+    """Carried values that take in nothing but one reduction's results, by its own combiner."""
+
+    places: list[int]
+    chain: list[ops.Reduce]
+    """That reduction comes last, after those along other axes that lead to it."""
+
+
 class _Deferrer:
     def __init__(self, spare_bytes: int) -> None:
         self.spare_bytes = spare_bytes
@@ -39,53 +51,57 @@ class _Deferrer:
     def rule(self, b: Builder, loop: Op) -> list[Value] | None:
         if not isinstance(loop, ops.For) or not loop.carried:
             return None
-        deferred: dict[int, list[ops.Reduce]] = {}
-        uses = users(loop.body)
-        for place in range(len(loop.carried)):
-            if chain := self.affordable(_gathered(loop, place, uses)):
-                deferred[place] = chain
+        uses, body = users(loop.body), loop.body
+        found = (_gathered(loop, op, uses) for op in body.ops if isinstance(op, ops.Reduce))
+        deferred = [each for each in found if each and self.can_afford(each.chain[0])]
         if not deferred:
             return None
 
-        firsts, body = loop.initial, loop.body
+        firsts = loop.initial
         initial, carried, yields = list(firsts), list(loop.carried), list(body.yields)
-        for place, chain in deferred.items():
-            combiner, tile, update = chain[0].combiner, chain[0].tile, yields[place].op
-            assert update
-            nothing = b.constant(identity(combiner, tile.dtype), tile.dtype)
-            initial[place] = b.broadcast(nothing, tile.tile)
-            carried[place] = Value(tile.type, "parts")
-            body.ops.remove(update)
-            yields[place] = Builder(body, update.location).apply(combiner, carried[place], tile)
+        for places, (op, *_) in deferred:
+            parts = [Value(tile.type, "parts") for tile in op.tiles]
+            updated = Builder(body, op.location).combine(op.monoid, parts, op.tiles)
+            ends = zip(places, b.identity(op.monoid, op.tile.tile), parts, updated, strict=True)
+            for place, *values in ends:
+                initial[place], carried[place], yields[place] = values
         loop.initial, body.yields = tuple(initial), tuple(yields)
         body.arguments = loop.counter, *carried
+        drop_unused(body)
         results = list(b.emit(loop, *(value.type for value in carried)))
-        for place, chain in deferred.items():
+        for places, chain in deferred:
+            totals = tuple(results[place] for place in places)
             for step in chain:
                 b.location = step.location
-                again = ops.Reduce(step.combiner, results[place], step.axis)
-                results[place] = b.value(again, step.result.type)
-            results[place] = b.apply(chain[0].combiner, firsts[place], results[place])
+                totals = b.emit(replace(step, tiles=totals), *step.total_types)
+            totals = b.combine(chain[0].monoid, [firsts[place] for place in places], totals)
+            for place, total in zip(places, totals, strict=True):
+                results[place] = total
         return results
 
-    def affordable(self, chain: list[ops.Reduce]) -> list[ops.Reduce]:
-        size = chain[0].tile.tile.elements * chain[0].tile.dtype.bytes if chain else 0
+    def can_afford(self, op: ops.Reduce) -> bool:
+        size = op.tile.tile.elements * sum(tile.dtype.bytes for tile in op.tiles)
         if size > self.spare_bytes:
-            return []
+            return False
         self.spare_bytes -= size
-        return chain
+        return True
 
 
-def _gathered(loop: ops.For, place: int, uses: Uses) -> list[ops.Reduce]:
-    """The reductions, first to last, whose result is all that a carried value ever takes in."""
-    total, update = loop.carried[place], loop.body.yields[place]
-    op, chain = update.op, list[ops.Reduce]()
-    if not isinstance(op, ops.Apply) or uses[total] != [op] or uses[update] != [loop.body]:
-        return []
-    term = next((x for x in op.arguments if x is not total and x.type == total.type), None)
-    while term and isinstance(step := term.op, ops.Reduce) and len(uses[term]) == 1:
-        if step.combiner != op.function or step not in loop.body.ops:
+def _gathered(loop: ops.For, op: ops.Reduce, uses: Uses) -> _Gathered | None:
+    if op.captures or not op.monoid.commutes or not (places := carriers(loop, op)):
+        return None
+    olds, news = ([values[x] for x in places] for values in (loop.carried, loop.body.yields))
+    update = dependencies(news, [x for x in loop.body.ops if isinstance(x, ops.Apply)])
+    seen = {*olds, *op.results}
+    for each in update:
+        seen.update(each.results if not seen.isdisjoint(each.operands) else ())
+    is_private = all(x in update or x is loop.body for value in seen for x in uses[value])
+    if not is_private or sum(value in seen for value in loop.body.yields) > len(places):
+        return None
+    chain = [op]
+    while isinstance(step := chain[0].tile.op, ops.Reduce) and step in loop.body.ops:
+        is_alone = all(len(uses[result]) == 1 for result in step.results)
+        if step.monoid != op.monoid or step.results != chain[0].tiles or not is_alone:
             break
         chain.insert(0, step)
-        term = step.tile
-    return chain if op in loop.body.ops else []
+    return _Gathered(places, chain)

@@ -61,7 +61,7 @@ def _divide_by_reciprocal(b: Builder, op: Op) -> Value | None:
 
 
 def _scale_extreme(uses: Uses, per_thread: bool, b: Builder, op: Op) -> Value | None:
-    if not isinstance(op, ops.Reduce) or op.combiner == "add" or op.scratch:
+    if not isinstance(op, ops.Reduce) or op.kind not in ("max", "min") or op.scratch:
         return None
 
     def keeps_order(steps: list[Step]) -> bool:
@@ -80,7 +80,7 @@ def _scale_extreme(uses: Uses, per_thread: bool, b: Builder, op: Op) -> Value | 
     usual = b.all_of(_all(b, b.apply("and", b.less(0.0, x), b.less(x, math.inf))) for x in factors)
     assert usual
     with b.inside(b.block if constant_of(usual) else Block()) as fast:
-        extreme = _after(b, b.value(replace(op, tile=tile), op.result.type), steps)
+        extreme = _after(b, b.value(replace(op, tiles=(tile,)), op.result.type), steps)
     if constant_of(usual):
         return extreme
     with b.inside(Block()) as slow:
@@ -91,8 +91,7 @@ def _scale_extreme(uses: Uses, per_thread: bool, b: Builder, op: Op) -> Value | 
 
 def _all(b: Builder, mask: Value) -> Value:
     for axis in mask.tile.sizes:
-        least = ops.Reduce("min", b.cast(mask, int32), axis)
-        mask = b.value(least, least.tile.tile.without(axis))
+        mask = b.reduce("min", b.cast(mask, int32), axis)
     return b.cast(mask, bool_)
 
 
@@ -103,7 +102,7 @@ def _for_any_factors(b: Builder, op: ops.Reduce, tile: Value, steps: list[Step])
     """
 
     def along(combiner: ops.Combiner, elements: Value) -> Value:
-        return b.value(replace(op, combiner=combiner, tile=elements), op.result.type)
+        return b.reduce(combiner, elements, op.axis)
 
     high, low = along("max", tile), along("min", tile)
     smallest = along("min", b.apply("abs", tile))
@@ -111,7 +110,8 @@ def _for_any_factors(b: Builder, op: ops.Reduce, tile: Value, steps: list[Step])
     for place in range(len(steps)):
         has_zero = b.equal(_after(b, smallest, steps[:place]), 0.0)
         candidates.append((b.select(has_zero, 0.0, _after(b, high, steps[:place])), steps[place:]))
-    return reduce(partial(b.apply, op.combiner), (_after(b, *each) for each in candidates))
+    assert op.kind
+    return reduce(partial(b.apply, op.kind), (_after(b, *each) for each in candidates))
 
 
 def _after(b: Builder, value: Value, steps: list[Step]) -> Value:

@@ -58,8 +58,7 @@ def _passed(b: Builder, guards: Iterable[Value], axes: Collection[Axis] = ()) ->
     for guard in guards:
         for axis in guard.axes:
             if axis not in axes:
-                least = ops.Reduce("min", b.cast(guard, int32), axis.name)
-                guard = b.value(least, least.tile.tile.without(axis.name))
+                guard = b.reduce("min", b.cast(guard, int32), axis.name)
         found = b.apply("and", found, b.cast(guard, bool_))
     return found
 

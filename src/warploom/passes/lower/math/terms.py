@@ -60,7 +60,7 @@ class Term:
         """All the elements, combined into a scalar."""
         value = self.value
         for axis in value.tile.sizes:
-            value = self.builder.value(ops.Reduce(combiner, value, axis), value.tile.without(axis))
+            value = self.builder.reduce(combiner, value, axis)
         return Term(self.builder, value)
 
     def any(self) -> Term:
