@@ -34,18 +34,32 @@ def wide(array):
     return array.astype(np.float64)
 
 
-def stages(kernel, *arguments, schedule=DEFAULT, target="sm_90a") -> dict[str, Program]:
-    """The verified program after each pass. The arguments may be `wl.spec`s."""
+def traced(kernel, *arguments, schedule=DEFAULT, target="sm_90a"):
+    """The program before any pass, and the passes' context. The arguments may be `wl.spec`s."""
     source = Source(kernel.function)
     call = Call(source.parameters, arguments, specs=True)
     program = clone_program(source.variant(call).traced.program)
+    return program, passes.Context(get_target(target), schedule, call.sizes)
+
+
+def chosen(kernel, *arguments, **options) -> Program:
+    """The verified program with its schedule applied."""
+    program, context = traced(kernel, *arguments, **options)
+    passes.run(program, context, passes.PREPARE + passes.CHOOSE)
+    verify(program, context.target)
+    return program
+
+
+def stages(kernel, *arguments, schedule=DEFAULT, target="sm_90a") -> dict[str, Program]:
+    """The verified program after each pass."""
+    program, context = traced(kernel, *arguments, schedule=schedule, target=target)
     found = {"trace": clone_program(program)}
 
     def keep(name, program):
         verify(program, get_target(target))
         found[name] = clone_program(program)
 
-    passes.run(program, passes.Context(get_target(target), schedule, call.sizes), after=keep)
+    passes.run(program, context, after=keep)
     return found
 
 

@@ -9,7 +9,7 @@ from warploom.explain.remarks import last_with
 from warploom.ir import Program, constant_of, host, ops
 from warploom.ir.arithmetic import Number
 from warploom.passes.analysis.loop_info import outer_loops
-from warploom.passes.analysis.reductions import splittable_sum
+from warploom.passes.analysis.reductions import shared_reduction
 from warploom.passes.context import Remark
 from warploom.targets import Target
 
@@ -45,6 +45,6 @@ def _remedies(loop: ops.Parallel) -> Iterator[str]:
     steps = zip(loop.axes, map(constant_of, loop.steps), strict=True)
     if tiled := [axis for axis, step in steps if axis and axis[0] != "_" and step != 1]:
         yield f"smaller tiles ({', '.join(tiled)})"
-    if (total := splittable_sum(loop)) and total.axis:
-        yield f"a schedule that splits {total.axis}"
+    if reduction := shared_reduction(loop):
+        yield f"a schedule that splits {reduction.loop.axis}"
     yield "more parallel work in one call"

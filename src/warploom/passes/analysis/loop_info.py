@@ -123,6 +123,9 @@ def loop_info(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> Loop
     estimates = {n: Memo(partial(_estimate, ranges, context, n)) for n in (0, _TYPICAL_TILE)}
 
     def extent(start: Value, stop: Value, tile: int = _TYPICAL_TILE) -> int:
+        match stop.op:
+            case ops.Apply("min", (Value(op=ops.Apply("add", (first, _))) as end, _)):
+                stop = end if first is start else stop  # Only the last of such runs is shorter.
         ends = estimates[tile](start), estimates[tile](stop)
         return UNKNOWN_EXTENT if ends[0] is None or ends[1] is None else max(ends[1] - ends[0], 1)
 

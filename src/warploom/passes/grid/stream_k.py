@@ -1,9 +1,9 @@
-"""Stream-K (Osama and others, 2023): blocks share a sum's steps evenly, whatever tile they are of.
+"""Stream-K (Osama and others, 2023): blocks share a reduction's steps evenly, across tiles.
 
 The tiles of the last full wave, and those that overflow it, are laid end to end and cut into one
 share for each block. The other tiles go out whole. A block that leaves a tile unfinished stores
-its part and raises a flag, and the block that takes the tile's last step adds the parts, always in
-the same order.
+its part and raises a flag, and the block that takes the tile's last step merges the parts, always
+in the same order. Where tiles differ in length, each counts as the same number of longer steps.
 
 A block walks its share backwards. So it stores its own part first and needs the others' last, and
 all blocks stay near the same step, where they find one another's operands in L2.
@@ -15,6 +15,7 @@ from warploom.ir import Block, Builder, Index, Tile, Value, constant_of, ops
 from warploom.ir.dtypes import int32, int64, uint32
 from warploom.ir.rewrite import clone_block, substitute
 from warploom.passes.analysis.dots import free_axes
+from warploom.passes.analysis.reductions import Reduction, has_own_bounds
 from warploom.passes.analysis.trip_counts import capped_product, trips
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.grid.tile_order import TileOrder, divide, tile_loop
@@ -22,6 +23,8 @@ from warploom.targets import Target
 
 _FEWEST_STEPS = 4
 """A smaller share is not worth storing a part for."""
+_UNEVEN_STEPS = 64
+"""A tile whose length only its block knows is cut at multiples of one over this."""
 _WARPS_PER_MULTIPROCESSOR = 8
 
 
@@ -45,6 +48,8 @@ def sum_in(body: Block, loop: ops.Parallel) -> ops.For:
 def _steps(builder: Builder, loop: ops.Parallel, ranges: ValueRanges) -> Value:
     """A sum of nothing counts as one step, so that some block finishes its tile."""
     total = sum_in(loop.body, loop)
+    if has_own_bounds(total, loop):
+        return builder.constant(_UNEVEN_STEPS)
     return builder.apply("max", trips(builder, ranges, total.start, total.stop, total.step), 1)
 
 
@@ -102,17 +107,23 @@ def work(
         total = sum_in(body, loop)
         place = body.ops.index(total)
         b.block.ops += body.ops[:place]
-        begin, end = (_position(b, total, b.sub(step, origin)) for step in (first, last))
+        places = [b.cast(b.sub(step, origin), int64) for step in (first, last)]
+        if has_own_bounds(sum_in(loop.body, loop), loop):
+            real = trips(b, ranges, total.start, total.stop, total.step)
+            places = [b.floordiv(b.mul(x, real), _UNEVEN_STEPS) for x in places]
+        begin, end = (b.add(total.start, b.mul(x, total.step)) for x in places)
         total.start = b.select(resumed, begin, total.start)
         total.stop = b.select(unfinished, end, total.stop)
+        reduction = Reduction(total)
+        reduction.guard_shifts()
         total.initial = tuple(
-            value if constant_of(value) == 0 else b.select(resumed, 0, value)
-            for value in total.initial
+            value if _is_same(value, nothing) else b.select(resumed, nothing, value)
+            for value, nothing in zip(total.initial, reduction.identity(b), strict=True)
         )
         b.block.ops.append(total)
 
         b.location = total.location
-        parts = _Parts(top, total, most)
+        parts = _Parts(top, reduction, most)
         with b.inside(Block()) as leave:
             parts.store(b, block)
         with b.inside(Block()) as finish:
@@ -123,15 +134,16 @@ def work(
         b.emit(ops.If(unfinished, leave, finish))
 
 
-def _position(b: Builder, total: ops.For, step: Value) -> Value:
-    return b.add(total.start, b.mul(b.cast(step, int64), total.step))
+def _is_same(value: Value, identity: Value) -> bool:
+    return value is identity or constant_of(value) == constant_of(identity)
 
 
 class _Parts:
     """Each block's unfinished sums, and the flag that says they are stored."""
 
-    def __init__(self, top: Builder, total: ops.For, blocks: int) -> None:
-        self.sums = total.results
+    def __init__(self, top: Builder, reduction: Reduction, blocks: int) -> None:
+        total = reduction.loop
+        self.reduction, self.sums = reduction, total.results
         columns = {axis for dot in total.body.find(ops.Dot) for axis in free_axes(dot)[1]}
         self.orders = [sorted(x.axes, key=lambda axis: axis.name in columns) for x in self.sums]
         self.flags = top.workspace("flags", int32, blocks, zeroed=True)
@@ -162,13 +174,15 @@ class _Parts:
 
     def collect(self, b: Builder, first: Value, block: Value) -> tuple[Value, ...]:
         """The sums with the parts of the blocks from `first` up to this one, whose flags fall."""
-        peer, carried = Value(first.type, "peer"), [Value(value.type) for value in self.sums]
-        with b.inside(Block((peer, *carried))) as body:
+        turn, carried = Value(first.type, "turn"), [Value(value.type) for value in self.sums]
+        with b.inside(Block((turn, *carried))) as body:
+            peer = b.sub(b.sub(block, 1), b.sub(turn, first))  # A merge need not commute.
             with b.inside(Block()) as test:
                 test.yields = (b.equal(self.flag(b, peer, None, "acquire"), 0),)
             b.emit(ops.While((), test, Block()))
-            for place, value in zip(self.places(b, peer), carried, strict=True):
-                body.yields += (b.add(value, b.value(ops.Load(*place), value.type)),)
+            pairs = zip(self.places(b, peer), carried, strict=True)
+            earlier = [b.value(ops.Load(*place), value.type) for place, value in pairs]
+            body.yields = tuple(self.reduction.merge(b, [earlier, carried]))
             self.flag(b, peer, 0, "relaxed")
         loop = ops.For(first, block, b.constant(1, uint32), self.sums, body)
         return b.emit(loop, *(value.type for value in self.sums))

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from warploom.ir import Block, Builder, Tile, Value, ops
 from warploom.ir.dtypes import uint32
 from warploom.ir.rewrite import inline
+from warploom.passes.analysis.reductions import Reduction, has_own_bounds
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.grid import stream_k
 from warploom.passes.grid.tile_order import TileOrder, divide, tile_loop
@@ -24,8 +25,9 @@ class TileScheduler:
     ) -> None:
         self.top, self.loop, self.ranges, self.target = top, loop, ranges, target
         self.nested = bool(loop.body.find(ops.Parallel))
-        if all(op.axis != loop.streamed for op in loop.body.find(ops.For)):
-            loop.streamed = None  # Its sum has turned out to be unused.
+        sums = [x for x in loop.body.find(ops.For) if loop.streamed and x.axis == loop.streamed]
+        if not sums or Reduction(sums[0]).stranger:
+            loop.streamed = None  # Its sum has turned out to be unused, or tiling has hidden it.
 
     @property
     def most_blocks(self) -> int:
@@ -49,7 +51,8 @@ class TileScheduler:
     def bounds(self) -> list[Value]:
         """All that the number of blocks depends on."""
         sums = [stream_k.sum_in(self.loop.body, self.loop)] if self.loop.streamed else []
-        return self.loop.operands + [x for total in sums for x in (total.start, total.stop)]
+        even = [total for total in sums if not has_own_bounds(total, self.loop)]
+        return self.loop.operands + [x for total in even for x in (total.start, total.stop)]
 
     def grid(self, host: Builder) -> Value:
         """How many blocks are of use, for a host that knows the `bounds`."""

@@ -11,6 +11,7 @@ from dataclasses import replace
 from warploom.ir import ops
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.analysis.products import LONGEST_MATRIX_SIDE, matrix_dots
+from warploom.passes.analysis.reductions import Reduction
 from warploom.passes.context import Context
 from warploom.passes.schedule.candidates import candidates
 from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
@@ -37,10 +38,11 @@ def with_common_warps(loop_infos: list[LoopInfo], context: Context) -> Context:
     return replace(context, schedule=context.schedule.warps(warps))
 
 
-def parts(info: LoopInfo, context: Context, axis: str) -> int:
-    """Among how many blocks to split a serial loop that only sums."""
+def parts(info: LoopInfo, context: Context, reduction: Reduction) -> int:
+    """Among how many blocks to split a serial loop."""
+    axis = reduction.loop.axis or ""
     said = given(context.schedule.splits, [axis])
-    return said.get(axis) or best_parts(CostModel(info, context.target), context, axis)
+    return said.get(axis) or best_parts(CostModel(info, context.target), context, reduction)
 
 
 def oversized_axis(info: LoopInfo, context: Context) -> str | None:

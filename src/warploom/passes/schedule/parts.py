@@ -2,28 +2,70 @@
 
 from __future__ import annotations
 
-from math import inf
+from dataclasses import replace
 
+from warploom.ir import Effect
+from warploom.ir.rewrite import dependencies, effects
+from warploom.passes.analysis.products import Products, loaded_bytes
+from warploom.passes.analysis.reductions import Reduction
 from warploom.passes.context import Context
 from warploom.passes.schedule.candidates import candidates
+from warploom.passes.schedule.choice import Choice
 from warploom.passes.schedule.cost_model import CostModel
 from warploom.passes.schedule.memory_bound import MemoryBound
 
-_PARTS = (1, 2, 4, 8, 16, 32, 64)
+_POWERS = (1, 2, 4, 8, 16, 32, 64)
 _SPLIT_WAVES = 2
 """With more tiles, a split sum gains little, and its workspace is larger than the result."""
+_CHAINED_WAVES = (1, 2, 3, 6, 12)
+"""Blocks for each multiprocessor. Up to three of a chain of products are resident at once."""
+_LONE_SHARE = 1.25
+"""A chain's block reads at most this many times a multiprocessor's share of the bandwidth."""
+_MARGIN = 1.03
+"""A chain is split only if that seems this much faster."""
+_MOST_IN_TURN = 16
+"""The most parts of a reduction that one thread must merge one after another."""
 
 
-def best_parts(model: CostModel, context: Context, axis: str) -> int:
-    """Among how many blocks a sum over `axis` is best split."""
-    if not model.products:
-        return MemoryBound(model.info, context).parts(axis)
-    found = candidates(model, context)
-    few, teams = _SPLIT_WAVES * context.target.multiprocessors, context.schedule.team_count or 1
-    splittable = [x for x in found if x.teams <= teams and model.info.tiles(x.tiles) <= few]
+def best_parts(model: CostModel, context: Context, reduction: Reduction) -> int:
+    if not (products := model.products):
+        parts = MemoryBound(model.info, context).parts(reduction.loop.axis or "")
+        return parts if reduction.merges_along_an_axis else min(parts, _MOST_IN_TURN)
+    found, teams = candidates(model, context), context.schedule.team_count or 1
+    bounds = dependencies((reduction.loop.start, reduction.loop.stop), model.info.loop.body.ops)
+    is_ragged = any(Effect.READ in effects(op) for op in bounds)
 
-    def cycles(parts: int) -> float:
-        usable = found if parts == 1 else splittable
-        return min((model.cycles(x, parts) for x in usable), default=inf)
+    def cycles(choice: Choice, parts: int) -> float:
+        time = model.cycles(choice, parts)
+        if products.chained:
+            time = max(time, _streaming(model, products, choice, parts))
+            time *= _MARGIN if parts > 1 else 1
+        if is_ragged:  # Much of the chip is idle while the longest of the last blocks ends.
+            blocks = parts * model.info.tiles(choice.tiles)
+            time *= 1 + min(model.target.multiprocessors / blocks, 1)
+        return time
 
-    return min(_PARTS, key=cycles)
+    options = [(x, 1) for x in found]
+    options += [(x, n) for x in found if x.teams <= teams for n in _counts(model, products, x)]
+    return min((cycles(*option), option[1]) for option in options)[1]
+
+
+def _counts(model: CostModel, products: Products, choice: Choice) -> list[int]:
+    """The numbers of parts that are worth weighing."""
+    tiles, chips = model.info.tiles(choice.tiles), model.target.multiprocessors
+    if not products.chained:
+        return [*_POWERS] if tiles <= _SPLIT_WAVES * chips else []
+    counts = {waves * chips // tiles for waves in _CHAINED_WAVES}
+    counts |= {n for n in _POWERS if n * tiles <= chips}
+    return [n for n in sorted(counts) if 1 < n <= min(model.steps(choice), 2 * chips)]
+
+
+def _streaming(model: CostModel, products: Products, choice: Choice, parts: int) -> float:
+    """The cycles for reading the operands once. A last wave of few blocks cannot use all memory."""
+    info, rates, chips = model.info, model.rates, model.target.multiprocessors
+    blocks = parts * info.tiles(choice.tiles)
+    each = sum(loaded_bytes(load, info.extents) for load in products.moving) / blocks
+    places = chips * model.resident(replace(choice, stages=choice.stages or 2))
+    last = (blocks - 1) % places + 1
+    waves = (blocks - last) / chips + max(last / chips, 1 / _LONE_SHARE)
+    return waves * each / rates.memory_bytes + (parts > 1) * rates.launch_cycles

@@ -12,7 +12,7 @@ from __future__ import annotations
 from warploom.errors import ScheduleError
 from warploom.ir import Program, ops
 from warploom.passes.analysis.loop_info import outer_loops
-from warploom.passes.analysis.reductions import WHAT_CAN_BE_SPLIT, splittable_sum
+from warploom.passes.analysis.reductions import explain_refusal, shared_reduction
 from warploom.passes.context import Context
 
 
@@ -21,8 +21,8 @@ def persist(program: Program, context: Context) -> None:
     several = len(loops) > 1 or any(loop not in program.body.ops for loop in loops)
     for loop in loops:
         loop.cooperative |= several and bool(schedule.is_persistent)
-        if schedule.is_stream_k and (total := splittable_sum(loop)):
-            loop.streamed = total.axis
+        if schedule.is_stream_k and (reduction := shared_reduction(loop)):
+            loop.streamed = reduction.loop.axis
         elif schedule.is_dynamic and loop.axes and not loop.body.find(ops.Parallel):
             loop.dynamic = True
     if not schedule.is_stream_k:
@@ -34,4 +34,4 @@ def persist(program: Program, context: Context) -> None:
         )
     if not any(loop.streamed for loop in loops):
         message = f"stream_k: {program.name} has no loop that can be shared among blocks"
-        raise ScheduleError(message, program.location, WHAT_CAN_BE_SPLIT)
+        raise ScheduleError(message, program.location, explain_refusal(loops))

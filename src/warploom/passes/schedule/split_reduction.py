@@ -1,15 +1,18 @@
-"""Shares a long sum among several blocks, where the parallel axes alone would leave most idle.
+"""Shares a long reduction among blocks, where the parallel axes alone would leave most idle.
 
     parallel m, n {                          parallel part, m, n {
       %acc = for %k in 0..%depth { … }         %acc = for %k in this part { … }
       store(%c, [m, n], f(%acc))       →       store(%parts, [%part, m, n], %acc) }
     }                                        parallel m, n {
-                                               store(%c, [m, n], f(sum of %parts)) }
+                                               store(%c, [m, n], f(merge of %parts)) }
 
-For a matrix product this is split-K. The parts are added in a fixed order, so results repeat.
+For a matrix product this is split-K, and for attention split-KV. Each iteration cuts its own range
+into equal parts, some of which may be empty. They are merged in a fixed order, so results repeat.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 from warploom.errors import ScheduleError
 from warploom.ir import (
@@ -26,18 +29,27 @@ from warploom.ir import (
     constant_of,
     ops,
 )
+from warploom.ir.aliasing import read_only
 from warploom.ir.dtypes import int64
-from warploom.ir.rewrite import clone, clone_block, dependencies, effects, substitute
+from warploom.ir.rewrite import clone, dependencies, effects, substitute, written_tensors
 from warploom.passes.analysis import trip_counts
-from warploom.passes.analysis.loop_info import holds_parallel, loop_info
-from warploom.passes.analysis.reductions import WHAT_CAN_BE_SPLIT, splittable_sum
+from warploom.passes.analysis.accesses import contiguous_axis
+from warploom.passes.analysis.loop_info import holds_parallel, loop_info, outer_loops, skipped_loops
+from warploom.passes.analysis.reductions import (
+    Reduction,
+    explain_refusal,
+    has_own_bounds,
+    shared_reduction,
+)
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.schedule import defaults
+from warploom.passes.schedule.whole_axes import start_at
 from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes
-from warploom.passes.simplify.cse import tidy
+from warploom.passes.simplify.cse import drop_unused, tidy
 
 _MOST_UNROLLED = 16
+"""One thread adds so many plain parts. For more, or rescaled ones, threads share them too."""
 
 
 def split_reduction(program: Program, context: Context) -> None:
@@ -45,27 +57,40 @@ def split_reduction(program: Program, context: Context) -> None:
     wanted = {
         a for a, n in defaults.given(context.schedule.splits, [*ranges.axes]).items() if n > 1
     }
-    for loop in [op for op in program.body.ops if isinstance(op, ops.Parallel)]:
-        total = splittable_sum(loop)
-        if not total or not total.axis or loop.streamed:
+    skipped = skipped_loops(program, ranges, context)
+    for block, loop in [*_loops_run_once(program.body)]:
+        reduction = None if loop.streamed else shared_reduction(loop)
+        if not reduction or not (axis := reduction.loop.axis):
             continue
         if _is_sized_on_device(loop, program):
-            if total.axis not in wanted:
+            if axis not in wanted:
                 continue
             raise ScheduleError(
                 "split: only the GPU knows this loop's extents, so its parts cannot be allocated",
                 loop.location,
                 "use .stream_k(), or pass the extents as parameters",
             )
-        wanted.discard(total.axis)
-        if (parts := defaults.parts(loop_info(loop, ranges, context), context, total.axis)) > 1:
-            _Splitter(program, loop, total, ranges).split(parts)
+        if loop in skipped and axis not in wanted:
+            continue
+        wanted.discard(axis)
+        if (parts := defaults.parts(loop_info(loop, ranges, context), context, reduction)) > 1:
+            _Splitter(program, loop, reduction, ranges).split(block, parts)
             tidy(program)
     for axis in wanted:
         raise ScheduleError(
             f"split: the loop over {axis!r} cannot be shared among blocks",
-            hint=WHAT_CAN_BE_SPLIT,
+            hint=explain_refusal(outer_loops(program), axis),
         )
+
+
+def _loops_run_once(block: Block) -> Iterator[tuple[Block, ops.Parallel]]:
+    """Those of the host's straight code and branches, each with the block that holds it."""
+    for op in block.ops:
+        if isinstance(op, ops.Parallel):
+            yield block, op
+        elif isinstance(op, ops.If) and not any(x.cooperative for x in block.find(ops.Parallel)):
+            for branch in op.blocks:
+                yield from _loops_run_once(branch)
 
 
 def _is_sized_on_device(loop: ops.Parallel, program: Program) -> bool:
@@ -75,21 +100,26 @@ def _is_sized_on_device(loop: ops.Parallel, program: Program) -> bool:
 
 class _Splitter:
     def __init__(
-        self, program: Program, loop: ops.Parallel, total: ops.For, ranges: ValueRanges
+        self, program: Program, loop: ops.Parallel, reduction: Reduction, ranges: ValueRanges
     ) -> None:
-        self.program, self.loop, self.total, self.ranges = program, loop, total, ranges
-        self.host = Builder(Block(), total.location)
+        self.loop, self.ranges = loop, ranges
+        self.reduction, self.total = reduction, reduction.loop
+        self.host = Builder(Block(), self.total.location)
         self.taken = axis_names(program)
+        self.contiguous = set(map(contiguous_axis, loop.body.find(ops.Store)))
 
-    def split(self, parts: int) -> None:
+    def split(self, block: Block, parts: int) -> None:
         stores = [self.temporary(result, parts) for result in self.total.results]
-        self.host.block.ops.append(self.summing(stores, parts))
+        self.reduction.guard_shifts()
+        self.host.block.ops.append(self.sharing(stores, parts))
         self.finish(stores, parts)
-        place = self.program.body.ops.index(self.loop)
-        self.program.body.ops[place:place] = self.host.block.ops
+        place = block.ops.index(self.loop)
+        block.ops[place:place] = self.host.block.ops
 
     def wholes(self, value: Value) -> list[str]:
-        return [axis for axis in value.tile.sizes if axis not in self.loop.axes]
+        """Its whole axes. One that is contiguous in the output comes last."""
+        axes = [axis for axis in value.tile.sizes if axis not in self.loop.axes]
+        return sorted(axes, key=self.contiguous.__contains__)
 
     def temporary(self, result: Value, parts: int) -> Value:
         b, loop = self.host, self.loop
@@ -114,54 +144,65 @@ class _Splitter:
             *(Index(b.constant(0), ((axis, 1),)) for axis in self.wholes(value)),
         )
 
-    def summing(self, stores: list[Value], parts: int) -> ops.Parallel:
-        """A copy of the loop that stops after its part of the sum, and stores that."""
-        host, loop, place = self.host, self.loop, self.loop.body.ops.index(self.total)
-        mapping: dict[Value, Value] = {}
-        body = clone_block(Block(loop.body.arguments, loop.body.ops[:place]), mapping)
-        total, part, b = clone(self.total, mapping), Value(Tile(int64), "part"), Builder(body)
-        whole = trip_counts.length(host, self.ranges, total.start, total.stop)
-        steps = host.ceildiv(whole, host.mul(total.step, parts))
-        length, b.location = host.mul(steps, total.step), total.location
+    def sharing(self, stores: list[Value], parts: int) -> ops.Parallel:
+        """A copy of the loop that stops after its part of the reduction, and stores that."""
+        host, loop, total = self.host, self.loop, clone(self.total, {})
+        part = Value(Tile(int64), "part")
+        body = Block((part, *loop.body.arguments), loop.body.ops[: loop.body.ops.index(self.total)])
+        b = Builder(body, total.location)
+        sizer = b if has_own_bounds(self.total, loop) else host
+        whole = trip_counts.length(sizer, self.ranges, total.start, total.stop)
+        length = sizer.mul(sizer.ceildiv(whole, sizer.mul(total.step, parts)), total.step)
         before, near = b.mul(part, length), self.ranges.interval(total.stop).is_moderate
         near &= self.ranges.interval(total.start).is_moderate
         total.start = b.add(total.start, before)
-        if not near:  # A part that ends past the sum might wrap around.
+        if not near:  # A part that ends past the range might wrap around.
             length = b.clamp(b.sub(whole, before), 0, length)
         total.stop = b.apply("min", b.add(total.start, length), total.stop)
-        total.initial = tuple(b.broadcast(b.constant(0, x.dtype), x.tile) for x in total.results)
+        total.initial = self.reduction.identity(b)
         body.ops.append(total)
         for memory, result in zip(stores, total.results, strict=True):
-            b.emit(ops.Store(memory, self.indices(b, Index(part), body.arguments, result), result))
-        body.arguments = (part, *body.arguments)
+            indices = self.indices(b, Index(part), loop.body.arguments, result)
+            b.emit(ops.Store(memory, indices, result))
         starts, stops = (host.constant(0), *loop.starts), (host.constant(parts), *loop.stops)
         twin = ops.Parallel(
             (None, *loop.axes), starts, stops, (host.constant(1), *loop.steps), body
         )
         twin.cooperative, twin.dynamic = loop.cooperative, loop.dynamic
         twin.location = loop.location
-        return twin
+        return clone(twin, {})
 
     def finish(self, stores: list[Value], parts: int) -> None:
-        """Make the loop itself add up the parts, under axes that no schedule names."""
+        """Make the loop itself merge the parts, under axes that no schedule names."""
         loop, total = self.loop, self.total
-        b, sums = Builder(Block(), total.location), {}
-        across = fresh_axis("_part", self.taken)
-        if parts > _MOST_UNROLLED:
+        b, across = Builder(Block(), total.location), None
+
+        def loaded(part: Index) -> list[Value]:
+            more = [Axis(name) for name, _ in part.steps]
+            return [
+                b.value(
+                    ops.Load(memory, self.indices(b, part, loop.body.arguments, result)),
+                    Tile.of(result.dtype, (*result.axes, *more)),
+                )
+                for memory, result in zip(stores, total.results, strict=True)
+            ]
+
+        is_heavy = parts > _MOST_UNROLLED or self.reduction.sums
+        if is_heavy and self.reduction.merges_along_an_axis:
+            across = fresh_axis("_part", self.taken)
             self.host.emit(ops.Whole(across, parts))
-        for memory, result, value in zip(stores, total.results, total.initial, strict=True):
-            if parts > _MOST_UNROLLED:
-                index = Index(b.constant(0), ((across, 1),))
-                load = ops.Load(memory, self.indices(b, index, loop.body.arguments, result))
-                stack = b.value(load, Tile.of(result.dtype, (*result.axes, Axis(across))))
-                value = b.add(value, b.reduce("add", stack, across))
-            for part in range(parts if parts <= _MOST_UNROLLED else 0):
-                indices = self.indices(b, Index(b.constant(part)), loop.body.arguments, result)
-                value = b.add(value, b.value(ops.Load(memory, indices), result.type))
-            sums[result] = value
+            states = [loaded(Index(b.constant(0), ((across, 1),)))]
+        else:
+            states = [loaded(Index(b.constant(part))) for part in range(parts)]
+        merged = self.reduction.merge(b, [total.initial, *states], across)
         place = loop.body.ops.index(total)
         loop.body.ops[place : place + 1] = b.block.ops
+        substitute(loop.body, dict(zip(total.results, merged, strict=True)))
+        drop_unused(loop.body)
 
+        wholes = dict.fromkeys(axis for result in total.results for axis in self.wholes(result))
+        for axis in filter(self.can_be_tiled, wholes):
+            self.make_parallel(axis)
         names = {axis: fresh_axis(f"_{axis}", self.taken) for axis in loop.axes if axis}
         steps = {
             step: self.host.value(ops.TileSize(names[axis]), step.type)
@@ -169,5 +210,36 @@ class _Splitter:
             if axis
         }
         wrapper = Block((), [loop])
-        substitute(wrapper, sums | steps)
+        substitute(wrapper, steps)
         rename_axes(wrapper, names)
+
+    def can_be_tiled(self, axis: str) -> bool:
+        """Whether each position of a whole axis can be finished apart from the others."""
+        body = self.loop.body
+        written = written_tensors(body)
+        for op in body.walk():
+            match op:
+                case ops.Load() if read_only(op.tensor, written):
+                    pass
+                case ops.Store() if self.is_own_element(op, axis):
+                    pass
+                case ops.Reduce() | ops.Dot() if op.axis != axis:
+                    pass
+                case _ if not isinstance(op, ops.Constant | ops.Iota | ops.Apply | ops.Broadcast):
+                    return False
+        return len(body.find(ops.Store)) == len(written)
+
+    @staticmethod
+    def is_own_element(store: ops.Store, axis: str) -> bool:
+        bare = any(x.steps == ((axis, 1),) and not x.origin.axes for x in store.indices)
+        return bare and not store.tensor.tensor.overlap
+
+    def make_parallel(self, axis: str) -> None:
+        """More blocks then share the merge, whose loads each wait for L2."""
+        loop, host, counter = self.loop, self.host, Value(Tile(int64), axis)
+        start_at(loop.body, axis, counter)
+        loop.body.arguments += (counter,)
+        loop.axes += (axis,)
+        loop.starts += (host.constant(0),)
+        loop.stops += (host.constant(self.ranges.wholes[axis]),)
+        loop.steps += (host.constant(1),)
