@@ -1,5 +1,6 @@
 """Any loop that is an associative reduction can be shared among blocks, and no other."""
 
+import functools
 import math
 
 import numpy as np
@@ -174,6 +175,44 @@ def test_a_choice_that_an_empty_share_would_win_is_not_split():
         chosen(extremes, *case.arguments, schedule=S.split(n=2))
 
 
+def compose(first, second):
+    """Maps `x -> a * x + b` of integers, which do not commute."""
+    return first[0] * second[0], first[1] * second[0] + second[1]
+
+
+@wl.kernel
+def composed(a: wl.Tensor, b: wl.Tensor, out: wl.Tensor, backwards: bool):
+    for m in wl.parallel(a.shape[0]):
+        scale, value = wl.full(m, 1, wl.int32), wl.full(m, 5, wl.int32)
+        for n in reversed(wl.serial(a.shape[1])) if backwards else wl.serial(a.shape[1]):
+            own = wl.reduce(compose, (a[m, n], b[m, n]), n, (1, 0))
+            pair = (own, (scale, value)) if backwards else ((scale, value), own)
+            scale, value = compose(*pair)
+        out[m] = value
+
+
+def composed_case(backwards):
+    a, b = 2 * integers(9, 3, 150) + 1, integers(99, 3, 150)
+    steps, first = [*zip(a.T, b.T, strict=True)], [(np.ones(3, np.int32), np.full(3, 5, np.int32))]
+    _, right = functools.reduce(compose, steps + first if backwards else first + steps)
+    return Case(composed, (a, b, np.zeros(3, np.int32), backwards), {2: right}, tolerance=0)
+
+
+def test_stream_k_refuses_to_turn_a_loop_whose_order_counts():
+    with pytest.raises(ScheduleError, match="reversed loop depends on its order"):
+        chosen(composed, *composed_case(True).arguments, schedule=S.stream_k())
+
+
+@pytest.mark.parametrize(
+    ("schedule", "backwards"), [(S.split(n=6), False), (S.split(n=6), True), (S.stream_k(), False)]
+)
+def test_the_authors_combiner_merges_the_shares_in_order(schedule, backwards):
+    case = composed_case(backwards)
+    program = stages(composed, *case.arguments, schedule=schedule.tile(m=2, n=8))["unroll"]
+    assert program.body.find(ops.Temporary)
+    case.check(lambda arguments: emulator.run(program, arguments[:3]))
+
+
 @wl.kernel
 def decode(q: wl.Tensor, k: wl.Tensor, v: wl.Tensor, lengths: wl.Tensor, out: wl.Tensor):
     """Each sequence has its own length, and starts with a sink whose score is 1."""
@@ -220,7 +259,8 @@ def test_by_default_a_loop_is_split_where_the_blocks_are_few(batch, is_split):
 @pytest.mark.gpu
 @pytest.mark.parametrize("schedule", [S, S.split(n=7), S.stream_k()])
 def test_shares_merge_alike_in_every_run(schedule):
-    for case in decode_case(9000, 0, 5, 700), extremes_case(greater), moments_case(inside, -INF):
+    cases = decode_case(9000, 0, 5, 700), moments_case(inside, -INF)
+    for case in *cases, extremes_case(greater), composed_case(False):
         kernel, runs = case.kernel.with_schedule(schedule), []
 
         def run(arguments, kernel=kernel, runs=runs):

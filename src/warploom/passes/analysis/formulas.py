@@ -169,7 +169,7 @@ class Formulas:
             return (yield op.tile)
         if isinstance(op, ops.Apply):
             found = self._applied(op, (yield from each(op.arguments)))
-        elif value in self.dependent and isinstance(op, ops.Reduce) and op.combiner == "add":
+        elif value in self.dependent and isinstance(op, ops.Reduce) and op.kind == "add":
             found = self._summed(op.result, (yield op.tile), op.axis)
         elif value in self.dependent and isinstance(op, ops.Dot):
             found = self._summed(op.result, times((yield op.a), (yield op.b)), op.axis)

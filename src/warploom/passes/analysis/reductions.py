@@ -5,6 +5,7 @@ Each value that the loop carries must be of one of these kinds. `t` depends on n
 | Kind | Update | A share starts from | Two shares merge by |
 |---|---|---|---|
 | Fold | `x + t`, `max(x, t)` and the like | The identity | The same function |
+| Combined | `combine(x, wl.reduce(combine, t))` | Its identity | The author's combiner |
 | Selection | Comparisons and choices, as for an argmax | The initial value | The same update |
 | Rescaled sum | `x * h(r') / h(r) + t * h(r')` | 0 | `x * h(merged r) / h(r)`, added up |
 
@@ -14,13 +15,16 @@ In the last, `r` is a carried maximum or minimum that moves to `r'`, and `h` is 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from math import inf
 from typing import NamedTuple, cast
 
 from warploom.ir import Block, Builder, Effect, Op, Value, constant_of, ops
-from warploom.ir.rewrite import clone, dependencies, effects, rewrite, substitute, values_in
+from warploom.ir.arithmetic import Number
+from warploom.ir.carries import carriers
+from warploom.ir.rewrite import captures, dependencies, effects, inline, rewrite, values_in
 from warploom.passes.analysis.formulas import (
     Formula,
     Formulas,
@@ -34,6 +38,7 @@ from warploom.passes.analysis.selections import selection
 
 State = Sequence[Value]
 """One value for each that a loop carries."""
+Places = tuple[int, ...]
 
 _IDEMPOTENT = ("max", "min", "and", "or")
 _IDENTITIES = {"add": 0, "xor": 0, "mul": 1}
@@ -55,7 +60,10 @@ class Reduction:
         for place, (old, new) in enumerate(zip(loop.carried, loop.body.yields, strict=True)):
             if function := _fold(old, new, dependent):
                 self.folds[place] = function
-        self.selections = _selections(loop, self.folds, dependent)
+        self.varying = following([loop.counter, *loop.carried], loop.body.ops)
+        self.combined = dict(self._find_combined(dependent))
+        taken = {*self.folds, *(place for places in self.combined for place in places)}
+        self.selections = _selections(loop, taken, dependent)
         extremes = [place for place, function in self.folds.items() if function in ("max", "min")]
         extremes += [place for places in self.selections for place in places]
         ends = [row[place] for place in extremes for row in (loop.carried, loop.body.yields)]
@@ -63,8 +71,20 @@ class Reduction:
         self.stranger: Value | None = None
         """A carried value of no known kind."""
         for place, new in enumerate(loop.body.yields):
-            if place not in self.folds and place not in extremes and not self._sum(place, extremes):
+            if place not in {*taken, *extremes} and not self._sum(place, extremes):
                 self.stranger = self.stranger or new
+
+    def _is_invariant(self, values: Sequence[Value]) -> bool:
+        return not any(x in self.varying or self.loop.axis in x.tile.sizes for x in values)
+
+    def _find_combined(self, dependent: set[Value]) -> Iterator[tuple[Places, ops.Reduce]]:
+        for op in self.loop.body.ops:
+            if isinstance(op, ops.Reduce) and not op.kind and dependent.isdisjoint(op.results):
+                for monoid in (op.monoid, op.monoid.flipped) * self._is_invariant(op.captures):
+                    twin = replace(op, combiner=monoid)
+                    twin.results = op.results
+                    if places := carriers(self.loop, twin):
+                        yield tuple(places), twin
 
     def _sum(self, place: int, extremes: list[int]) -> bool:
         """Note a value's kind if it is a sum, whether plain or rescaled."""
@@ -77,11 +97,10 @@ class Reduction:
         if not exponent and formulas.is_free(added):
             self.folds[place] = "add"
             return True
-        varying = following([loop.counter, *loop.carried], loop.body.ops)
         for reference in extremes:
             before, after = loop.carried[reference], loop.body.yields[reference]
             rate = formulas.rate(exponent, before)
-            if any(x in varying or loop.axis in x.tile.sizes for x in formulas.values(rate)):
+            if not self._is_invariant(formulas.values(rate)):
                 continue
             was, now = (times(rate, formulas.atom(x)) for x in (before, after))
             unscaled = times(added, ((Term((), now), 1.0),))
@@ -95,37 +114,52 @@ class Reduction:
 
         A maximum starts from its initial value, which keeps it as finite as the author made it.
         """
-        functions = self.folds | dict.fromkeys(self.sums, "add")
+        numbers: dict[int, Number] = dict.fromkeys(self.sums, 0)
+        numbers |= {place: _IDENTITIES[x] for place, x in self.folds.items() if x in _IDENTITIES}
+        for places, op in self.combined.items():
+            numbers |= zip(places, op.monoid.identity, strict=True)
         return tuple(
-            b.broadcast(b.constant(_IDENTITIES[functions[place]], first.dtype), first.tile)
-            if functions.get(place) in _IDENTITIES
-            else first
-            for place, first in enumerate(self.loop.initial)
+            b.broadcast(b.constant(numbers[place], x.dtype), x.tile) if place in numbers else x
+            for place, x in enumerate(self.loop.initial)
         )
 
     def merge(self, b: Builder, states: Sequence[State], across: str | None = None) -> list[Value]:
-        """One state for several in order. A state with the axis `across` counts as many."""
+        """One state for several, in the loop's order.
+
+        A state with the axis `across` stands for one at each position, in ascending order.
+        """
+
+        def is_stack(value: Value) -> bool:
+            return across in value.tile.sizes
 
         def fold(function: str, values: Sequence[Value]) -> Value:
-            return reduce(partial(b.apply, function), (along(function, x) for x in values))
+            combiner = cast(ops.Combiner, function)
+            parts = (b.reduce(combiner, x, across) if across and is_stack(x) else x for x in values)
+            return reduce(partial(b.apply, function), parts)
 
-        def along(function: str, value: Value) -> Value:
-            if not across or across not in value.tile.sizes:
-                return value
-            op = ops.Reduce(cast(ops.Combiner, function), value, across)
-            return b.value(op, value.tile.without(across))
+        def combine(places: Places, monoid: ops.Monoid, more: State) -> State:
+            rows: list[State] = [[state[place] for place in places] for state in states]
+            for number, row in enumerate(rows):
+                if across and is_stack(row[0]):
+                    ordered = monoid.flipped if self.loop.reverse else monoid
+                    op = ops.Reduce(ordered, tuple(row), across, tuple(more))
+                    rows[number] = b.emit(op, *op.total_types)
+            return reduce(lambda x, y: b.combine(monoid, x, y, more), rows)
 
         columns = list(zip(*states, strict=True))
         merged = {place: fold(function, columns[place]) for place, function in self.folds.items()}
-        for places, combiner in self.selections.items():
-            rows = ([state[place] for place in places] for state in states)
-            merged |= zip(places, reduce(partial(_combine, b, combiner), rows), strict=True)
+        for places, monoid in self.selections.items():
+            merged |= zip(places, combine(places, monoid, ()), strict=True)
+        for places, op in self.combined.items():
+            more = self._outside(b, Block(yields=op.captures))
+            merged |= zip(places, combine(places, op.monoid, more), strict=True)
         for place, (reference, rate) in self.sums.items():
-            dtype = columns[place][0].dtype
-            factor, top = self._invariant(b, rate, columns[place][0]), merged[reference]
-            terms = []
+            dtype, top, terms = columns[place][0].dtype, merged[reference], []
+            with b.inside(Block()) as recipe:
+                recipe.yields = (self.formulas.build(b, rate, dtype),)
+            (factor,) = self._outside(b, recipe)
             for total, own in zip(columns[place], columns[reference], strict=True):
-                if constant_of(total) != 0 or len(states) == 1:
+                if constant_of(total) != 0:
                     distance = b.sub(b.cast(own, dtype), b.cast(top, dtype))
                     distance = b.select(b.equal(own, top), 0.0, distance)  # Both may be -inf.
                     terms.append(b.mul(total, weight(b, distance, factor, bounded=True)))
@@ -135,20 +169,17 @@ class Reduction:
     @property
     def merges_along_an_axis(self) -> bool:
         """Whether `merge` takes `across`."""
-        narrow = any(self.loop.carried[place].dtype.bits < 32 for place in self.folds | self.sums)
-        plain = set(self.folds.values()) <= {"add", "max", "min"}
-        return plain and not narrow and not self.selections
+        loop, chosen = self.loop, [place for places in self.selections for place in places]
+        return (
+            all(value.dtype.bits >= 32 for value in loop.carried)
+            and set(self.folds.values()) <= {"add", "max", "min"}
+            and all(constant_of(loop.initial[place]) is not None for place in chosen)
+        )
 
-    def _invariant(self, b: Builder, formula: Formula, like: Value) -> Value:
-        """A formula's value outside the loop, where the loop's body may compute parts of it."""
-        mapping: dict[Value, Value] = {}
-        recipe = dependencies(self.formulas.values(formula), self.loop.body.ops)
-        b.block.ops += [clone(op, mapping) for op in recipe]
-        with b.inside(Block()) as built:
-            built.yields = (self.formulas.build(b, formula, like.dtype),)
-        substitute(built, mapping)
-        b.block.ops += built.ops
-        return built.yields[0]
+    def _outside(self, b: Builder, block: Block) -> State:
+        """What a block yields, outside the loop, although it uses the loop's invariant values."""
+        recipe = dependencies(captures(block), self.loop.body.ops)
+        return inline(b, Block((), recipe + block.ops, block.yields), ())
 
     def guard_shifts(self) -> None:
         """Change the loop so that a share whose scores are all -inf has weights of 0, not NaN.
@@ -188,26 +219,16 @@ def _fold(old: Value, new: Value, dependent: set[Value]) -> str | None:
     return function if value is old and function in (*_IDEMPOTENT, *_IDENTITIES) else None
 
 
-def _selections(
-    loop: ops.For, folds: dict[int, str], dependent: set[Value]
-) -> dict[tuple[int, ...], Block]:
+def _selections(loop: ops.For, taken: set[int], dependent: set[Value]) -> dict[Places, ops.Monoid]:
     """Each selection, by the places of the values that take part in it."""
     found = {}
     for place, new in enumerate(loop.body.yields):
-        if place not in folds and getattr(new.op, "function", "") == "select":
+        if place not in taken and getattr(new.op, "function", "") == "select":
             read = {x for op in dependencies([new], loop.body.ops) for x in op.operands}
             places = tuple(i for i, old in enumerate(loop.carried) if old in read)
             if place in places and (combiner := selection(loop, places, dependent)):
                 found[places] = combiner
     return found
-
-
-def _combine(b: Builder, combiner: Block, first: State, second: State) -> list[Value]:
-    """A function of scalars, applied to tiles."""
-    known = dict(zip(combiner.arguments, [*first, *second], strict=True))
-    for op in combiner.find(ops.Apply):
-        known[op.result] = b.apply(op.function, *(known[x] for x in op.arguments))
-    return [known[value] for value in combiner.yields]
 
 
 def shared_reduction(loop: ops.Parallel) -> Reduction | None:
@@ -230,7 +251,7 @@ def why_not_shared(serial: ops.For, loop: ops.Parallel) -> str | None:
     if stranger := Reduction(serial).stranger:
         name = stranger.hint or "a value that it carries"
         return (
-            f"{name} is no sum, maximum or minimum, no position of one, "
+            f"{name} is no sum, maximum, position of one or result of wl.reduce, "
             "and no sum of exponentials that are measured from a running maximum"
         )
     return None

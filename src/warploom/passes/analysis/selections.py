@@ -10,9 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from warploom.ir import Block, Builder, Tile, Value, arithmetic, ops
-from warploom.ir.arithmetic import Array
-from warploom.ir.dtypes import bool_, int32
+from warploom.ir import Block, Builder, Tile, Value, arithmetic, constant_of, ops
+from warploom.ir.dtypes import bool_
 from warploom.ir.rewrite import dependencies
 
 _COMPARISONS = ("lt", "le", "eq", "ne")
@@ -20,10 +19,10 @@ _FUNCTIONS = ("select", "max", "min", "and", "or", "not", *_COMPARISONS)
 _MOST_VALUES = 4
 
 
-def selection(loop: ops.For, places: Sequence[int], dependent: set[Value]) -> Block | None:
+def selection(loop: ops.For, places: Sequence[int], dependent: set[Value]) -> ops.Monoid | None:
     """The update of some carried values as a function of two states, if that merges shares.
 
-    Each share may then start from the loop's initial values.
+    Each share must start from the loop's initial values. They are its identity, if they are known.
     """
     olds, news = ([row[i] for i in places] for row in (loop.carried, loop.body.yields))
     steps = dependencies(news, [op for op in loop.body.ops if dependent.intersection(op.results)])
@@ -48,22 +47,22 @@ def selection(loop: ops.For, places: Sequence[int], dependent: set[Value]) -> Bl
         scalars[op.result] = b.apply(op.function, *(scalars[x] for x in op.arguments))
     if len(olds) > _MOST_VALUES or [owners.get(new) for new in news] != list(range(len(olds))):
         return None
+    if len(offers) < len(olds) or len({old.axes for old in olds}) > 1:
+        return None
     combiner.yields = tuple(scalars[new] for new in news)
-    return combiner if len(offers) == len(olds) and _merges_shares(combiner) else None
+    firsts = (loop.initial[place] for place in places)
+    identity = tuple(arithmetic.exact(constant_of(x) or 0, x.dtype) for x in firsts)
+    monoid = ops.Monoid("selection", identity, combiner)
+    return monoid if _merges_shares(monoid) else None
 
 
-def _merges_shares(combiner: Block) -> bool:
+def _merges_shares(monoid: ops.Monoid) -> bool:
     """Whether it is associative, and a state that starts from `a` is unchanged by `a` again."""
-    count = len(combiner.yields)
-    a, b, c = np.indices((3,) * 3 * count, np.int32).reshape(3, count, -1)
-
-    def combine(first: Array, second: Array) -> Array:
-        known = dict(zip(combiner.arguments, [*first, *second], strict=True))
-        for op in combiner.find(ops.Apply):
-            dtype = bool_ if op.result.dtype == bool_ else int32
-            known[op.result] = arithmetic.apply(op.function, [known[x] for x in op.operands], dtype)
-        return np.stack([known[value] for value in combiner.yields])
-
-    both = combine(a, b)
-    laws = (combine(both, c), combine(a, combine(b, c))), (combine(both, a), both)
-    return all(np.array_equal(*sides) for sides in laws)
+    dtypes = [value.dtype.numpy for value in monoid.body.yields]
+    orders = np.indices((3,) * 3 * len(dtypes), np.int8).reshape(3, len(dtypes), -1)
+    a, b, c = ([x.astype(dtype) for x, dtype in zip(row, dtypes, strict=True)] for row in orders)
+    both = monoid.evaluate(a + b)
+    is_associative = np.array_equal(
+        monoid.evaluate(both + c), monoid.evaluate(a + monoid.evaluate(b + c))
+    )
+    return is_associative and np.array_equal(monoid.evaluate(both + a), both)

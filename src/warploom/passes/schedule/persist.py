@@ -22,6 +22,12 @@ def persist(program: Program, context: Context) -> None:
     for loop in loops:
         loop.cooperative |= several and bool(schedule.is_persistent)
         if schedule.is_stream_k and (reduction := shared_reduction(loop)):
+            if reduction.loop.reverse and (reduction.combined or reduction.selections):
+                raise ScheduleError(
+                    "stream_k: it walks forwards, and this reversed loop depends on its order",
+                    reduction.loop.location,
+                    "use .split",
+                )
             loop.streamed = reduction.loop.axis
         elif schedule.is_dynamic and loop.axes and not loop.body.find(ops.Parallel):
             loop.dynamic = True

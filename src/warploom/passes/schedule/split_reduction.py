@@ -49,7 +49,7 @@ from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes
 from warploom.passes.simplify.cse import drop_unused, tidy
 
 _MOST_UNROLLED = 16
-"""One thread adds so many plain parts. For more, or rescaled ones, threads share them too."""
+"""One thread adds so many plain parts. For more, or for other kinds, threads share them too."""
 
 
 def split_reduction(program: Program, context: Context) -> None:
@@ -187,13 +187,14 @@ class _Splitter:
                 for memory, result in zip(stores, total.results, strict=True)
             ]
 
-        is_heavy = parts > _MOST_UNROLLED or self.reduction.sums
+        is_heavy = parts > _MOST_UNROLLED or len(self.reduction.folds) < len(total.results)
         if is_heavy and self.reduction.merges_along_an_axis:
             across = fresh_axis("_part", self.taken)
             self.host.emit(ops.Whole(across, parts))
             states = [loaded(Index(b.constant(0), ((across, 1),)))]
         else:
             states = [loaded(Index(b.constant(part))) for part in range(parts)]
+        states = states[::-1] if total.reverse else states
         merged = self.reduction.merge(b, [total.initial, *states], across)
         place = loop.body.ops.index(total)
         loop.body.ops[place : place + 1] = b.block.ops
