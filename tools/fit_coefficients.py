@@ -18,6 +18,7 @@ PRECISION = {32: 24, 64: 53}
 ERF_SPLIT = {32: 0.4375, 64: 1.0}
 ERF_END = {32: 4.0, 64: 6.0}
 TANH_SPLIT = {32: 0.5625, 64: 0.625}
+NORMAL_SHIFT, NORMAL_MIDDLE = 6, 4
 
 
 def minimax(xs, ys, scales, powers):
@@ -73,6 +74,18 @@ def erfc_exponent(terms, absoluteness):
     )
 
 
+def normal_quantile(terms):
+    """p such that x * p(log2(NORMAL_SHIFT - log2(1 - x * x)) - NORMAL_MIDDLE) is sqrt(2) erfinv."""
+
+    def ratio(t):
+        x = mp.sqrt(1 - 2 ** (NORMAL_SHIFT - 2 ** (t + NORMAL_MIDDLE)))
+        return mp.sqrt(2) * mp.erfinv(x) / x
+
+    # With 32 random bits, 1 - x * x is at least 2**-31.
+    low, high = (mp.log(NORMAL_SHIFT + depth, 2) - NORMAL_MIDDLE for depth in (0, 31))
+    return {32: fit(ratio, lambda t: 1 / ratio(t), low, high, terms, 32)}
+
+
 def table(name, meaning, polynomials):
     lines = [f"{name} = {{"]
     for bits, coefficients in polynomials.items():
@@ -90,12 +103,16 @@ def main():
     parts = [
         '"""Polynomials by the bits of a float, lowest power first.\n\n'
         'Written by tools/fit_coefficients.py: change that, not this.\n"""',
-        f"ERF_SPLIT = {ERF_SPLIT}\nERF_END = {ERF_END}\nTANH_SPLIT = {TANH_SPLIT}",
+        f"ERF_SPLIT = {ERF_SPLIT}\nERF_END = {ERF_END}\nTANH_SPLIT = {TANH_SPLIT}\n"
+        f"NORMAL_SHIFT, NORMAL_MIDDLE = {NORMAL_SHIFT}, {NORMAL_MIDDLE}",
         table("ERF_NEAR", "erf(x) is x * p(x * x) up to ERF_SPLIT.", erf_near),
         table("ERF_FAR", "erf(x) is 1 - 2 ** p(x) from there to ERF_END, and then 1.", erf_far),
         table("ERFC", "erfc(x) is 2 ** p(x) from 0 on, to a small absolute error.", erfc),
         table("TANH_NEAR", "tanh(x) is x * p(x * x) up to TANH_SPLIT.", tanh),
         table("ATAN", "atan(x) is x * p(x * x) up to 1.", atan),
+        table(
+            "NORMAL", "The normal quantile over x, as random.normal uses it.", normal_quantile(14)
+        ),
     ]
     OUTPUT.write_text("\n\n".join(parts) + "\n")
 

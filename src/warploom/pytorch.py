@@ -11,6 +11,7 @@ from typing import Any
 from warploom.errors import ArgumentError
 from warploom.jit import Kernel
 from warploom.language import Parameter, signature
+from warploom.language.parameters import OptionalTensor
 from warploom.runtime.dynamo import untraced
 from warploom.runtime.writes import Writes
 
@@ -97,12 +98,13 @@ class _Operator:
         """PyTorch's own autograd kernel drops tangents, and does not follow mutated arguments."""
         usual = torch._library.autograd.make_autograd_impl(definition._opoverload, definition)
         names = tuple(x.name for x in self.inputs if x.kind == "tensor")
-        writes = Writes(self.name, names, tuple(map(names.index, self.mutated)))
-        places = [self._input_names.index(name) for name in names]
 
         def guarded(keys: object, *arguments: Any) -> Any:
-            tensors = {number: arguments[place] for number, place in enumerate(places)}
-            record = autograd.prepare(writes, tensors)
+            given = dict(zip(self._input_names, arguments, strict=False))
+            present = tuple(name for name in names if given.get(name) is not None)
+            written = tuple(present.index(name) for name in self.mutated if name in present)
+            tensors = dict(enumerate(given[name] for name in present))
+            record = autograd.prepare(Writes(self.name, present, written), tensors)
             results = usual(keys, *arguments)
             if record:
                 record()
@@ -153,13 +155,18 @@ class _Operator:
         """Such as `(Tensor x, Tensor(a1!) y, float eps=1e-05) -> (Tensor)`."""
         declarations: list[str] = []
         optional = True
-        for number, (name, kind, default) in reversed(list(enumerate(self.inputs))):
-            optional = optional and isinstance(default, int | float) and math.isfinite(default)
+        for number, parameter in reversed(list(enumerate(self.inputs))):
+            name, kind, default = parameter
             written = f"(a{number}!)" if name in self.mutated else ""
-            declaration = f"{_SCHEMA_TYPES[kind]}{written} {name}"
-            if optional:
-                number_type: Any = {"int": int, "float": float}.get(kind, type(default))
-                declaration += f"={number_type(default)}"
+            if isinstance(parameter, OptionalTensor):
+                optional = optional and default is None
+                declaration = f"Tensor{written}? {name}" + "=None" * optional
+            else:
+                optional = optional and isinstance(default, int | float) and math.isfinite(default)
+                declaration = f"{_SCHEMA_TYPES[kind]}{written} {name}"
+                if optional:
+                    number_type: Any = {"int": int, "float": float}.get(kind, type(default))
+                    declaration += f"={number_type(default)}"
             declarations.insert(0, declaration)
         return f"({', '.join(declarations)}) -> ({', '.join('Tensor' for _ in self.outputs)})"
 
@@ -181,13 +188,16 @@ class _Operator:
     def _run(self, *arguments: Any) -> Any:
         values = self._bind(arguments)
         # Of the arguments, only these can change which tensors a kernel writes.
-        types = tuple((values[name].dtype, values[name].ndim) for name in self._tensors)
+        types = tuple((x, values[x].dtype, values[x].ndim) for x in self._present(values))
         key = types, tuple(values[name] for name in self._constants)
         if key not in self._checked:
             self._check_writes(values)
             self._checked.add(key)
         self.kernel(*values.values())
         return self._results(values)
+
+    def _present(self, values: Mapping[str, Any]) -> list[str]:
+        return [name for name in self._tensors if values[name] is not None]
 
     def _check_writes(self, values: Mapping[str, Any]) -> None:
         """A write that PyTorch was not told of would be reordered or dropped without a word."""
@@ -199,7 +209,7 @@ class _Operator:
                     "name it in outputs or mutates_args; a backward kernel writes only gradients",
                 )
         owners: dict[int, str] = {}
-        for name in sorted(self._tensors, key=self.outputs.__contains__):
+        for name in sorted(self._present(values), key=self.outputs.__contains__):
             owner = owners.setdefault(values[name].untyped_storage().data_ptr(), name)
             if owner != name and name in self.outputs and values[name].numel():
                 hint = "return a new tensor, or name the argument in mutates_args"
@@ -236,6 +246,11 @@ class _Gradients:
                 f"name them as {', '.join(_GRADIENT + name for name in tensors)}",
             )
         mutated = [_GRADIENT + name for name in self._written]
+        for name in (x.name for x in forward.inputs if isinstance(x, OptionalTensor)):
+            for own in parameters.keys() & {name, _GRADIENT + name}:
+                if not isinstance(parameters[own], OptionalTensor):
+                    problem = f"{name} may be None, but {own} of {kernel.__name__} may not"
+                    raise forward.refusal(problem, "annotate it as wl.Tensor | None")
         self._backward = _Operator(f"{forward.name}_backward", kernel, {}, mutated)
         self._call = self._backward.register()
 
@@ -247,7 +262,8 @@ class _Gradients:
         results = [output] if isinstance(output, torch.Tensor) else output
         values.update(zip(forward.outputs, results, strict=True))
         ctx.save_for_backward(*(values[name] for name in self._saved))
-        ctx.layouts = {name: (values[name].shape, values[name].dtype) for name in self._written}
+        present = [name for name in self._written if values[name] is not None]
+        ctx.layouts = {name: (values[name].shape, values[name].dtype) for name in present}
         ctx.mark_non_differentiable(*(values[x] for x in forward.outputs if x not in self._given))
 
     def compute(self, ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -264,7 +280,8 @@ class _Gradients:
         given = dict(zip(forward.outputs, gradients, strict=True))
         zeros = given[self._given[0]].new_zeros
         made = {name: zeros(shape, dtype=dtype) for name, (shape, dtype) in ctx.layouts.items()}
-        values = {_GRADIENT + name: gradient for name, gradient in (given | made).items()}
+        found = dict.fromkeys(self._written) | given | made
+        values = {_GRADIENT + name: gradient for name, gradient in found.items()}
         values |= ctx.numbers | dict(zip(self._saved, ctx.saved_tensors, strict=True))
         self._call(*(values.get(x.name, x.default) for x in self._backward.inputs))
         return tuple(made.get(name) for name in names)

@@ -120,3 +120,12 @@ def test_a_kernel_runs_on_the_gpu(warploom) -> None:
     outcome = warploom("run", "gemm", "--dtype", "float16", "--gpu", "--json")
     assert outcome.json["passed"]
     assert outcome.json["device"] != "emulator"
+
+
+def test_an_optional_tensor_may_be_none(warploom, user_file) -> None:
+    changes = {
+        "y: wl.Tensor)": "y: wl.Tensor, bias: wl.Tensor | None)",
+        "np.zeros(n, dtype)": "np.zeros(n, dtype), None",
+        "reference(x, y)": "reference(x, y, bias)",
+    }
+    assert warploom("run", user_file(changes), "--emulate").status == 0

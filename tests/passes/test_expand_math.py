@@ -23,7 +23,7 @@ from warploom.targets import TARGETS
 UNARY = ["exp", "exp2", "log", "tanh", "erf", "sin", "cos", "expm1", "log2", "log1p", "sigmoid"]
 CHIPS = [(False, 0), (True, 1), (True, -1)]
 """Whether products fuse, and which way the approximate instructions err."""
-PLACES_OFF = {"exp2": 2, "fastdiv": 2, "fastrcp": 1}
+PLACES_OFF = {"exp2": 2, "fastlog2": 2, "fastdiv": 2, "fastrcp": 1}
 
 wide_dtypes = pytest.mark.parametrize("dtype", [float32, float64], ids=repr)
 precise_reference = pytest.mark.skipif(
@@ -393,3 +393,13 @@ def test_a_division_by_a_number_from_the_host_is_exact():
     a, b = np.broadcast_arrays(a.astype(np.uint32), b.astype(np.uint32))
     right = np.where(b == 0, 0, a // np.maximum(b, 1))
     np.testing.assert_array_equal(evaluate(program, [a, b]), right)
+
+
+def test_the_normal_quantile_from_the_middle_to_both_tails():
+    sizes = np.geomspace(1, 2**31, 5_000).astype(np.uint32) - 1
+    bits = np.concatenate([sizes, ~sizes, 2**31 + sizes, ~(2**31 + sizes)])
+    wanted = arithmetic.FUNCTIONS["normal"].compute(bits)
+    for chip in CHIPS:
+        np.testing.assert_allclose(
+            evaluate(expanded("normal", uint32), [bits], *chip), wanted, 2e-6
+        )

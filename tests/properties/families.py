@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from warploom.ir import philox
 from warploom.ir.dtypes import DTYPES
 
-from .drawing import Drawing, Term, along, located, spelled
+from .drawing import Drawing, Term, along, constant, located, spelled
 
 _REDUCTIONS = {"sum": np.sum, "max": np.max, "min": np.min, "argmax": np.argmax}
 
@@ -38,12 +39,28 @@ def parallel_axes(draw: Drawing, most: int) -> str:
     return axes
 
 
+def _random(draw: Drawing, axes: str) -> Term:
+    """Small random integers, at indices whose rows start anywhere."""
+    (seed_name, seed), (name, offset) = draw.integer(-(2**40), 2**40), draw.integer(-9, 9)
+    index = replace(constant(offset), text=name)
+    for axis in draw.shuffled(axes):
+        step = draw.pick(1, 1, 4, 7)
+        index = draw.combine(
+            f"({{}} + {step} * {{}})", lambda a, b, s=step: a + s * b, index, draw.position(axis)
+        )
+    bits = philox.random_bits(np.int64(seed), index.value.astype(np.int64))
+    text = draw.pick("(wl.random_bits({}, {}) >> 30)", "wl.floor(4 * wl.random({}, {}))")
+    return draw.converted(Term(text.format(seed_name, index.text), index.axes, bits >> 30))
+
+
 def elementwise(draw: Drawing) -> None:
     if draw.chance(0.25):
         draw.dtype = draw.pick("float16", "bfloat16")
     axes = parallel_axes(draw, 4096)
     with draw.loop("parallel", axes):
         term = draw.named("t", draw.tree(axes, 3))
+        if draw.chance(0.3):
+            term = draw.named("t", draw.join(term, _random(draw, axes)))
         for _ in range(draw.pick(1, 1, 2)):
             draw.store(draw.grow(term, 1))
 

@@ -343,3 +343,28 @@ def test_training_under_inductors_cuda_graphs(cuda):
         wanted = torch.autograd.grad(true_rmsnorm(x.sin(), w).square().sum(), (x, w))
         assert_close(torch.autograd.grad(run(x, w), (x, w)), wanted, atol=1e-3, rtol=1e-3)
     assert counters["inductor"]["cudagraph_skips"] == skips
+
+
+@wl.kernel
+def biased_kernel(x: wl.Tensor, y: wl.Tensor, bias: wl.Tensor | None = None) -> None:
+    for i in wl.parallel(x.shape[0]):
+        y[i] = 2 * x[i] if bias is None else 2 * x[i] + bias[i]
+
+
+@wl.kernel
+def biased_backward(grad_y: wl.Tensor, grad_x: wl.Tensor, grad_bias: wl.Tensor | None) -> None:
+    for i in wl.parallel(grad_y.shape[0]):
+        grad_x[i] = 2 * grad_y[i]
+        if grad_bias is not None:
+            grad_bias[i] = grad_y[i]
+
+
+def test_an_optional_tensor_and_its_gradient(device):
+    outputs = {"y": lambda x: torch.empty_like(x)}
+    biased = custom_op("test::biased", biased_kernel, outputs=outputs, backward=biased_backward)
+    x, bias = (torch.randn(9, device=device, requires_grad=True) for _ in range(2))
+    assert_close(biased(x), 2 * x)
+    assert_close(biased(x, bias), 2 * x + bias)
+    (biased(x, None) + biased(x, bias=bias)).sum().backward()
+    assert_close(x.grad, torch.full_like(x, 4))
+    assert_close(bias.grad, torch.ones_like(x))

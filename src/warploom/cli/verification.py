@@ -22,6 +22,7 @@ from warploom.jit.checking import tensors_read
 from warploom.jit.stages import TRACED
 from warploom.kernels.accuracy import compare
 from warploom.language import signature
+from warploom.language.parameters import as_given
 from warploom.user_code import scripts
 
 
@@ -124,7 +125,11 @@ class _Trial:
 
 def _tensors(subject: Subject) -> dict[str, Array]:
     pairs = zip(signature(subject.kernel.function), subject.arguments, strict=False)
-    tensors = {parameter.name: given for parameter, given in pairs if parameter.kind == "tensor"}
+    tensors = {
+        parameter.name: given
+        for parameter, given in pairs
+        if as_given(parameter, given).kind == "tensor"
+    }
     for name, given in tensors.items():
         if not isinstance(given, np.ndarray):
             problem = f"{name} must be a NumPy array, not {type(given).__name__}"

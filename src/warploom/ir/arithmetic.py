@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warploom.ir.dtypes import DType, bool_
+from warploom.ir import philox
+from warploom.ir.dtypes import DType, bool_, float32, uint32
 
 Array = NDArray[Any]
 Number = bool | int | float
@@ -29,10 +30,12 @@ class Function(NamedTuple):
     kinds: tuple[str, ...]
     """The kinds of dtype that it takes. All operands have one dtype, but for a condition."""
     compute: Callable[..., Any]
-    gives: Literal["same", "bool", "any"] = "same"
+    gives: Literal["same", "bool", "any"] | DType = "same"
 
     def result_dtype(self, operand: DType) -> DType | None:
         """The result's dtype, unless the op is free to name one."""
+        if isinstance(self.gives, DType):
+            return self.gives
         return {"same": operand, "bool": bool_, "any": None}[self.gives]
 
 
@@ -50,6 +53,13 @@ def _halves(x: Array) -> tuple[Array, Array]:
     """Two long doubles of at most 27 bits that add up to a float64."""
     high = (np.asarray(x).view(np.int64) & -(1 << 26)).view(np.float64)
     return high.astype(np.longdouble), x.astype(np.longdouble) - high
+
+
+def _normal(bits: Array) -> Array:
+    from statistics import NormalDist  # Only this needs it, and it is slow to import.
+
+    shares = (bits.astype(np.uint32) + 0.5) / 2**32
+    return np.asarray(np.vectorize(NormalDist().inv_cdf, otypes=[np.float64])(shares))
 
 
 def _identity(x: Array) -> Array:
@@ -96,6 +106,8 @@ FUNCTIONS = {
     "log": Function(1, FLOAT, np.log),
     "expm1": Function(1, FLOAT, np.expm1),
     "log2": Function(1, FLOAT, np.log2),
+    # In float32, for a normal operand, right to two units, or to 2**-22 near 1.
+    "fastlog2": Function(1, FLOAT, np.log2),
     "log1p": Function(1, FLOAT, np.log1p),
     "pow": Function(2, FLOAT, np.power),
     "tanh": Function(1, FLOAT, np.tanh),
@@ -106,6 +118,10 @@ FUNCTIONS = {
     "sin": Function(1, FLOAT, np.sin),
     "cos": Function(1, FLOAT, np.cos),
     "atan2": Function(2, FLOAT, np.arctan2),
+    # The random bits for a seed and an index, and two distributions of such bits.
+    "philox": Function(2, INTEGER, philox.random_bits, uint32),
+    "uniform": Function(1, ("uint",), lambda bits: (bits >> 8) / 2**24, float32),
+    "normal": Function(1, ("uint",), _normal, float32),
     # A float becomes an integer by truncation, saturates, and gives 0 for NaN.
     "cast": Function(1, ALL, _identity, "any"),
     "bitcast": Function(1, NUMBER, _identity, "any"),

@@ -18,6 +18,7 @@ from warploom.ir.arithmetic import Number
 from warploom.ir.dtypes import bfloat16, int64
 from warploom.jit.facts import normalised
 from warploom.language import Parameter
+from warploom.language.parameters import as_given
 from warploom.runtime import View, frameworks
 from warploom.runtime.arrays import as_dtype, row_major
 from warploom.runtime.dynamo import untraced
@@ -29,25 +30,40 @@ _SPEC_SPACING = 1 << 128
 
 @dataclass(frozen=True)
 class Spec:
-    """A stand-in for a contiguous, aligned array that shares memory with no other."""
+    """A stand-in for an aligned array that shares memory with no other."""
 
     shape: tuple[int, ...]
     dtype: DType
+    strides: tuple[int, ...]
 
 
 @untraced
-def spec(shape: Iterable[int] | int, dtype: object) -> Spec:
+def spec(
+    shape: Iterable[int] | int, dtype: object, strides: Iterable[int] | int | None = None
+) -> Spec:
     """A stand-in for an array in `Kernel.compile`.
 
-    The dtype may be Warploom's, NumPy's, PyTorch's or a name.
+    The dtype may be Warploom's, NumPy's, PyTorch's or a name. The strides count elements, as
+    PyTorch's do. Without them it is contiguous.
     """
-    try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
-    except TypeError:
-        raise ArgumentError(f"the shape {shape!r} is not made of integers") from None
+    sizes = _integers("shape", shape)
     if not all(0 <= size <= int64.bounds[1] for size in sizes):
         raise ArgumentError(f"the shape {sizes} has a size below 0 or beyond int64")
-    return Spec(sizes, as_dtype(dtype, "the spec"))
+    if strides is None:
+        return Spec(sizes, as_dtype(dtype, "the spec"), row_major(sizes))
+    steps = _integers("list of strides", strides)
+    if len(steps) != len(sizes):
+        raise ArgumentError(f"the shape {sizes} needs {len(sizes)} strides, not {len(steps)}")
+    if not all(abs(step) <= int64.bounds[1] for step in steps):
+        raise ArgumentError(f"one of the strides {steps} is beyond int64")
+    return Spec(sizes, as_dtype(dtype, "the spec"), steps)
+
+
+def _integers(what: str, given: Iterable[int] | int) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
+    except TypeError:
+        raise ArgumentError(f"the {what} {given!r} is not made of integers") from None
 
 
 def bind(
@@ -126,9 +142,12 @@ class Call:
     def __init__(
         self, parameters: Sequence[Parameter], args: Sequence[Any], specs: bool = False
     ) -> None:
-        self.parameters = parameters
+        self.parameters = list(map(as_given, parameters, args))
         given = {parameter.name: value for parameter, value in zip(parameters, args, strict=True)}
         arrays = {name: given[name] for name in self.named("tensor")}
+        for name in (name for name, array in arrays.items() if array is None):
+            hint = "to make it optional, annotate it as wl.Tensor | None"
+            raise ArgumentError(f"{name} must be an array, not NoneType", hint=hint)
         self.arrays = list(arrays.values())
         real = {name: array for name, array in arrays.items() if not isinstance(array, Spec)}
         found, self.stream = frameworks.views(real)
@@ -140,15 +159,15 @@ class Call:
             if not specs:
                 hint = "pass an array; a spec only serves to compile"
                 raise ArgumentError(f"{name} is a spec, which has no elements", hint=hint)
-            strides = row_major(array.shape)
-            views[name] = View(number * _SPEC_SPACING, array.shape, strides, array.dtype, None)
+            address = number * _SPEC_SPACING
+            views[name] = View(address, array.shape, array.strides, array.dtype, None)
 
         self.views = {name: normalised(views[name]) for name in arrays}
         self.values: dict[str, Any] = {
             each.name: self.views[each.name]
             if each.kind == "tensor"
             else _CHECKS[each.kind](each.name, given[each.name])
-            for each in parameters
+            for each in self.parameters
         }
 
     def named(self, *kinds: str) -> list[str]:
@@ -192,7 +211,7 @@ class Call:
             for view in self.views.values()
         )
         exact = tuple(exact_key(self.values[name]) for name in self.named("int", "const"))
-        return self.device, layouts, exact
+        return self.device, tuple(self.views), layouts, exact
 
     def pinned(self, name: str, dimension: int | None) -> int:
         """An int, or one size of a tensor."""

@@ -177,6 +177,9 @@ class Variant:
             raise ArgumentError(problem, hint="compile the kernel for these arguments")
 
     def _violations(self, call: Call) -> Iterator[str]:
+        for name in sorted(call.views.keys() ^ self.types.keys()):
+            given, wanted = ("None", "an array") if name in self.types else ("an array", "None")
+            yield f"{name} is {given}, but the code is for {wanted}"
         for name, constant in call.constants.items():
             if constant != self.constants[name]:
                 yield f"{name} is {call.values[name]!r}, but the code is for another value"
@@ -185,9 +188,9 @@ class Variant:
             if problem := facts.violation(name, call.views[name], found, self.types[name]):
                 yield problem
         for (name, dimension), size in self.traced.pins.items():
-            if (given := call.pinned(name, dimension)) != size:
+            if (found_size := call.pinned(name, dimension)) != size:
                 what = name if dimension is None else f"{name}.shape[{dimension}]"
-                yield f"{what} is {given}, but the code is for {size}"
+                yield f"{what} is {found_size}, but the code is for {size}"
 
     def code(self, call: Call, schedule: Schedule, target: Target) -> Code:
         """The code for a call's sizes. Sizes that no choice has looked at do not count."""
@@ -235,7 +238,7 @@ class Source:
         return variant
 
     def _traced(self, call: Call, types: dict[str, Tensor]) -> Variant:
-        key = tuple(types.values()), tuple(call.constants.values())
+        key = tuple(types.values()), tuple(call.constants.items())
         with self._lock:
             known = [each for each in self._variants.get(key, ()) if each.traced.is_current()]
             for variant in known:

@@ -14,6 +14,7 @@ from warploom.jit import emulation
 from warploom.jit.arguments import Call, bind, exact_key
 from warploom.jit.compiler import Code, Source, Variant
 from warploom.jit.plans import PlanCache, Prepared
+from warploom.language.parameters import OptionalTensor
 from warploom.runtime import Device, copies
 from warploom.runtime.dynamo import untraced
 from warploom.runtime.frameworks import KEY_READERS, is_tensor
@@ -38,7 +39,8 @@ class Dispatcher(ABC):
         self._tensors = [place for place, kind in kinds if kind == "tensor"]
         self._floats = [place for place, kind in kinds if kind == "float"]
         self._exact = [place for place, kind in kinds if kind in ("int", "const")]
-        self._only_tensors = len(self._tensors) == self._count
+        self._optional = [x for x, _ in kinds if isinstance(source.parameters[x], OptionalTensor)]
+        self._only_tensors = len(self._tensors) == self._count and not self._optional
         self._warm, self._by_views = PlanCache[Prepared](), PlanCache[Prepared]()
         self._borrowers: set[PlanCache[Any]] = set()
 
@@ -78,6 +80,11 @@ class Dispatcher(ABC):
         key: tuple[object, ...] = ()
         for place in self._tensors:
             arrays.append(args[place])
+        if self._optional:
+            key = tuple([args[place] is None for place in self._optional])
+            arrays = [
+                args[x] for x in self._tensors if args[x] is not None or x not in self._optional
+            ]
         for place in self._exact:
             key += (exact_key(args[place]),)
         for place in self._floats:

@@ -43,6 +43,7 @@ from warploom.language.operations import (
 )
 from warploom.language.parameters import Const, Parameter, Tensor, signature
 from warploom.language.queues import Queue, drain, queue
+from warploom.language.random_numbers import random, random_bits, random_normal
 from warploom.language.reductions import argmax, argmin, cumsum, max, min, reduce, scan, sum
 from warploom.language.tensors import load, store, temporary
 from warploom.language.tiles import Axis, Tile
@@ -95,6 +96,9 @@ __all__ = [
     "minimum",
     "parallel",
     "queue",
+    "random",
+    "random_bits",
+    "random_normal",
     "reduce",
     "round",
     "rsqrt",

@@ -21,7 +21,7 @@ from warploom.language.extents import temporary_type
 from warploom.language.interpreter import Interpreter
 from warploom.language.meaning import Dependences, Doubt, settle
 from warploom.language.narrowing import check_narrowings
-from warploom.language.parameters import Flag, Parameter, as_function, signature
+from warploom.language.parameters import Flag, Parameter, as_function, as_given, signature
 from warploom.language.reads import Reads
 from warploom.language.scopes import Scope
 from warploom.language.source import assigned_names, definition_of
@@ -117,7 +117,7 @@ def _room_for_nesting() -> Iterator[None]:
 
 def _receive(parameter: Parameter, argument: Any, tracer: Tracer, reads: Reads) -> object:
     """What the kernel sees of an argument."""
-    name, kind, body = parameter.name, parameter.kind, tracer.program.body
+    name, kind, body = parameter.name, as_given(parameter, argument).kind, tracer.program.body
     if isinstance(parameter, Flag) and not isinstance(argument, bool | np.bool_):
         hint = "annotate it as wl.Const to take any value"
         raise ArgumentError(f"{name} must be True or False, not {describe(argument)}", hint=hint)

@@ -47,7 +47,7 @@ BACKEND = Backend(
     thread_number="amdgcn.workitem.id.x",
     block_arguments=_block_arguments,
     # The chip's own reciprocal and root flush subnormals, so `fastdiv` and `rsqrt` stay exact.
-    approximations={"exp2": "amdgcn.exp2", "fastrcp": "amdgcn.rcp"},
+    approximations={"exp2": "amdgcn.exp2", "fastlog2": "amdgcn.log", "fastrcp": "amdgcn.rcp"},
     rules=all_rules(accesses, matrix, threads),
 )
 

@@ -61,6 +61,7 @@ BACKEND = Backend(
         "exp2": "nvvm.ex2.approx.ftz.f32",
         "rsqrt": "nvvm.rsqrt.approx.f",
         "fastdiv": "nvvm.div.full",
+        "fastlog2": "lg2.approx.ftz.f32 $0, $1;",
         "fastrcp": "nvvm.rcp.approx.ftz.f",
         "fasttanh": "tanh.approx.f32 $0, $1;",
     },

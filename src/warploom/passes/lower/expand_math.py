@@ -18,7 +18,7 @@ from warploom.ir import Block, Builder, DType, Op, Program, Value, constant_of, 
 from warploom.ir.dtypes import bfloat16, float16, float32, uint32
 from warploom.ir.rewrite import parameters, rewrite, users
 from warploom.passes.context import Context
-from warploom.passes.lower.math import division, exponential, logarithm, trigonometry
+from warploom.passes.lower.math import division, exponential, logarithm, random, trigonometry
 from warploom.passes.lower.math.terms import Term
 from warploom.passes.simplify.cse import drop_unused
 
@@ -38,6 +38,11 @@ EXPANSIONS: dict[str, Callable[..., Term]] = {
     "atan2": trigonometry.atan2,
     "floordiv": division.floordiv,
     "mod": division.mod,
+}
+_RANDOM: dict[str, Callable[..., Term]] = {
+    "philox": random.random_bits,
+    "uniform": random.uniform,
+    "normal": random.normal,
 }
 
 
@@ -76,6 +81,13 @@ def _shorten(narrowed: set[Value], from_host: set[Value], builder: Builder, op: 
             op.function = "fastdiv"  # As in SiLU, it is not worth a branch to round exactly.
         case ops.Apply("floordiv", (a, b)) if b.dtype == uint32 and b in from_host:
             return division.by_reciprocal(Term(builder, a), Term(builder, b)).value
+        case ops.Apply("lt" | "le", operands):
+            for drawn, bound in (operands, operands[::-1]):
+                match drawn.op:
+                    case ops.Apply("uniform", (word,)) if drawn.axes and not bound.axes:
+                        terms = Term(builder, word), Term(builder, bound)
+                        is_first = bound is operands[0]
+                        return random.compare_uniform(op.function, *terms, is_first).value
         case ops.Apply("add", operands) if op.result.dtype == float32:
             for one, other in (operands, operands[::-1]):
                 match other.op:
@@ -102,18 +114,17 @@ def _expand(native: tuple[DType, ...], builder: Builder, op: Op) -> Value | None
     if not isinstance(op, ops.Apply) or op.function in ("cast", "bitcast", "select"):
         return None
     dtype, result = op.arguments[0].dtype, op.result.tile
-    if not dtype.is_float or (dtype.bytes > 2 and op.function not in EXPANSIONS):
+    expansion = (EXPANSIONS if dtype.is_float else _RANDOM).get(op.function)
+    is_half = dtype.is_float and dtype.bytes == 2
+    if not (expansion or is_half):
         return None
     if dtype in native and op.function in ("add", "sub", "mul"):
         return None
     terms = [Term(builder, value) for value in op.arguments]
-    if dtype.bytes == 2:
+    if is_half:
         terms = [term.cast(float32) for term in terms]
     if result.layout:
         # Operands with different axes do not tell the builder which layout they meet in.
         terms = [Term(builder, builder.broadcast(term.value, result)) for term in terms]
-    if op.function in EXPANSIONS:
-        outcome = EXPANSIONS[op.function](*terms)
-    else:
-        outcome = terms[0].apply(op.function, *terms[1:])
+    outcome = expansion(*terms) if expansion else terms[0].apply(op.function, *terms[1:])
     return builder.broadcast(outcome.cast(result.dtype).value, result)

@@ -24,6 +24,7 @@ from warploom.passes.lower import (
     global_memory,
     grid,
     products,
+    random_bits,
     registers,
     roles,
     shared_memory,
@@ -101,6 +102,8 @@ class _Lowering:
                 tile = op.result.tile
                 origin = b.cast(b.origin(tile.layout, tile.axes[0].name), tile.dtype)
                 return b.add(origin, b.offsets(tile, tile.axes[0].name, tile.dtype))
+            case ops.Apply("philox") if bits := random_bits.shared_blocks(b, op):
+                return bits
             case ops.Apply():
                 arguments = map(b.get, op.arguments)
                 return narrowed(b, op) or b.apply(op.function, *arguments, dtype=op.result.dtype)

@@ -107,6 +107,9 @@ class Term:
     def __or__(self, other: Term) -> Term:
         return self.apply("or", other)
 
+    def __xor__(self, other: Term | int) -> Term:
+        return self.apply("xor", other)
+
     def __invert__(self) -> Term:
         return self.apply("not")
 
