@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warploom as wl
 from benchmarks.harness import Call, Case, Work
+from warploom import kernels
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
@@ -149,6 +150,18 @@ def grouped_query_attention_problem(
     return Problem(arguments, out, answer, peers, (2 if causal else 4) * length * q.numel())
 
 
+def textbook_attention_problem(
+    data: Data, batch: int, heads: int, length: int, size: int, causal: int
+) -> Problem:
+    problem = grouped_query_attention_problem(data, batch, heads, heads, length, size, causal)
+    q, k, v, out, _, is_causal = problem.arguments
+    peers: dict[str, Callable[[], Results]] = {
+        "library": partial(kernels.attention, q, k, v, is_causal, out=torch.empty_like(out)),
+        "cudnn": problem.peers["cudnn"],
+    }
+    return problem._replace(arguments=(q, k, v, out, is_causal), peers=peers)
+
+
 @cache
 def _causal_mask(length: int, device: str) -> Any:
     from torch.nn.attention.flex_attention import create_block_mask
@@ -268,6 +281,7 @@ def _case(name: str, make_problem: Callable[..., Problem], dtype: str, **sizes: 
 
 _linear = partial(_case, "gemm_bias_gelu", gemm_bias_gelu_problem, "bfloat16")
 _attention = partial(_case, "grouped_query_attention", grouped_query_attention_problem, "bfloat16")
+_textbook = partial(_case, "textbook_attention", textbook_attention_problem, "bfloat16")
 _int4 = partial(_case, "int4_gemm", int4_gemm_problem, "bfloat16")
 
 CASES = {
@@ -285,6 +299,12 @@ CASES = {
     "grouped_query_attention/causal": _attention(
         batch=2, heads=32, kv_heads=8, length=4096, size=128, causal=1
     ),
+    **{
+        f"textbook_attention/{length}x{size}{'_causal' * causal}": _textbook(
+            batch=16384 // length, heads=16, length=length, size=size, causal=causal
+        )
+        for length, size, causal in product((1024, 4096, 16384), (64, 128), (0, 1))
+    },
     "grouped_gemm": _case(
         "grouped_gemm", grouped_gemm_problem, "bfloat16", groups=16, m=16384, n=4096, k=2048
     ),

@@ -2,6 +2,7 @@
 
 import csv
 from importlib import import_module
+from itertools import product
 
 import numpy as np
 import pytest
@@ -19,6 +20,10 @@ SMALL = {
     "cross_entropy": {"m": 4, "n": 100},
     "grouped_query_attention/full": {"heads": 4, "kv_heads": 2, "length": 20, "size": 16},
     "grouped_query_attention/causal": {"heads": 4, "kv_heads": 2, "length": 20, "size": 16},
+    **{
+        f"textbook_attention/{length}x{size}{causal}": {"batch": 1, "heads": 2, "length": 20}
+        for length, size, causal in product((1024, 4096, 16384), (64, 128), ("", "_causal"))
+    },
     "grouped_gemm": {"groups": 3, "m": 50, "n": 16, "k": 32},
     "int4_gemm/decode": {"n": 16, "k": 256},
     "int4_gemm/prefill": {"m": 40, "n": 16, "k": 256},
@@ -29,6 +34,7 @@ SMALL = {
 }
 CUDA_ONLY = {
     "grouped_query_attention": {"cudnn"},
+    "textbook_attention": {"cudnn"},
     "int4_gemm": {"pytorch"},
     "histogram": {"histc"},
 }
@@ -72,7 +78,8 @@ def run(suite, tmp_path):
     return call
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.filterwarnings("ignore:kernels run on the")
+@pytest.mark.parametrize("name", [x for x in SMALL if "textbook" not in x or "1024x64" in x])
 def test_the_peers_do_the_examples_work(name, suite, run, monkeypatch):
     monkeypatch.setattr(suite, "launch", launch_reference)
     status, rows = run(name)

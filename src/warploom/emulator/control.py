@@ -23,7 +23,8 @@ def _tile_size(frame: Frame, op: ops.TileSize) -> None:
 
 @handles(ops.Whole)
 def _whole(frame: Frame, op: ops.Whole) -> None:
-    frame.extents[op.axis] = op.extent
+    stop = frame.uniform(op.stop, "an extent") if op.stop else op.extent
+    frame.extents[op.axis] = max(stop, 0)
 
 
 def _range(frame: Frame, *bounds: Value) -> range:

@@ -18,6 +18,7 @@ from warploom.ir import Program, Tensor, Value, host, ops, to_text
 from warploom.ir.rewrite import clone_program, parameters, written_tensors
 from warploom.jit import disk, facts
 from warploom.jit.arguments import Call
+from warploom.jit.lengths import open_lengths
 from warploom.jit.locks import Lock
 from warploom.jit.recent import remember
 from warploom.schedule import Schedule
@@ -135,13 +136,14 @@ class Variant:
 
     def __init__(self, function: Callable[..., Any], call: Call, types: dict[str, Tensor]) -> None:
         self.types, self.constants = types, call.constants
-        arguments = [
-            language.TensorArgument(types[name], value.shape) if name in types else value
+        arguments = {
+            name: language.TensorArgument(types[name], value.shape) if name in types else value
             for name, value in call.values.items()
-        ]
-        self.traced = language.trace(function, arguments)
+        }
+        pinned = language.trace(function, [*arguments.values()])
+        self.traced, self._prepared = open_lengths(function, [*arguments.values()], pinned)
+        self._opened = None if self.traced is pinned else (function, arguments)
         self._in_doubt = bool(self.traced.doubts)
-        self._prepared: Program | None = None
         self._read: set[str] = set()
         self._choices: dict[Hashable, Code] = {}
         self._codes: dict[tuple[str, Target], Code] = {}
@@ -152,6 +154,18 @@ class Variant:
         body = self.traced.program.body
         written = written_tensors(body)
         return tuple(value.hint for value in body.arguments if value in written)
+
+    def as_written(self, sizes: Mapping[str, Size]) -> Program:
+        """What identifies the kernel for a call, with the extents of all `whole` axes built in."""
+        if not self._opened:
+            return self.traced.as_written
+        function, arguments = self._opened
+        for name, size in sizes.items():
+            given = (
+                language.TensorArgument(self.types[name], size) if isinstance(size, tuple) else size
+            )
+            arguments = arguments | {name: given}
+        return language.trace(function, [*arguments.values()]).as_written
 
     def has_pins_of(self, call: Call) -> bool:
         return all(call.pinned(*place) == size for place, size in self.traced.pins.items())

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Reversible
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, cast, overload
 
-from warploom.ir import ops
+from warploom.ir import constant_of, ops
+from warploom.ir.types import LONGEST_DIMENSION
 from warploom.language.extents import Span, as_integer, as_span, measured, pinned
 from warploom.language.tiles import Axis, Scalar, Tile
 from warploom.language.tracer import active, refuse
@@ -77,12 +78,15 @@ def grid(*extents: Extent) -> Iterable[Scalar]:
 
 
 def whole(extent: int | Tile) -> Axis:
-    """An axis that is not tiled. The code is specialised on its extent."""
+    """An axis that is not tiled. As a rule, the code is specialised on its extent."""
     tracer = active()
     if isinstance(extent, tuple | list):
         refuse("wl.whole takes one size", "add an offset in the index, as in x[start + d]")
     stop = as_integer(extent, "an extent")
-    declaration = ops.Whole("", max(pinned(stop), 0))
-    declaration.location = tracer.builder.location
+    if len(tracer.declarations.wholes) in tracer.open_axes and constant_of(stop) is None:
+        tracer.builder.emit(declaration := ops.Whole("", LONGEST_DIMENSION, stop))
+    else:
+        declaration = ops.Whole("", max(pinned(stop), 0))
+        declaration.location = tracer.builder.location
     tracer.declarations.wholes.append(declaration)
     return Axis(declaration, 0, stop, measured(extent))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -48,8 +48,8 @@ class Declarations:
 class Tracer:
     """Appends to a program, and knows which loops and branches are open."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, open_axes: Collection[int] = ()) -> None:
+        self.program, self.open_axes = program, open_axes
         self.sizes: dict[Dimension, int] = {}
         """This call's tensor sizes and `int` arguments."""
         self.builder = Builder(program.body, program.location)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
@@ -54,8 +54,13 @@ class Traced:
     doubts: Sequence[Doubt]
 
 
-def trace(function: Callable[..., object], arguments: Sequence[object]) -> Traced:
-    """The IR of a kernel, given one argument for each parameter."""
+def trace(
+    function: Callable[..., object], arguments: Sequence[object], open_axes: Collection[int] = ()
+) -> Traced:
+    """The IR of a kernel, given one argument for each parameter.
+
+    `open_axes` numbers the `whole` axes whose extents are not to be built in, from 0.
+    """
     function, parameters = as_function(function), signature(function)
     if len(arguments) != len(parameters):
         raise ArgumentError(
@@ -63,7 +68,7 @@ def trace(function: Callable[..., object], arguments: Sequence[object]) -> Trace
         )
     source, definition = definition_of(function)
     program = Program(function.__name__, Block(), source.locate(definition))
-    tracer, reads = Tracer(program), Reads()
+    tracer, reads = Tracer(program, open_axes), Reads()
     scope = Scope(function, source, own_names=assigned_names(definition))
     reads.attribute(reads.adopt(function), "__code__")
     with tracer.activated(), _room_for_nesting():
@@ -150,7 +155,7 @@ def _declare(body: Block, declarations: Declarations) -> None:
     for check in reversed(declarations.size_checks.values()):
         makers = [tensor.op for tensor in check.operands if tensor.op]
         body.ops.insert(max((body.ops.index(op) + 1 for op in makers), default=0), check)
-    body.ops[:0] = declarations.wholes
+    body.ops[:0] = [whole for whole in declarations.wholes if not whole.stop]
 
 
 def _drop_unused_numbers(body: Block) -> None:

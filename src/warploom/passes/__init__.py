@@ -28,7 +28,10 @@ def _passes(folder: str, *names: str) -> tuple[Pass, ...]:
     return tuple(Pass(folder, name) for name in names)
 
 
-PREPARE = _passes("simplify", "canonicalize", "cse", "fuse", "outline", "guard-writes", "pad-rows")
+PREPARE = (
+    *_passes("simplify", "canonicalize", "cse", "fuse", "outline", "guard-writes"),
+    *_passes("simplify", "pad-rows", "one-pass"),
+)
 """These depend on the program alone."""
 
 CHOOSE = _passes("schedule", "persist", "cover", "reread", "orient", "split-reduction", "tile")

@@ -22,10 +22,14 @@ class TileSize(Op, name="tile_size", returns="scalar", level="tiles"):
 
 
 class Whole(Op, name="whole", effects=Effect.STATE, level="tiles"):
-    """Declares an untiled axis whose positions 0 to `extent` - 1 exist."""
+    """Declares an untiled axis whose positions 0 to `extent` - 1 exist.
+
+    An *open* one has only the positions below `stop`, until `one-pass` walks it in a loop.
+    """
 
     axis: str
     extent: int
+    stop: ScalarValue | None = None
 
 
 class For(Op, name="for", returns="many"):

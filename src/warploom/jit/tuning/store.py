@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 
 from warploom import files
 from warploom.errors import ArgumentError, WarploomError
-from warploom.ir import to_text
+from warploom.ir import Program, to_text
 from warploom.jit.compiler import Size, Variant
 from warploom.schedule import Schedule
 
@@ -74,7 +74,7 @@ class Entry:
     ) -> None:
         self._key = {
             "kernel": variant.traced.program.name,
-            "code": _fingerprint(variant),
+            "code": _fingerprint(variant.as_written(sizes)),
             "shapes": dict(sizes),
             "dtypes": {name: kind.dtype.name for name, kind in variant.types.items()},
             "device": device,
@@ -132,15 +132,15 @@ def _trial(item: Any) -> Trial:
     return trial
 
 
-_fingerprints: WeakKeyDictionary[Variant, str] = WeakKeyDictionary()
+_fingerprints: WeakKeyDictionary[Program, str] = WeakKeyDictionary()
 
 
-def _fingerprint(variant: Variant) -> str:
+def _fingerprint(written: Program) -> str:
     """It changes with what the kernel computes, and not with where its source lies."""
-    if variant not in _fingerprints:
-        _, _, program = to_text(variant.traced.as_written).partition("\n")
-        _fingerprints[variant] = _digest(f"{_HASHED_HEADER}\n{program}")
-    return _fingerprints[variant]
+    if written not in _fingerprints:
+        _, _, program = to_text(written).partition("\n")
+        _fingerprints[written] = _digest(f"{_HASHED_HEADER}\n{program}")
+    return _fingerprints[written]
 
 
 def _digest(text: str) -> str:

@@ -84,7 +84,7 @@ class Nest:
             inner = None if on_host else region or op
             match op:
                 case ops.Whole():
-                    stop = Polynomial.of(op.extent)
+                    stop = self.of[op.stop] if op.stop else Polynomial.of(op.extent)
                     self.axes[op.axis] = _variable("whole", op.axis, ZERO, stop)
                 case ops.If():
                     for arm, wanted in (op.then, True), (op.otherwise, False):

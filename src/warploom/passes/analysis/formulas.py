@@ -204,7 +204,8 @@ class Formulas:
             case "cast", (a,) if (source := op.arguments[0].dtype).is_float:
                 # To round a weight is harmless. A rounded maximum is another maximum.
                 factors = tuple((Term(term.powers), c) for term, c in a)
-                return a if source.bits < op.result.dtype.bits or self.is_free(factors) else None
+                is_exact = source.bits < op.result.dtype.bits or _was(op.arguments[0], op.result)
+                return a if is_exact or self.is_free(factors) else None
         return None
 
     def _summed(self, total: Value, formula: Formula, axis: str) -> Formula | None:
@@ -217,6 +218,14 @@ class Formulas:
         if len(exponents) != 1 or any(axis in x.tile.sizes for x in self.values(*exponents)):
             return None
         return times(self.atom(total, free=True), ((Term((), *exponents), 1.0),))
+
+
+def _was(extreme: Value, narrow: Value) -> bool:
+    """Whether a value is the maximum or minimum of elements that were of a narrower dtype."""
+    match extreme.op:
+        case ops.Reduce("max" | "min", (Value(op=ops.Apply("cast", (elements,))),)):
+            return elements.dtype == narrow.dtype
+    return False
 
 
 def _atoms(formula: Formula) -> Iterable[int]:

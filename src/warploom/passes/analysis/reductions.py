@@ -40,6 +40,8 @@ State = Sequence[Value]
 """One value for each that a loop carries."""
 Places = tuple[int, ...]
 
+LONGEST_REPEATED = 256
+"""The positions of an earlier loop that each share may walk again."""
 _IDEMPOTENT = ("max", "min", "and", "or")
 _IDENTITIES = {"add": 0, "xor": 0, "mul": 1}
 
@@ -233,7 +235,7 @@ def _selections(loop: ops.For, taken: set[int], dependent: set[Value]) -> dict[P
 
 def shared_reduction(loop: ops.Parallel) -> Reduction | None:
     """The serial loop of a parallel one that several blocks could share, if there is one."""
-    candidates = (op for op in loop.body.ops if isinstance(op, ops.For) and op.axis)
+    candidates = (op for op in reversed(loop.body.ops) if isinstance(op, ops.For) and op.axis)
     return next((Reduction(op) for op in candidates if not why_not_shared(op, loop)), None)
 
 
@@ -244,8 +246,8 @@ def why_not_shared(serial: ops.For, loop: ops.Parallel) -> str | None:
     before = loop.body.ops[: loop.body.ops.index(serial)]
     if not serial.results or any(effects(op) & ~Effect.READ for op in (*before, serial)):
         return "it carries nothing, or something is written before its end"
-    if any(op.blocks for op in before):
-        return "another loop or a branch comes before it"
+    if any(op.blocks and not _is_short(op) for op in before):
+        return "each share would repeat the loop or branch that comes before it"
     if not all(set(filter(None, loop.axes)) <= set(x.tile.sizes) for x in serial.results):
         return "it carries a tile that lacks one of the parallel axes"
     if stranger := Reduction(serial).stranger:
@@ -257,9 +259,15 @@ def why_not_shared(serial: ops.For, loop: ops.Parallel) -> str | None:
     return None
 
 
+def _is_short(op: Op) -> bool:
+    if not isinstance(op, ops.For) or any(inner.blocks for inner in op.body.ops):
+        return False
+    return constant_of(op.start) == 0 and (constant_of(op.stop) or inf) <= LONGEST_REPEATED
+
+
 def has_own_bounds(serial: ops.For, loop: ops.Parallel) -> bool:
     """Whether a serial loop's bounds may differ between the iterations of the parallel one."""
-    return not set(values_in(loop.body)).isdisjoint((serial.start, serial.stop))
+    return not set(values_in(loop.body)).isdisjoint((serial.start, serial.stop, serial.step))
 
 
 def explain_refusal(loops: Sequence[ops.Parallel], axis: str | None = None) -> str:

@@ -5,7 +5,8 @@
     store(…, div(%x, %s))
 
 Each op that ends the axis, by reducing over it or writing along it, gets a loop of its own, which
-computes all that the op needs from memory, one tile at a time.
+computes all that the op needs from memory, one tile at a time. Before that, `one_pass.py` gives one
+loop to the reductions that can share it.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from warploom.passes.context import Context
 from warploom.passes.schedule.defaults import oversized_axis
 from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes
 from warploom.passes.simplify.cse import tidy
+from warploom.passes.simplify.one_pass import fuse_reductions
 
 
 def reread(program: Program, context: Context) -> None:
@@ -32,6 +34,7 @@ def reread(program: Program, context: Context) -> None:
     for loop in outer_loops(program):
         while axis := oversized_axis(info := loop_info(loop, ranges, context), context):
             _drop_idle_results(loop.body, axis)
+            fuse_reductions(program, loop, axis, context)
             _check(info, axis)
             _Rereader(info, axis, axis_names(program)).run()
             tidy(program)

@@ -44,8 +44,7 @@ from warploom.passes.analysis.reductions import (
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.schedule import defaults
-from warploom.passes.schedule.whole_axes import start_at
-from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes
+from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes, start_at
 from warploom.passes.simplify.cse import drop_unused, tidy
 
 _MOST_UNROLLED = 16
@@ -197,6 +196,7 @@ class _Splitter:
         states = states[::-1] if total.reverse else states
         merged = self.reduction.merge(b, [total.initial, *states], across)
         place = loop.body.ops.index(total)
+        earlier = loop.body.ops[:place]
         loop.body.ops[place : place + 1] = b.block.ops
         substitute(loop.body, dict(zip(total.results, merged, strict=True)))
         drop_unused(loop.body)
@@ -204,10 +204,12 @@ class _Splitter:
         wholes = dict.fromkeys(axis for result in total.results for axis in self.wholes(result))
         for axis in filter(self.can_be_tiled, wholes):
             self.make_parallel(axis)
-        names = {axis: fresh_axis(f"_{axis}", self.taken) for axis in loop.axes if axis}
+        tiled = [*zip(loop.axes, loop.steps, strict=True)]
+        tiled += [(op.axis, op.step) for op in loop.body.find(ops.For) if op in earlier]
+        names = {axis: fresh_axis(f"_{axis}", self.taken) for axis, _ in tiled if axis}
         steps = {
             step: self.host.value(ops.TileSize(names[axis]), step.type)
-            for axis, step in zip(loop.axes, loop.steps, strict=True)
+            for axis, step in tiled
             if axis
         }
         wrapper = Block((), [loop])

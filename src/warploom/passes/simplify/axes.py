@@ -1,11 +1,11 @@
-"""Renaming an axis, for the passes that merge or copy loops."""
+"""Renaming and moving an axis, for the passes that merge or copy loops."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from warploom.ir import Axis, Block, Index, Program, Tile, ops
-from warploom.ir.rewrite import values_in
+from warploom.ir import Axis, Block, Builder, Index, Op, Program, Tile, Value, ops
+from warploom.ir.rewrite import rewrite, values_in
 from warploom.passes.analysis.value_ranges import ValueRanges
 
 
@@ -25,6 +25,24 @@ def rename_axes(block: Block, names: Mapping[str, str]) -> None:
             op.axes = tuple(axis and names.get(axis, axis) for axis in op.axes)
         elif isinstance(op, ops.Reduce | ops.Scan | ops.Dot | ops.TileSize | ops.For) and op.axis:
             op.axis = names.get(op.axis, op.axis)
+
+
+def start_at(block: Block, axis: str, first: Value) -> None:
+    """Make a block's positions along a whole axis count from `first`, and not from 0."""
+
+    def rule(b: Builder, op: Op) -> Value | None:
+        if isinstance(op, ops.Access):
+            op.indices = tuple(
+                Index(b.add(origin, b.mul(first, dict(steps)[axis])), steps)
+                if axis in dict(steps)
+                else Index(origin, steps)
+                for origin, steps in op.indices
+            )
+        if isinstance(op, ops.Iota) and op.result.axes == (Axis(axis),):
+            return b.add(b.cast(first, op.result.dtype), b.iota(Axis(axis), op.result.dtype))
+        return None
+
+    rewrite(block, rule)
 
 
 def fresh_axis(name: str, taken: set[str]) -> str:
