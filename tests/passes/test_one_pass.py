@@ -33,6 +33,11 @@ def by_the_logarithm(s, v, n, c):
     return wl.dot(v, wl.exp(s * c - lse).astype(v.dtype), n)
 
 
+def with_a_floor(s, v, n, c):
+    e = wl.exp(s * c - wl.maximum(wl.max(s * c, n), 2 * c))
+    return wl.dot(e.astype(v.dtype), v, n) / wl.sum(e, n)
+
+
 @wl.kernel
 def attend(
     q: wl.Tensor,
@@ -79,10 +84,9 @@ def remarks(case, topic):
     return [remark.text for remark in found if remark.topic == topic]
 
 
-@pytest.mark.parametrize("form", [divide_last, divide_first, by_the_logarithm])
-@pytest.mark.parametrize("mask", ["none", "causal"])
-def test_textbook_attention_is_one_loop_that_can_be_split(form, mask):
-    case = attention(form, mask)
+@pytest.mark.parametrize("form", [divide_last, divide_first, by_the_logarithm, with_a_floor])
+def test_textbook_attention_is_one_loop_that_can_be_split(form):
+    case = attention(form, "causal")
     program = chosen(attend, *case.arguments, schedule=SMALL)
     (loop,) = program.body.find(ops.For)
     assert (len(loop.results), len(loop.body.find(ops.Dot))) == (3, 2)

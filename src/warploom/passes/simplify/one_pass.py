@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import compress
 from math import inf
 
@@ -141,6 +141,7 @@ class _Walk:
         """What each tile takes in, and the number that would change nothing."""
         self._copies: dict[Value, Value] = {}
         self._running: dict[Value, tuple[Value, Value]] = {}
+        self._floors: dict[Value, tuple[Value, ...]] = {}
         self._pivots: dict[Value, tuple[Value, Value] | None] = {}
 
     def _find_makers(self, block: Block) -> list[Op]:
@@ -173,6 +174,7 @@ class _Walk:
                 self.late |= following(op.results, rest)
             elif op is first:
                 return None
+            self._note_top(op)
         start, stop = self._visible_part(context)
         is_plain = len(self.members) == 1 and not any(op.blocks for op in self.loop.body.ops)
         label = labels(self.axis)[0]
@@ -217,9 +219,6 @@ class _Walk:
             olds = [Value(x.type) for x in own]
             news = b.combine(op.monoid, olds, own, op.captures)
             self.identities |= zip(tiles, op.monoid.identity, strict=True)
-            if op.kind and op.tile.dtype.is_float:
-                self.tops[op.result] = op.tile
-                self.formulas.references.add(op.result)
             firsts = self.before.identity(op.monoid, op.total_types[0])
             return [self._carry(*each) for each in zip(firsts, olds, news, strict=True)]
 
@@ -250,7 +249,7 @@ class _Walk:
         if piece.top:
             was, now = self._running[piece.top]
             rate = self.rate(piece.rate, now.dtype)
-            shrinks = (constant_of(rate) or 0) * (1 if _is_maximum(piece.top) else -1) > 0
+            shrinks = (constant_of(rate) or 0) * (1 if _extreme(piece.top) == "max" else -1) > 0
             kept = b.mul(old, b.cast(weight(b, b.sub(was, now), rate, not shrinks), old.dtype))
         if isinstance(op, ops.Dot):
             own = b.value(replace(op, a=tiles[0], b=tiles[1], accumulator=None), old.type)
@@ -283,18 +282,29 @@ class _Walk:
         self.inside.block.ops += [clone(op, self._copies) for op in dependencies([value], missing)]
         return self._copies.get(value, value)
 
+    def _note_top(self, op: Op) -> None:
+        """A maximum stays one to measure from if it is raised to a floor, such as a sink's."""
+        match op:
+            case ops.Reduce("max" | "min", (tile,)) if op in self.members and tile.dtype.is_float:
+                self.tops[op.result] = tile
+            case ops.Apply("max" | "min" as function, arguments):
+                for top, floor in arguments, arguments[::-1]:
+                    fits = top in self.tops and top.type == op.result.type
+                    if fits and _extreme(top) == function and floor not in self.late:
+                        self.tops[op.result] = self.tops[top]
+                        self._floors[op.result] = (*self._floors.get(top, ()), floor)
+        self.formulas.references.update(self.tops)
+
     def running(self, top: Value) -> Value:
         """It starts from a finite number, so that no tile has to test for `-inf - -inf`."""
         if top not in self._running:
-            b, old = self.inside, Value(top.type, "top")
-            kind: ops.Combiner = "max" if _is_maximum(top) else "min"
+            b, before, old, kind = self.inside, self.before, Value(top.type, "top"), _extreme(top)
             own = b.reduce(kind, self.early(self.tops[top]), self.axis)
             self._running[top] = old, b.apply(kind, old, own)
             limits = np.finfo(top.dtype.numpy)
-            first = self.before.constant(
-                float(limits.min if kind == "max" else limits.max), top.dtype
-            )
-            self._carry(self.before.broadcast(first, top.tile), *self._running[top])
+            far = before.constant(float(limits.min if kind == "max" else limits.max), top.dtype)
+            first = reduce(partial(before.apply, kind), self._floors.get(top, ()), far)
+            self._carry(before.broadcast(first, top.tile), *self._running[top])
         return self._running[top][1]
 
     def rate(self, formula: Formula, dtype: DType) -> Value:
@@ -376,5 +386,8 @@ class _Walk:
         return loop.step
 
 
-def _is_maximum(top: Value) -> bool:
-    return isinstance(top.op, ops.Reduce) and top.op.kind == "max"
+def _extreme(top: Value) -> ops.Combiner:
+    function = (
+        top.op.combiner if isinstance(top.op, ops.Reduce) else getattr(top.op, "function", "")
+    )
+    return "max" if function == "max" else "min"
