@@ -18,7 +18,7 @@ GOLDEN = Path(__file__).parent / "golden"
 def test_the_order_is_locked():
     assert [step.name for step in passes.PASSES] == [
         *("canonicalize", "cse", "fuse", "outline", "guard-writes", "pad-rows", "one-pass"),
-        *("persist", "cover", "reread", "orient", "split-reduction", "tile"),
+        *("split-topk", "persist", "cover", "reread", "orient", "split-reduction", "tile"),
         *("coarsen", "mask-edges", "reverse-loops", "distribute", "log-reports", "privatize"),
         *("share-totals", "defer-reductions", "hoist"),
         *("infer-layouts", "promote-shared", "pipeline", "fold-scales", "dynamic-scheduler"),

@@ -40,6 +40,7 @@ FAMILIES = (
     memory_families.moving_origin,
     memory_families.accumulation,
     integer_families.far_indices,
+    families.reordered_rows,
 )
 """Seeds take these in turn, so the richest stand here twice. Each kernel has one meaning."""
 FAST_TARGETS = ["sm_90a"] * 3 + ["sm_80"]

@@ -118,6 +118,7 @@ _ROUNDING = {
     "wl.expm1(wl.minimum({}, 9) / 4)": lambda x: np.expm1(np.minimum(x, 9) / 4),
     "wl.atan2(3, {})": lambda x: np.arctan2(3, x),
     "wl.isnan(wl.sqrt({})).astype(wl.float32)": lambda x: x < 0,
+    "wl.inline_ptx('abs.f32 %0, %1', {}, dtype=wl.float32, meaning=wl.abs)": np.abs,
     "(7 / (1 + wl.abs({})))": lambda x: 7 / (1 + abs(x)),
 }
 

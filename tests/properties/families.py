@@ -88,6 +88,41 @@ def whole_rows(draw: Drawing) -> None:
         draw.store(draw.grow(term, 1))
 
 
+def reordered_rows(draw: Drawing) -> None:
+    """A sort, a top-k or a take along a whole axis, with many ties."""
+    axes = draw.pick("m", "m", "bm")
+    draw.size("b", 2)
+    draw.size("m", 9)
+    draw.size("k", draw.pick(16, 128, 512))
+    draw.sizes["e"] = draw.random.randint(1, min(draw.sizes["k"], 40))
+    draw.whole("k")
+    draw.whole("e")
+    with draw.loop("parallel", axes):
+        row, function = draw.tree(axes + "k"), draw.pick("sort", "topk", "take")
+        if function == "take":
+            index = draw.plain(draw.pick("e", "me", "k"), "int32", (-1, draw.sizes["k"]))
+            if draw.chance(0.4):
+                flips, own = draw.pick(1, 2, 9, 64), draw.position("k")
+                index = Term(f"k ^ {flips}", own.axes, own.value.astype(np.int64) ^ flips)
+            (places,), inside = located([index], [draw.sizes["k"]])
+            value = np.take_along_axis(row.value, places, along("k")) * inside
+            text = f"wl.take({row.text}, k, {index.text})"
+            draw.store(draw.grow(Term(text, row.axes - {"k"} | index.axes, value), 1))
+            return
+        descending = function == "topk" or draw.chance(0.5)
+        draw.line(
+            f"t, at = wl.{function}({row.text}, k, {descending if function == 'sort' else 'e'})"
+        )
+        order = np.argsort(-row.value if descending else row.value, along("k"), kind="stable")
+        found = {"t": np.take_along_axis(row.value, order, along("k")), "at": order}
+        for name in draw.some(found):
+            term = Term(name, row.axes, found[name])
+            if function == "topk":
+                first = term.value.take(range(draw.sizes["e"]), along("k"))
+                term = Term(name, row.axes - {"k"} | {"e"}, first.swapaxes(along("k"), along("e")))
+            draw.store(draw.grow(draw.converted(term), 1))
+
+
 def serial_reduction(draw: Drawing) -> None:
     """A value that is carried along a serial axis, which may have run-time bounds."""
     axes = parallel_axes(draw, 100)

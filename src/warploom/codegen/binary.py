@@ -11,7 +11,9 @@ from warploom.codegen.amd.usage import read_usage
 from warploom.codegen.emitter import Backend
 from warploom.codegen.module import entries, write_module
 from warploom.codegen.nvidia import ptxas
+from warploom.codegen.nvidia.inline import blame_inline_ptx
 from warploom.codegen.nvidia.lines import with_callers
+from warploom.errors import ToolError
 from warploom.ir import Program, ops
 from warploom.targets import Target
 from warploom.toolchain import file_identity, find_tool
@@ -103,7 +105,11 @@ def _cubin(program: Program, target: Target, stages: dict[str, str]) -> Binary:
     ptx = with_callers(ptx)
     launches = entries(program, nvidia.BACKEND)
     places = {name: launch.location for name, launch in launches.items()}
-    assembled, kernels = ptxas.assemble(ptx, target.name, places), []
+    try:
+        assembled, kernels = ptxas.assemble(ptx, target.name, places), []
+    except ToolError as error:
+        blame_inline_ptx(error.message, ptx, program)
+        raise
     for name, launch in launches.items():
         threads, usage = launch.warps * target.lanes, assembled.usage[name]
         kernels.append(Resources(name, threads, *usage, launch.shared_bytes, launch.cluster))

@@ -18,6 +18,7 @@ from warploom.emulator import (  # noqa: F401
     machine,
     probes,
     registers,
+    reordering,
     reports,
     staging,
     synchronisation,

@@ -42,6 +42,11 @@ def _apply(frame: Frame, op: ops.Apply) -> None:
     frame.give(arithmetic.apply(op.function, operands, tile.dtype))
 
 
+@handles(ops.InlinePtx)
+def _inline_ptx(frame: Frame, op: ops.InlinePtx) -> None:
+    frame.give(frame[op.meaning])
+
+
 @handles(ops.Broadcast)
 def _broadcast(frame: Frame, op: ops.Broadcast) -> None:
     axes = op.result.axes

@@ -208,6 +208,8 @@ class _Host:
                 return [Scalar(op.result.dtype, measures[op.dimension])]
             case ops.Apply() if not op.result.axes:
                 return [self.apply(op)]
+            case ops.InlinePtx():
+                return [self.known[op.meaning]]
             case ops.If():
                 return self.block(op.then if self.integer(op.condition) else op.otherwise, ())
             case ops.For():

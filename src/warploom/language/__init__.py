@@ -1,5 +1,6 @@
 """The kernel language, and `trace`, which turns a kernel into tile-level IR."""
 
+from warploom.language.assembly import inline_ptx
 from warploom.language.atomics import (
     atomic_add,
     atomic_and,
@@ -45,6 +46,7 @@ from warploom.language.parameters import Const, Parameter, Tensor, signature
 from warploom.language.queues import Queue, drain, queue
 from warploom.language.random_numbers import random, random_bits, random_normal
 from warploom.language.reductions import argmax, argmin, cumsum, max, min, reduce, scan, sum
+from warploom.language.reordering import sort, take, topk
 from warploom.language.tensors import load, store, temporary
 from warploom.language.tiles import Axis, Tile
 from warploom.language.tracing import TensorArgument, Traced, trace
@@ -85,6 +87,7 @@ __all__ = [
     "full",
     "grid",
     "index",
+    "inline_ptx",
     "isnan",
     "load",
     "log",
@@ -107,11 +110,14 @@ __all__ = [
     "sigmoid",
     "signature",
     "sin",
+    "sort",
     "sqrt",
     "store",
     "sum",
+    "take",
     "tanh",
     "temporary",
+    "topk",
     "trace",
     "where",
     "whole",

@@ -34,7 +34,9 @@ PREPARE = (
 )
 """These depend on the program alone."""
 
-CHOOSE = _passes("schedule", "persist", "cover", "reread", "orient", "split-reduction", "tile")
+CHOOSE = _passes(
+    "schedule", "split-topk", "persist", "cover", "reread", "orient", "split-reduction", "tile"
+)
 """These read the schedule and the sizes, and write every choice into the program."""
 
 LOWER = (

@@ -54,6 +54,8 @@ class Target:
     async_copy: bool = False
     paired_floats: tuple[DType, ...] = ()
     """The 16-bit floats that it adds and multiplies two at a time, as they are."""
+    fast_float64: bool = False
+    """It computes in float64 at half the rate of float32, and not at a small fraction of it."""
     shared_atomics: bool = False
     vector_atomics: bool = False
     """It adds a vector of floats of up to 32 bits to global memory in one instruction."""
@@ -132,20 +134,22 @@ def _cdna(name: str, count: int) -> Target:
 
 
 _TURING = Target("sm_75", "nvidia", 40, 64 * KIB, 64 * KIB, 1024, 16, matrix.TURING)
-_HOPPER = _clustered(_nvidia("sm_90", 132, 228, 2048, 32))
+_HOPPER = _clustered(replace(_nvidia("sm_90", 132, 228, 2048, 32), fast_float64=True))
 
 TARGETS = {
     chip.name: chip
     for chip in (
         replace(_TURING, shared_reserved=0, shared_unit=256, shared_atomics=True, ldmatrix=True),
-        _nvidia("sm_80", 108, 164, 2048, 32),
+        replace(_nvidia("sm_80", 108, 164, 2048, 32), fast_float64=True),
         _nvidia("sm_86", 84, 100, 1536, 16),
         _nvidia("sm_87", 16, 164, 1536, 16),
         replace(_nvidia("sm_88", 12, 100, 1536, 16), ptx_version=(9, 0)),
         _nvidia("sm_89", 128, 100, 1536, 24),
         _HOPPER,
         replace(_HOPPER, name="sm_90a", matrix=matrix.HOPPER, tma=True, rates=HOPPER),
-        *_blackwell(_nvidia("sm_100", 148, 228, 2048, 32), (8, 7), barriers=64),
+        *_blackwell(
+            replace(_nvidia("sm_100", 148, 228, 2048, 32), fast_float64=True), (8, 7), barriers=64
+        ),
         *_blackwell(_nvidia("sm_103", 148, 228, 2048, 32), (8, 8), barriers=64),
         *_blackwell(_nvidia("sm_107", 148, 228, 1024, 16), (9, 4), barriers=16),
         *_blackwell(_nvidia("sm_110", 20, 228, 1536, 24), (9, 0), barriers=24),

@@ -7,7 +7,16 @@ import re
 from warploom.codegen.common import all_rules, plain_name
 from warploom.codegen.emitter import Backend
 from warploom.codegen.function import Function, Operand
-from warploom.codegen.nvidia import accesses, atomics, copies, matrix, probes, ptxas, threads
+from warploom.codegen.nvidia import (
+    accesses,
+    atomics,
+    copies,
+    inline,
+    matrix,
+    probes,
+    ptxas,
+    threads,
+)
 from warploom.ir import ops
 from warploom.targets import TARGETS, Target
 from warploom.targets.table import chips_up_to
@@ -65,5 +74,5 @@ BACKEND = Backend(
         "fastrcp": "nvvm.rcp.approx.ftz.f",
         "fasttanh": "tanh.approx.f32 $0, $1;",
     },
-    rules=all_rules(accesses, atomics, copies, matrix, probes, threads),
+    rules=all_rules(accesses, atomics, copies, inline, matrix, probes, threads),
 )

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
-from warploom.codegen.function import GLOBAL, Function, Operand
+from warploom.codegen.emitter import Emitter, Rules
+from warploom.codegen.function import GLOBAL, Function, Operand, llvm_type, quoted
 from warploom.codegen.memory import Address
-from warploom.codegen.registers import Register, known, read
+from warploom.codegen.registers import Register, each, known, read
+from warploom.errors import KernelError
+from warploom.ir import Program, ops
+
+RULES = Rules()
 
 _CONSTRAINTS = {
     "i1": "b",
@@ -77,3 +83,31 @@ class Inline:
         """Append the statement, and give its outputs."""
         constraints = ",".join([*self._constraints, "~{memory}"])
         return self._code.assembly(text, constraints, self._inputs, self._results)
+
+
+@RULES.of(ops.InlinePtx)
+def _inline_ptx(emitter: Emitter, op: ops.InlinePtx) -> None:
+    code, axes = emitter.code, op.result.axes
+    types = [llvm_type(value.dtype) for value in (op.result, *op.arguments)]
+    constraints = "=" + ",".join(_CONSTRAINTS[type_] for type_ in types)
+    # The braces keep each element's declarations to itself.
+    text = quoted("{\n" + re.sub(r"\$(?!\d)", "$$", op.text) + "\n}")[1:-1]
+
+    def run(_: Register, *operands: Register) -> Register:
+        return code.assembly(text, constraints, [read(code, x) for x in operands], types[:1])[0]
+
+    emitter.define(
+        op.result, each(run, *(emitter.spread(x, axes) for x in (op.meaning, *op.arguments)))
+    )
+
+
+def blame_inline_ptx(log: str, ptx: str, program: Program) -> None:
+    """Raise ptxas's first error at the user's `inline_ptx`, if that is where it lies."""
+    if found := re.search(r"line (\d+); (?:error|fatal) *: (.*)", log):
+        before = "\n".join(ptx.split("\n")[: int(found[1])])
+        lines = re.findall(r"\.loc\s+\d+ (\d+)", before)
+        for op in program.body.find(ops.InlinePtx):
+            if lines[-1:] == [str(op.location.line)]:
+                kinds = (f"${i} is {x.dtype}" for i, x in enumerate((op.result, *op.arguments)))
+                message = f"ptxas refuses this PTX: {found[2]}"
+                raise KernelError(message, op.location, ", ".join(kinds)) from None

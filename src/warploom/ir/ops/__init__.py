@@ -38,6 +38,7 @@ from warploom.ir.ops.nvidia import (
     WgmmaType,
 )
 from warploom.ir.ops.probes import GlobalTime, MultiprocessorId
+from warploom.ir.ops.reordering import Sort, Take
 from warploom.ir.ops.reports import Message, Report, Trap
 from warploom.ir.ops.staging import (
     Acquire,
@@ -89,6 +90,7 @@ from warploom.ir.ops.values import (
     Constant,
     Convert,
     Dot,
+    InlinePtx,
     Iota,
     Measure,
     Repeat,
@@ -129,6 +131,7 @@ __all__ = [
     "GridBarrier",
     "GridDependency",
     "If",
+    "InlinePtx",
     "Iota",
     "Launch",
     "Load",
@@ -171,11 +174,13 @@ __all__ = [
     "ShuffleMode",
     "Size",
     "Slot",
+    "Sort",
     "Store",
     "StoreGlobal",
     "StoreMatrix",
     "StoreShared",
     "Stride",
+    "Take",
     "Temporary",
     "TensorMap",
     "ThreadId",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Literal
 
 from warploom.ir.arithmetic import FUNCTIONS
@@ -91,6 +92,24 @@ class Apply(Op, name="apply", returns="tile"):
         if {axis for value in self.arguments for axis in value.axes} != set(result.axes):
             return "the result must have the axes of all operands together"
         return next(filter(None, (misfit(value, result) for value in self.arguments)), None)
+
+
+class InlinePtx(Op, name="inline_ptx", returns="tile"):
+    """PTX for each element, with `$0` for the result and `$1` on for the arguments.
+
+    Wherever PTX cannot run, the result is `meaning`.
+    """
+
+    text: str
+    arguments: tuple[TileValue, ...]
+    meaning: TileValue
+
+    def check(self) -> str | None:
+        if self.meaning.type != self.result.type:
+            return "the meaning must have the result's type"
+        if any(int(x) > len(self.arguments) for x in re.findall(r"\$(\d{1,9})", self.text)):
+            return "the text names an argument that it lacks"
+        return next(filter(None, (misfit(x, self.result.tile) for x in self.arguments)), None)
 
 
 class Broadcast(Op, name="broadcast", returns="tile"):

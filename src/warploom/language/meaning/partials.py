@@ -162,6 +162,10 @@ class Partials:
                 )
             case ops.Load() | ops.Atomic():
                 return self._loaded(op)
+            case ops.InlinePtx():
+                return self[op.meaning]
+            case ops.Sort() | ops.Take():
+                return joined(self[value] for value in op.operands)
         return None
 
     def _collected(self, op: ops.Reduce | ops.Scan) -> Partial | None:

@@ -47,7 +47,7 @@ def infer_layouts(program: Program, context: Context) -> None:
 def _ties(op: Op) -> Iterator[tuple[Value, ...]]:
     """Groups of values whose layouts must agree, each with the one of most axes first."""
     match op:
-        case ops.Apply() | ops.Broadcast() | ops.Load() | ops.Atomic():
+        case ops.Apply() | ops.InlinePtx() | ops.Broadcast() | ops.Load() | ops.Atomic():
             yield op.result, *op.operands
         case ops.Store():
             yield op.value, *op.operands
@@ -58,6 +58,11 @@ def _ties(op: Op) -> Iterator[tuple[Value, ...]]:
         case ops.Reduce():
             for tile in op.tiles:
                 yield tile, *op.results, *(x for x in op.operands if x is not tile)
+        case ops.Sort():
+            yield op.tile, *op.operands[1:]
+            yield op.results
+        case ops.Take():
+            yield op.result, op.index, *[op.tile] * (op.tile.axes == op.result.axes)
         case ops.Dot() if op.accumulator:
             yield op.result, op.accumulator
         case ops.For():
@@ -74,6 +79,7 @@ class _Inference:
         self.body, self.ranges, self.target = launch.body, ranges, target
         self.threads = BlockThreads(target.lanes, launch.warps, launch.spread)
         self.reduced = {x.axis for x in self.body.walk() if isinstance(x, ops.Reduce | ops.Scan)}
+        self.reduced |= {x.axis for x in self.body.find(ops.Sort)}
         self.stored = {contiguous_axis(store) for store in self.body.find(ops.Store)}
         self.uses = users(self.body)
         self.layouts: dict[Value, Layout] = {}
@@ -198,10 +204,13 @@ class _Inference:
                     return self.bring(
                         builder, builder.value(op, replace(wanted, layout=own)), wanted.layout
                     )
-            case ops.Apply() | ops.Broadcast() | ops.Atomic():
+            case ops.Apply() | ops.InlinePtx() | ops.Broadcast() | ops.Atomic():
                 self.bring_operands(builder, op, op.result.tile.layout)
-            case ops.Write() | ops.Update():
+            case ops.Write() | ops.Update() | ops.Sort():
                 self.bring_operands(builder, op, self.placed(builder, op.tile).tile.layout)
+            case ops.Take():
+                op.tile = self.placed(builder, op.tile)
+                op.index = self.bring(builder, op.index, op.result.tile.layout)
             case ops.Repeat():
                 assert op.result.tile.layout
                 coarse = op.result.tile.layout.coarsened(op.fine, op.coarse, op.factor)

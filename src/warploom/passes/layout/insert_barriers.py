@@ -89,6 +89,8 @@ class _Inserter:
                 return [_region(buffer, "read") for buffer in buffers]
             case ops.Write() | ops.Reduce() | ops.Scan() | ops.Atomic() | ops.ClaimTile():
                 return found + [_region(buffer, "write") for buffer in buffers]
+            case ops.Sort() | ops.Take():
+                return [_region(buffer, "write") for buffer in buffers]
             case ops.CopyIn() if (pipeline := pipeline_of(op.buffer)) and pipeline.engine == "copy":
                 return [_region(op.buffer, "write")]
         return found
@@ -165,7 +167,7 @@ class _Inserter:
                 return pending | {_region(x, "read") for x in self.multiplied if not pipeline_of(x)}
             case ops.Reduce() | ops.Scan() if op.scratch:
                 return kept | {_region(buffer, "read") for buffer in op.scratch}
-            case ops.Atomic() | ops.ClaimTile() if op.scratch:
+            case ops.Atomic() | ops.ClaimTile() | ops.Sort() | ops.Take() if op.scratch:
                 return kept | {_region(op.scratch, "read")}
             case ops.For() | ops.While():
                 return self.loop(op, pending)

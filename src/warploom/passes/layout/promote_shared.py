@@ -30,9 +30,11 @@ from warploom.passes.analysis.accesses import (
 from warploom.passes.analysis.dots import is_wgmma, loads_behind
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.prefetchable import streaming_loads
+from warploom.passes.analysis.reordering import scratch_for
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.simplify.cse import drop_unused, tidy
+from warploom.targets import Target
 
 PARTS = "_part"
 """The axis of a scratch buffer along which the warps' partial results lie."""
@@ -43,7 +45,7 @@ def promote_shared(program: Program, context: Context) -> None:
     for launch in program.body.find(ops.Launch):
         if context.target.async_copy and not launch.body.find(ops.Dot):
             _stage(launch, {*_rows(launch, ranges), *_walks(launch, ranges)})
-        _promote(launch)
+        _promote(launch, context.target)
     tidy(program)
 
 
@@ -77,7 +79,7 @@ def _stage(launch: ops.Launch, loads: set[ops.Load]) -> None:
     rewrite(launch.body, rule)
 
 
-def _promote(launch: ops.Launch) -> None:
+def _promote(launch: ops.Launch, target: Target) -> None:
     body, dots = launch.body, launch.body.find(ops.Dot)
     in_shared = {dot for dot in dots if not dot.instruction or isinstance(dot.a.op, ops.Load)}
     for dot in filter(is_wgmma, dots):
@@ -123,6 +125,8 @@ def _promote(launch: ops.Launch) -> None:
                         kinds = [replace(x, dtype=_word(x.dtype), slots=2) for x in kinds]
                         op.mbarriers = _scratch(builder, Shared(int64, (), slots=2))
                     op.scratch = tuple(_scratch(builder, kind) for kind in kinds)
+            case ops.Sort() | ops.Take() if room := scratch_for(op, target):
+                op.scratch = _scratch(builder, room)
             case ops.Atomic() if uses[op.result] and is_replicated(op.tile):
                 op.scratch = _scratch(builder, Shared(op.tile.dtype, op.tile.axes))
         return None

@@ -48,10 +48,14 @@ _RANDOM: dict[str, Callable[..., Term]] = {
 
 def expand_math(program: Program, context: Context | None = None) -> None:
     native = context.target.paired_floats if context else ()
-    has_tanh = context is not None and context.target.runs_ptx
+    runs_ptx = context is not None and context.target.runs_ptx
     for launch in program.body.find(ops.Launch):
+        if not runs_ptx:
+            rewrite(
+                launch.body, lambda _, op: op.meaning if isinstance(op, ops.InlinePtx) else None
+            )
         for op in launch.body.find(ops.Apply):
-            if op.function == "fasttanh" and not (has_tanh and op.result.dtype.bits <= 32):
+            if op.function == "fasttanh" and not (runs_ptx and op.result.dtype.bits <= 32):
                 op.function = "tanh"
         rewrite(launch.body, partial(_shorten, _narrowed(launch.body), set(parameters(launch))))
         drop_unused(launch.body)

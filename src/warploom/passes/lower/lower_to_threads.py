@@ -28,6 +28,8 @@ from warploom.passes.lower import (
     registers,
     roles,
     shared_memory,
+    sort,
+    take,
     tma,
 )
 from warploom.passes.lower.masks import narrowed
@@ -125,6 +127,10 @@ class _Lowering:
                 return collectives.reduce(b, op, self.rounds.get(op))
             case ops.Scan():
                 return collectives.scan(b, op)
+            case ops.Sort():
+                return sort.sort(b, op)
+            case ops.Take():
+                return take.take(b, op)
             case ops.Dot():
                 return products.dot(b, op)
             case ops.Allocate():

@@ -13,15 +13,13 @@ from __future__ import annotations
 
 from math import gcd
 
-import numpy as np
-
 from warploom.ir import Value, ops
 from warploom.ir.dtypes import int32
 from warploom.ir.philox import WORDS
 from warploom.passes.lower import registers
 from warploom.passes.lower.math.random import block, from_index
 from warploom.passes.lower.math.terms import Term, choose
-from warploom.passes.lower.threads import Threads, held
+from warploom.passes.lower.threads import Threads
 
 
 def shared_blocks(b: Threads, op: ops.Apply) -> Value | None:
@@ -50,7 +48,4 @@ def shared_blocks(b: Threads, op: ops.Apply) -> Value | None:
             return from_index(words + block(seed, first + len(words)), first)[:run]
 
         own = choose(is_off.any(), shifted, own)
-
-    part, after = own[0].value.tile, list(tile.sizes).index(axis.name) + 1
-    numbers = np.arange(run * part.elements).reshape(run, *part.shape)
-    return registers.pick(b, [x.value for x in own], np.moveaxis(numbers, 0, after), held(tile))
+    return registers.interleaved(b, [word.value for word in own], axis.name)

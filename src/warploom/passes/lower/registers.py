@@ -79,6 +79,22 @@ def renamed(builder: Builder, value: Value, old: str, new: str) -> Value:
     return pick(builder, [value], np.moveaxis(numbered(tile), before, after), kind)
 
 
+def stacked(builder: Builder, values: Sequence[Value], axis: str) -> Value:
+    """Values of one type, side by side along a new axis."""
+    part = values[0].tile
+    kind = Tile.of(part.dtype, (*part.axes, Axis(axis, len(values))))
+    numbers = np.arange(kind.elements).reshape(len(values), *part.shape)
+    return pick(builder, values, np.moveaxis(numbers, 0, list(kind.sizes).index(axis)), kind)
+
+
+def split(builder: Builder, value: Value, axis: str, parts: Sequence[Axis]) -> Value:
+    """A value with several axes in place of one, the slowest first."""
+    order = [x for own in value.axes for x in (parts if own.name == axis else [own])]
+    kind = Tile.of(value.dtype, order)
+    numbers = numbered(value.tile).reshape([size for _, size in order])
+    return pick(builder, [value], numbers.transpose([order.index(x) for x in kind.axes]), kind)
+
+
 def offsets_of(tile: Tile, axis: str) -> Numbers:
     """Where a thread's registers lie along an axis, from its origin."""
     assert tile.layout

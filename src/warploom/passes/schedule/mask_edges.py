@@ -52,6 +52,9 @@ class _Masker:
             case ops.Reduce() | ops.Scan():
                 parts = zip(op.tiles, op.monoid.identity, strict=True)
                 op.tiles = tuple(self.neutralised(builder, x, op.axis, fill) for x, fill in parts)
+            case ops.Sort():
+                live = self.live(builder, Axis(op.axis, op.tile.tile.sizes[op.axis]))
+                op.mask = builder.all_of([op.mask, live])
             case ops.Dot():
                 op.a = self.neutralised(builder, op.a, op.axis, 0)
                 op.b = self.neutralised(builder, op.b, op.axis, 0)

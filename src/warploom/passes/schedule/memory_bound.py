@@ -8,6 +8,7 @@ from math import prod
 from warploom.ir import ops
 from warploom.passes.analysis.accesses import VECTOR_BYTES, nearest_axis
 from warploom.passes.analysis.loop_info import LoopInfo
+from warploom.passes.analysis.reordering import sorted_axes
 from warploom.passes.context import Context
 from warploom.passes.schedule import atomic_contention
 from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
@@ -21,6 +22,8 @@ _ROW_PER_BLOCK = 16384
 _SHORT_ROW = 4096
 """Up to here, a thread holds two vectors of a row."""
 _LONG_AXIS = 2**22
+_MANY_KEYS = 8192
+"""A multiprocessor that has so many to sort is kept busy."""
 _SPARE_REGISTERS = 16
 _BYTES_IN_FLIGHT = 32768
 """What each multiprocessor must have asked for at all times to get its share of the bandwidth."""
@@ -33,7 +36,7 @@ _SHORTEST_PART = 8
 
 
 def can_spread(info: LoopInfo) -> bool:
-    kinds = ops.Dot | ops.Scan | ops.Atomic | ops.Report
+    kinds = ops.Dot | ops.Scan | ops.Sort | ops.Take | ops.Atomic | ops.Report
     return not info.loop.must_persist and not any(isinstance(x, kinds) for x in info.loop.walk())
 
 
@@ -51,6 +54,8 @@ class MemoryBound:
         self.context = context
         self.fixed = given(context.schedule.tiles, info.parallel + info.serial)
         self.sizes = {axis: padded(size) for axis, size in (info.wholes | self.fixed).items()}
+        self.sorted = sorted_axes(info.loop.body) & {*self.sizes}
+        self.sizes |= {axis: power_of_two_from(self.sizes[axis]) for axis in self.sorted}
         self.free = [x for x in (info.parallel + info.serial)[::-1] if x not in self.fixed]
         accesses = [access for access in info.loop.body.find(ops.Access) if access.tile.axes]
         self.rank = max((len(access.tile.axes) for access in accesses), default=0)
@@ -100,11 +105,21 @@ class MemoryBound:
 
     def held(self, elements: int) -> int:
         """How many of a block's elements each thread should hold."""
+        if self.sorted:
+            return self.keys_per_thread()
         if elements >= _ROW_PER_BLOCK:
             return 2 * _HELD  # Few warps let several long rows share a multiprocessor.
         if self.fixed or elements > _SHORT_ROW or self.info.loop.body.find(ops.For):
             return _HELD
         return 2 * VECTOR_BYTES // max(self.narrowest, 2)
+
+    def keys_per_thread(self) -> int:
+        """With more, a sort needs fewer shuffles. With few rows, more threads end it sooner."""
+        is_full = (
+            self.info.tiles({}) * self.info.largest(self.sizes)
+            >= _MANY_KEYS * self.target.multiprocessors
+        )
+        return _HELD // 2 if is_full else _HELD // 4
 
     def is_long_and_flat(self) -> bool:
         """Whether it is element-wise work on one axis, with enough of it for large blocks."""
@@ -173,6 +188,8 @@ class MemoryBound:
         body = self.info.loop.body
         exchanges = any(isinstance(op, ops.Reduce | ops.Scan) for op in body.walk())
         narrowest = self.narrowest
+        if self.sorted:
+            return _HELD if self.info.serial else self.keys_per_thread()
         if contiguous_axes > 1:
             return max(VECTOR_BYTES // max(narrowest, 2), 2) ** 2  # A square turns in registers.
         if self.info.serial or self.summed_over:

@@ -76,6 +76,8 @@ def _check(info: LoopInfo, axis: str) -> None:
     for op in order:
         if op.blocks and any(_has(value, axis) for value in op.results):
             raise refuse(op, "this statement carries it")
+        if isinstance(op, ops.Sort | ops.Take) and op.axis == axis:
+            raise refuse(op, "this needs all of it at once")
         if isinstance(op, ops.Atomic) and _has(op.result, axis) and uses[op.result]:
             raise refuse(op, "the result of this atomic is used")
     taking = [place for place, op in enumerate(order) if any(_has(x, axis) for x in op.operands)]

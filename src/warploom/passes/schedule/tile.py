@@ -20,10 +20,11 @@ from warploom.ir.types import labels
 from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.loop_info import LoopInfo, loop_info, outer_loops
 from warploom.passes.analysis.products import Products
+from warploom.passes.analysis.reordering import sorted_axes
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.schedule import defaults
-from warploom.passes.schedule.choice import padded_sizes
+from warploom.passes.schedule.choice import padded_sizes, power_of_two_from
 from warploom.passes.schedule.defaults import Choice, given
 from warploom.passes.simplify.canonicalize import fold
 from warploom.passes.simplify.cse import tidy
@@ -108,7 +109,8 @@ def _check_cluster(
         elif axis in info.wholes:
             if len(cluster) > 1 or not defaults.can_spread(info) or info.wholes[axis] < 2:
                 reason = (
-                    "a whole axis spreads only on its own, and with no dot, scan, atomic or report"
+                    "a whole axis spreads only on its own, and with no dot, scan, sort, take, "
+                    "atomic or report"
                 )
         elif axis not in info.loop.axes:
             reason = "only the axes of an outermost parallel loop form clusters"
@@ -128,6 +130,9 @@ def _sizes(info: LoopInfo, choice: Choice, context: Context) -> dict[str, int]:
     """How many positions each axis has in the types."""
     steps = choice.tiles | {axis: extent or 2 for axis, extent in info.wholes.items()}
     positions = padded_sizes(steps, Products.of(info, context.target))
+    positions |= {
+        x: power_of_two_from(positions[x]) for x in sorted_axes(info.loop.body) & {*positions}
+    }
     sizes = {axis: size for axis, size in positions.items() if size > 1}
     if info.loop.spread:
         axis, blocks = info.loop.spread
@@ -154,6 +159,12 @@ def _without_lost_axes(builder: Builder, op: Op) -> Value | Sequence[Value] | No
             return builder.constant(0, op.result.dtype)
         case ops.Reduce() | ops.Scan() if op.axis not in op.tile.tile.sizes:
             return op.tiles
+        case ops.Sort() if op.axis not in op.tile.tile.sizes:
+            return [
+                builder.broadcast(x, y.tile) for x, y in zip(op.operands, op.results, strict=False)
+            ]
+        case ops.Take() if op.axis not in op.tile.tile.sizes:
+            return builder.select(builder.equal(op.index, 0), op.tile, 0)
         case ops.Dot() if op.axis not in op.a.tile.sizes or not all(free_axes(op)):
             result = op.result.tile
             total = builder.mul(*(builder.cast(x, result.dtype) for x in (op.a, op.b)))
