@@ -16,11 +16,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warploom as wl
 from benchmarks.harness import Call, Case, Work
+from benchmarks.workloads.training import dropout_kernel
 from warploom import kernels
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 COMPILE = "torch.compile"
+SEED = 1234
 UNCAPTURABLE = {"bincount"}
 Results: TypeAlias = Tensor | tuple[Tensor, ...]
 
@@ -37,6 +39,12 @@ class Problem(NamedTuple):
     peers: dict[str, Callable[[], Results]]
     operations: int = 0
     """Those of its matrix products, of which causal attention counts half."""
+    unchecked_peers: bool = False
+    """Some peers draw other random numbers, and so hand back the answer in place of a result."""
+
+
+class UnpoisonedWork(Work):
+    poisoned = False
 
 
 class Data:
@@ -50,6 +58,12 @@ class Data:
 
     def integers(self, stop: int, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.randint(stop, shape, dtype=dtype, device=self.device)
+
+    def distinct(self, rows: int, length: int) -> Tensor:
+        """Shuffled normal quantiles. With no ties, all peers find the same positions."""
+        ranks = torch.rand(rows, length, device=self.device).argsort()
+        quantiles: Tensor = torch.special.ndtri((ranks.double() + 0.5) / length)
+        return quantiles.to(self.dtype)
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
@@ -256,6 +270,61 @@ def two_pass_scan_problem(data: Data, n: int) -> Problem:
     return Problem((x, y), y, _in_float64(_running_sum, x), _in_pytorch(_running_sum, x))
 
 
+@cache
+def _uniform(count: int, device: str) -> Tensor:
+    """`wl.random` of `SEED` and the indices from 0 on."""
+    return torch.from_numpy(import_module("dropout").uniform(SEED, count)).float().to(device)
+
+
+def dropout_problem(data: Data, m: int, n: int) -> Problem:
+    # At this rate, a test of 24 random bits and one of all 32 keep the same elements.
+    x, y, other, rate = data.normal(m, n), data.empty(m, n), data.empty(m, n), 0.125
+    answer = x.float() * (_uniform(m * n, data.device).view(m, n) >= rate) / (1 - rate)
+    rounded = answer.to(x.dtype)
+
+    def unchecked(run: Callable[[], Results]) -> Tensor:
+        run()
+        return rounded
+
+    def by_hand() -> Tensor:
+        if not x.is_cuda:
+            raise NotImplementedError("it needs a GPU")
+        dropout_kernel(x.view(-1, 4), other.view(-1, 4), SEED, rate)
+        return other
+
+    peers: dict[str, Callable[[], Results]] = {
+        name: partial(unchecked, run)
+        for name, run in _in_pytorch(functional.dropout, x, rate).items()
+    }
+    arguments = x, torch.tensor([SEED], device=data.device), y, rate
+    return Problem(arguments, y, answer.double, peers | {"philox by hand": by_hand}, 0, True)
+
+
+def sort_rows_problem(data: Data, m: int, n: int) -> Problem:
+    x, outputs = data.distinct(m, n), (data.empty(m, n), data.empty(m, n, dtype=torch.int64))
+    return Problem((x, *outputs), outputs, _in_float64(torch.sort, x), {"pytorch": x.sort})
+
+
+def top_k_problem(data: Data, m: int, n: int, k: int) -> Problem:
+    x, outputs = data.distinct(m, n), (data.empty(m, k), data.empty(m, k, dtype=torch.int64))
+    peers: dict[str, Callable[[], Results]] = {"pytorch": partial(x.topk, k)}
+    return Problem((x, *outputs), outputs, _in_float64(torch.topk, x, k), peers)
+
+
+def _sample(logits: Tensor, shares: Tensor, k: int, p: float, temperature: float) -> Tensor:
+    top, candidates = logits.topk(k)
+    running = (top / temperature).softmax(-1).cumsum(-1)
+    kept = running.gather(1, (running < p).sum(-1, keepdim=True))
+    return candidates.gather(1, (running < shares[:, None] * kept).sum(-1, keepdim=True))[:, 0]
+
+
+def sample_tokens_problem(data: Data, m: int, n: int, k: int) -> Problem:
+    logits, tokens, options = data.distinct(m, n), data.empty(m, dtype=torch.int64), (k, 0.9, 0.7)
+    inputs = logits, _uniform(m, data.device), *options
+    arguments = logits, torch.tensor([SEED], device=data.device), tokens, *options
+    return Problem(arguments, tokens, _in_float64(_sample, *inputs), _in_pytorch(_sample, *inputs))
+
+
 def launch(kernel: wl.Kernel, problem: Problem) -> Results:
     kernel(*problem.arguments)
     return problem.outputs
@@ -274,7 +343,8 @@ def _case(name: str, make_problem: Callable[..., Problem], dtype: str, **sizes: 
             return partial(launch, variant(schedule), problem)
 
         ours, peers = partial(launch, kernel, problem), problem.peers
-        return Work(ours, problem.answer, peers, moved, problem.operations, scheduled, UNCAPTURABLE)
+        kind = UnpoisonedWork if problem.unchecked_peers else Work
+        return kind(ours, problem.answer, peers, moved, problem.operations, scheduled, UNCAPTURABLE)
 
     return Case(name, dtype, sizes, make)
 
@@ -283,6 +353,8 @@ _linear = partial(_case, "gemm_bias_gelu", gemm_bias_gelu_problem, "bfloat16")
 _attention = partial(_case, "grouped_query_attention", grouped_query_attention_problem, "bfloat16")
 _textbook = partial(_case, "textbook_attention", textbook_attention_problem, "bfloat16")
 _int4 = partial(_case, "int4_gemm", int4_gemm_problem, "bfloat16")
+_sort = partial(_case, "sort_rows", sort_rows_problem, "float32")
+_top_k = partial(_case, "top_k", top_k_problem, "float32", m=32, k=50)
 
 CASES = {
     "gemm_bias_gelu/768": _linear(m=16384, n=3072, k=768),
@@ -314,4 +386,8 @@ CASES = {
     "transpose": _case("transpose", transpose_problem, "bfloat16", m=8192, n=8192),
     "histogram": _case("histogram", histogram_problem, "int32", n=2**24, bins=256),
     "two_pass_scan": _case("two_pass_scan", two_pass_scan_problem, "float32", n=2**26),
+    "dropout": _case("dropout", dropout_problem, "bfloat16", m=8192, n=4096),
+    **{f"sort_rows/{n}": _sort(m=2**24 // n, n=n) for n in (256, 1024, 4096)},
+    **{f"top_k/{n}": _top_k(n=n) for n in (131072, 262208)},
+    "sample_tokens": _case("sample_tokens", sample_tokens_problem, "float32", m=32, n=131072, k=50),
 }

@@ -998,7 +998,7 @@ def sample_kernel(
 ) -> None:
     """Gumbel-max sampling, greedy at temperature 0.
 
-    The language has no random numbers, so the noise comes from memory.
+    The noise comes from memory, so that the peers can use the same.
     """
     v = wl.whole(logits.shape[1])
     for b in wl.parallel(logits.shape[0]):

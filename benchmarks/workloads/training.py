@@ -540,7 +540,7 @@ def full_sum(device: str, n: int) -> Work:
 
 
 def philox(counter: wl.Tile, seed: int) -> tuple[wl.Tile, ...]:
-    """Four random words for each counter, as the language has no random numbers."""
+    """Four random words for each counter, by hand. `examples/dropout.py` uses `wl.random`."""
     a = counter.astype(wl.uint32)
     b = c = d = a * 0
     for turn in tuple(range(10)):

@@ -31,12 +31,17 @@ SMALL = {
     "transpose": {"m": 9, "n": 20},
     "histogram": {"n": 500},
     "two_pass_scan": {"n": 5000},
+    "dropout": {"m": 4, "n": 100},
+    **{f"sort_rows/{n}": {"m": 3, "n": 20} for n in (256, 1024, 4096)},
+    **{f"top_k/{n}": {"m": 3, "n": 200} for n in (131072, 262208)},
+    "sample_tokens": {"m": 8, "n": 200},
 }
 CUDA_ONLY = {
     "grouped_query_attention": {"cudnn"},
     "textbook_attention": {"cudnn"},
     "int4_gemm": {"pytorch"},
     "histogram": {"histc"},
+    "dropout": {"philox by hand"},
 }
 
 

@@ -31,6 +31,10 @@ SHAPES = {
     "transpose": ["m=128,n=128", "m=67,n=131"],
     "histogram": ["n=4096", "n=3001,bins=7"],
     "two_pass_scan": ["n=8192", "n=13001"],
+    "dropout": ["m=4,n=512", "m=5,n=77"],
+    "sort_rows": ["m=3,n=77"],
+    "top_k": ["m=1,n=5003,k=6"],
+    "sample_tokens": ["m=9,n=200,k=12"],
     "breadth_first_search": ["vertices=40,edges=90,source=3"],
 }
 LARGE_SHAPES = {
@@ -46,6 +50,10 @@ LARGE_SHAPES = {
     "transpose": "m=1504,n=2056",
     "histogram": "n=3000001,bins=1000",
     "two_pass_scan": "n=20000003",
+    "dropout": "m=1001,n=4100",
+    "sort_rows": "m=1001,n=4096",
+    "top_k": "m=32,n=262208",
+    "sample_tokens": "m=33,n=128256",
     "breadth_first_search": "vertices=1000003,edges=3000000,source=7",
 }
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
