@@ -37,7 +37,8 @@ def multiply(word: NDArray[Any], factor: int) -> list[NDArray[Any]]:
 
 def random_bits(seed: NDArray[Any], index: NDArray[Any]) -> NDArray[Any]:
     """Word `index % 4` of the block for the counter `index // 4`."""
-    words = block([*_halves(index >> 2), np.uint32(0), np.uint32(0)], _halves(seed), multiply)
+    with np.errstate(over="ignore"):
+        words = block([*_halves(index >> 2), np.uint32(0), np.uint32(0)], _halves(seed), multiply)
     return np.asarray(np.choose((index & 3).astype(np.intp), words))
 
 
