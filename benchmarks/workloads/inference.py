@@ -14,6 +14,7 @@ from torch import Tensor
 import warploom as wl
 from benchmarks.harness import Call
 from benchmarks.workloads.cases import KernelCall, Work, case
+from warploom.kernels import paged_attention
 
 BF16 = torch.bfloat16
 LOG2E = math.log2(math.e)
@@ -316,8 +317,12 @@ def decode_kernel(q: wl.Tensor, k: wl.Tensor, v: wl.Tensor, out: wl.Tensor, scal
 
 @case(
     small=dict(batch=2, heads=8, kv_heads=2, length=150, size=64),
-    b1_32k=dict(batch=1, heads=32, kv_heads=8, length=32768, size=128),
-    b64_4k=dict(batch=64, heads=32, kv_heads=8, length=4096, size=128),
+    **{
+        f"b{batch}_{k}k": dict(batch=batch, heads=32, kv_heads=8, length=1024 * k, size=128)
+        for batch in (1, 2, 4, 8, 12, 16, 32, 64)
+        for k in (1, 4, 32, 128)
+        if batch * k <= 2048  # 8 GB of keys and values
+    },
 )
 def decode_gqa(device: str, batch: int, heads: int, kv_heads: int, length: int, size: int) -> Work:
     q = randn(device, batch, kv_heads, heads // kv_heads, size)
@@ -365,11 +370,20 @@ def paged_kernel(
 
 
 @case(
-    small=dict(batch=3, heads=8, kv_heads=2, longest=160, size=64, page=16),
-    b64=dict(batch=64, heads=32, kv_heads=8, longest=4096, size=128, page=16),
+    small=dict(batch=3, heads=8, kv_heads=2, longest=160, size=64, page=16, library=0),
+    b4=dict(batch=4, heads=32, kv_heads=8, longest=32768, size=128, page=16, library=0),
+    b64=dict(batch=64, heads=32, kv_heads=8, longest=4096, size=128, page=16, library=0),
+    library_b64=dict(batch=64, heads=32, kv_heads=8, longest=4096, size=128, page=16, library=1),
 )
 def paged_decode(
-    device: str, batch: int, heads: int, kv_heads: int, longest: int, size: int, page: int
+    device: str,
+    batch: int,
+    heads: int,
+    kv_heads: int,
+    longest: int,
+    size: int,
+    page: int,
+    library: int,
 ) -> Work:
     rng, width, group = random.Random(0), longest // page, heads // kv_heads
     lengths = [rng.randint(longest // 16, longest) for _ in range(batch)]
@@ -419,8 +433,13 @@ def paged_decode(
 
         return run
 
+    def by_library() -> Tensor:
+        paged_attention(q.flatten(1, 2), k, v, table, lens, out=out.flatten(1, 2))
+        return out
+
+    own = call(paged_kernel, q, k, v, table, lens, out, LOG2E * scale, page, result=out)
     return Work(
-        call(paged_kernel, q, k, v, table, lens, out, LOG2E * scale, page, result=out),
+        by_library if library else own,
         reference,
         {"triton_512x64": by_triton(512, 64, 3), "triton_1024x128": by_triton(1024, 128, 2)},
         bytes=4 * sum(lengths) * kv_heads * size,

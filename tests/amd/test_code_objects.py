@@ -16,9 +16,10 @@ from warploom.ir.rewrite import parameters
 from warploom.kernels.catalog import KERNELS
 from warploom.targets.occupancy import occupancy
 
+from ..kernels.checks import ON_EVERY_TARGET
 from .tools import MAIN_CHIPS, library_kernel, llvm, metadata
 
-CASES = [(name, chip) for chip in MAIN_CHIPS for name in KERNELS]
+CASES = [(name, chip) for chip in MAIN_CHIPS for name in ON_EVERY_TARGET]
 CASES += [(name, chip) for chip in ("gfx1100", "gfx90a") for name in ("gemm", "softmax")]
 each_case = pytest.mark.parametrize(("name", "chip"), CASES)
 

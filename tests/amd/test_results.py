@@ -15,6 +15,7 @@ from warploom.kernels.catalog import KERNELS
 from warploom.targets import get_target
 
 from ..examples.test_examples import SHAPES
+from ..kernels.checks import ON_EVERY_TARGET
 from .tools import MAIN_CHIPS
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -31,7 +32,7 @@ def verify(kernel, shape, dtype, chip, schedule=None):
 
 
 @each_chip
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", ON_EVERY_TARGET)
 def test_the_library(name, chip):
     shapes = {"gemm": "m=128,n=128,k=96", "attention": "heads=1,length=128"}
     verify(name, shapes.get(name, ""), "bfloat16", chip)

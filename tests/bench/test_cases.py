@@ -9,7 +9,8 @@ from warploom.errors import ArgumentError
 
 def test_the_full_suite_has_every_kernel_and_the_other_suites():
     cases = bench.select("kernels")
-    assert {case.kernel for case in cases} == set(kernels.__all__)
+    workloads = {"paged_attention", "rmsnorm", "cross_entropy"}  # benchmarks/ times these.
+    assert {case.kernel for case in cases} == set(kernels.__all__) - workloads
     assert {*bench.select("headline"), *bench.select("host")} < set(cases)
     assert len(cases) == len(set(cases))
 

@@ -14,10 +14,11 @@ from warploom.errors import ArgumentError, ToolError
 from warploom.kernels.catalog import KERNELS
 
 from ..amd.tools import library_kernel
+from ..kernels.checks import ON_EVERY_TARGET
 
 needs_mlir = pytest.mark.skipif(not find_spec("mlir"), reason="needs the mlir extra")
 
-CASES = [(name, chip) for chip in ("sm_90a", "gfx942") for name in KERNELS]
+CASES = [(name, chip) for chip in ("sm_90a", "gfx942") for name in ON_EVERY_TARGET]
 CASES += [("gemm", "sm_80"), ("gemm", "gfx1101"), ("scan", "gfx1101")]
 COSTLY = r"\b(?:w?gmma\.mma|mma\.|cp\.async|ldmatrix|ex2|shfl|v_mfma|v_wmma|v_exp|s_barrier|bar\.)"
 """Instructions of which the two routes must have equally many."""

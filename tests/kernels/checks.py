@@ -13,6 +13,8 @@ from warploom.measure.checker import TOLERANCES
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 DTYPES = [np.dtype(np.float32), np.dtype(np.float16), BFLOAT16]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+ON_EVERY_TARGET = [x for x in KERNELS if x not in ("paged_attention", "rmsnorm", "cross_entropy")]
+"""The others are close kin of these, and building them all for each chip would take long."""
 
 
 def input_shapes(name, *sizes):

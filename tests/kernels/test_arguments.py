@@ -13,7 +13,7 @@ def ones(*shape, dtype=np.float32):
     return np.ones(shape, dtype)
 
 
-HEADS = ones(1, 2, 3, 16)
+HEADS, WHOLE = ones(1, 2, 3, 16), ones(1, dtype=np.int32)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,15 @@ HEADS = ones(1, 2, 3, 16)
         ("gemm", [ones(2, 3), ones(4, 5)], "b has shape (4, 5), but must have (3, 5)"),
         ("attention", [ones(3, 16), HEADS, HEADS], "q has shape (3, 16), but must be (batch,"),
         ("attention", [HEADS, ones(1, 2, 4, 16), HEADS], "k has shape (1, 2, 4, 16), but must"),
-        ("attention", [HEADS, HEADS, ones(1, 1, 3, 16)], "v has shape (1, 1, 3, 16), but must"),
+        ("attention", [HEADS, HEADS, ones(2, 2, 3, 16)], "v has shape (2, 2, 3, 16), but must"),
+        ("attention", [HEADS, HEADS, ones(1, 1, 3, 16)], "k has shape (1, 2, 3, 16), but must"),
+        ("attention", [ones(1, 3, 3, 16), HEADS, HEADS], "q has 3 heads, which is no multiple"),
+        ("rmsnorm", [ones(2, 3), ones(2)], "weight has shape (2,), but must have (3,)"),
+        ("cross_entropy", [ones(2, 3), ones(2)], "labels is float32"),
+        ("cross_entropy", [ones(3), WHOLE], "logits has shape (3,), but must be (rows, classes)"),
+        ("cross_entropy", [ones(2, 3), WHOLE], "labels has shape (1,), but must have (2,)"),
+        ("paged_attention", [HEADS[0], HEADS, HEADS, WHOLE, WHOLE], "table has shape (1,), but"),
+        ("paged_attention", [HEADS[0], HEADS, HEADS, WHOLE[None], WHOLE], "table has shape (1, 1)"),
     ],
 )
 def test_a_bad_input_is_named(name, inputs, message):
@@ -47,6 +55,15 @@ def test_a_bad_input_is_named(name, inputs, message):
 def test_a_bad_output_is_named(out, message):
     with pytest.raises(ArgumentError, match=message):
         kernels.softmax(ones(2, 3), out=out)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("scale", 0), ("scale", np.nan), ("scale", "1"), ("window", 0), ("window", 2.0)],
+)
+def test_a_bad_option_is_named(name, value):
+    with pytest.raises(ArgumentError, match=f"attention: {name} must be a positive"):
+        kernels.attention(HEADS, HEADS, HEADS, **{name: value})
 
 
 class OnlyDLPack:

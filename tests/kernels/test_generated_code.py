@@ -9,6 +9,8 @@ from warploom.ir import ops
 from warploom.kernels.catalog import KERNELS
 from warploom.kernels.scan import CHUNK
 
+from .checks import ON_EVERY_TARGET
+
 NVIDIA = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120"]
 ROWS, HEADS = (16384, 4096), (4, 16, 4096, 128)
 ARGUMENTS = {
@@ -35,12 +37,12 @@ def assert_clean(built):
 
 
 @pytest.mark.parametrize("target", NVIDIA)
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", ON_EVERY_TARGET)
 def test_no_notices_and_no_spills_on_any_target(name, target):
     assert_clean(build(name, target=target))
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", ON_EVERY_TARGET)
 def test_no_notices_and_no_spills_in_float32(name):
     assert_clean(build(name, wl.float32))
 

@@ -18,6 +18,8 @@ from warploom.listing.sass import read_sass
 from warploom.listing.sass_operands import registers_of
 from warploom.toolchain import disassemble, find_tool
 
+from ..kernels.checks import ON_EVERY_TARGET
+
 
 def library_kernel(name: str, target: str, **options):
     kernel = KERNELS[name]
@@ -34,7 +36,7 @@ def agreement(cubin: bytes, directory: Path) -> list[bool]:
 
 
 def test_live_registers_agree_with_nvdisasm(tmp_path: Path) -> None:
-    cubins = [library_kernel(name, "sm_90a").binary for name in KERNELS]
+    cubins = [library_kernel(name, "sm_90a").binary for name in ON_EVERY_TARGET]
     for sample in files("warploom.pad").joinpath("samples").iterdir():
         if sample.name.endswith(".cu"):
             ptx = listing.translate(sample.read_text(), Options()).ptx

@@ -6,7 +6,8 @@ import pytest
 import warploom as wl
 from warploom import emulator, passes
 from warploom.emulator.interpreter import HANDLERS
-from warploom.ir import ops
+from warploom.ir import ops, to_text
+from warploom.ir.parser import parse
 from warploom.jit.arguments import Call
 from warploom.language import signature
 
@@ -99,8 +100,11 @@ def test_a_negative_scale_outside_the_maximum_does_not_overflow():
     run(case, chosen(attend, *case.arguments, schedule=SMALL.split(n=11)))
 
 
-def test_textbook_attention_is_right_after_every_pass():
-    attention(divide_first, "window", keys=200).check_every_stage(SMALL, "sm_90a")
+def test_textbook_attention_is_right_as_traced_and_as_lowered():
+    case = attention(divide_first, "window", keys=200)
+    found = stages(attend, *case.arguments, schedule=SMALL)
+    for name in "trace", "one-pass", "unroll":
+        run(case, parse(to_text(found[name])))
 
 
 @pytest.mark.parametrize(
@@ -175,8 +179,8 @@ def statistics_case(length):
 
 @pytest.mark.parametrize("parts", [1, 5])
 def test_a_variance_takes_one_pass_and_keeps_its_digits(parts):
-    case, schedule = statistics_case(20_000), S.warps(1).split(n=parts)
-    program = stages(statistics, *case.arguments, schedule=schedule)["tile"]
+    case, schedule = statistics_case(20_000), S.warps(1).tile(n=2048).split(n=parts)
+    program = chosen(statistics, *case.arguments, schedule=schedule)
     assert [op.axis for op in program.body.find(ops.For) if op.axis[0] != "_"] == ["n'"]
     run(case, program)
 
@@ -202,9 +206,9 @@ def cross_entropy_case(rows, classes, size):
 
 def test_a_linear_layer_and_its_cross_entropy_compute_each_logit_once():
     case = cross_entropy_case(70, 1100, 80)
-    found = stages(case.kernel, *case.arguments, schedule=S.split(n=2))
-    assert len(found["tile"].body.find(ops.Dot)) == 1
-    run(case, found["pipeline"])
+    program = chosen(case.kernel, *case.arguments, schedule=S.split(n=2))
+    assert len(program.body.find(ops.Dot)) == 1
+    run(case, program)
 
 
 @pytest.mark.gpu

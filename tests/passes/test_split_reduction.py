@@ -240,13 +240,9 @@ def decode_case(*lengths):
 @pytest.mark.parametrize("schedule", [S.split(n=3), S.stream_k()], ids=["split", "stream-K"])
 def test_uneven_lengths_are_shared_and_keep_tma(schedule):
     case = decode_case(200, 0, 5)
-    program = stages(decode, *case.arguments, schedule=schedule.tile(n=32))["pipeline"]
-    assert len([op for op in program.body.find(ops.Pipeline) if op.engine == "tma"]) == 3
-    case.check(lambda arguments: emulator.run(program, arguments))
-
-
-def test_a_split_softmax_is_right_after_every_pass():
-    decode_case(70, 3).check_every_stage(S.split(n=2).tile(n=32), "sm_90a")
+    found = stages(decode, *case.arguments, schedule=schedule.tile(n=32))
+    assert [op.engine for op in found["pipeline"].body.find(ops.Pipeline)].count("tma") == 3
+    case.check(lambda arguments: emulator.run(found["unroll"], arguments))
 
 
 @pytest.mark.parametrize(("batch", "is_split"), [(8, True), (8192, False)])

@@ -109,7 +109,10 @@ def test_a_record_of_0_1_0_is_found_for_a_kernel_that_the_language_now_rewrites(
     assert entry.path.stem == "4aa03c6e79f6625c89e5605167ed6332"
 
 
-@pytest.mark.parametrize("name", sorted(set(KERNELS) - {"attention"}))
+SINCE_0_1_0 = "paged_attention", "rmsnorm", "cross_entropy"
+
+
+@pytest.mark.parametrize("name", sorted(set(KERNELS) - {"attention", *SINCE_0_1_0}))
 def test_a_winner_that_0_1_0_stored_is_found(name, monkeypatch):
     """Commit 23be00c wrote these records. The library's attention had other source then."""
     monkeypatch.setenv("WARPLOOM_TUNING_DIR", str(Path(__file__).with_name("released")))

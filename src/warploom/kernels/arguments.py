@@ -46,6 +46,15 @@ def floats(function: str, name: str, array: Array) -> tuple[Shape, DType]:
     return shape, dtype
 
 
+def integers(function: str, name: str, array: Array, shape: Shape | None = None) -> Shape:
+    """The shape of an argument that must be int32 or int64, and have `shape` if that is given."""
+    found, dtype = describe(function, name, array)
+    if dtype.name not in ("int32", "int64"):
+        raise ArgumentError(f"{function}: {name} is {dtype}", hint="convert it to int32 or int64")
+    expect(function, name, array, found if shape is None else shape, dtype)
+    return found
+
+
 def rows(function: str, x: Array) -> tuple[Shape, DType]:
     """The shape and dtype of an argument whose last axis the function works along."""
     shape, dtype = floats(function, "x", x)

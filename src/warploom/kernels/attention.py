@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import reprlib
+import sys
+from numbers import Integral, Real
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 import warploom as wl
+from warploom.ir.types import LONGEST_DIMENSION
 from warploom.jit.shortcuts import Decision, shortcut
 from warploom.kernels import arguments
 from warploom.kernels.arguments import Array
@@ -43,39 +46,128 @@ def attention_kernel(
         out[b, h, m, e] = acc / wl.where(total == 0, 1.0, total)
 
 
-def base2_scale(size: int) -> float:
-    """The kernel's `scale` for heads of this size."""
-    return math.log2(math.e) / math.sqrt(size or 1)
+def _weighted_mean(s: wl.Tile, values: wl.Tile, n: wl.Axis, scale: float) -> wl.Tile:
+    """The softmax of scores along a whole axis, times values. The compiler makes it online."""
+    top = wl.max(s, n)
+    p = wl.exp2((s - wl.where(top == -wl.inf, 0.0, top)) * scale)
+    total = wl.sum(p, n)
+    return wl.dot(p.astype(values.dtype), values, n) / wl.where(total == 0, 1.0, total)
+
+
+@wl.kernel
+def grouped_attention_kernel(
+    q: wl.Tensor,
+    k: wl.Tensor,
+    v: wl.Tensor,
+    out: wl.Tensor,
+    scale: float,
+    causal: bool,
+    windowed: bool,
+    window: int,
+) -> None:
+    """Several heads of `q` may share one of `k` and `v`, and a query may see only nearby keys."""
+    group = q.shape[1] // k.shape[1]
+    n, d, e = wl.whole(k.shape[2]), wl.whole(q.shape[3]), wl.whole(v.shape[3])
+    for b, h, m in wl.parallel(q.shape[0], q.shape[1], q.shape[2]):
+        s = wl.dot(q[b, h, m, d], k[b, h // group, n, d], d)
+        if causal:
+            s = wl.where(n <= m, s, -wl.inf)
+        if windowed:
+            s = wl.where(m - n < window if causal else abs(m - n) < window, s, -wl.inf)
+        out[b, h, m, e] = _weighted_mean(s, v[b, h // group, n, e], n, scale)
+
+
+@wl.kernel
+def grouped_decode_kernel(
+    q: wl.Tensor, k: wl.Tensor, v: wl.Tensor, out: wl.Tensor, scale: float
+) -> None:
+    """For one query, the heads of a group are the rows of a tile, so that keys are read once."""
+    group = q.shape[1] // k.shape[1]
+    n, d, e = wl.whole(k.shape[2]), wl.whole(q.shape[3]), wl.whole(v.shape[3])
+    for b, h, m in wl.parallel(k.shape[0], k.shape[1], group):
+        s = wl.dot(q[b, h * group + m, 0, d], k[b, h, n, d], d)
+        out[b, h * group + m, 0, e] = _weighted_mean(s, v[b, h, n, e], n, scale)
+
+
+def base2_scale(size: int, scale: float | None = None) -> float:
+    """The kernels' `scale` for heads of this size, or for the user's own."""
+    return math.log2(math.e) / math.sqrt(size or 1) if scale is None else math.log2(math.e) * scale
+
+
+def checked_scale(function: str, scale: float | None) -> float | None:
+    if scale is None:
+        return None
+    if isinstance(scale, _BOOLS) or not isinstance(scale, Real) or not 0 < float(scale) < math.inf:
+        message = f"{function}: scale must be a positive number, not {reprlib.repr(scale)}"
+        raise wl.ArgumentError(message, hint="leave it out for 1 / sqrt(size)")
+    return float(scale)
+
+
+def check_groups(function: str, heads: int, shared: int) -> None:
+    if heads != shared and (not shared or heads % shared):
+        raise wl.ArgumentError(
+            f"{function}: q has {heads} heads, which is no multiple of the {shared} that v has",
+            hint="each head of keys and values serves an equal group of query heads",
+        )
 
 
 def attention(
-    q: Array, k: Array, v: Array, causal: bool = False, *, out: Array | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    out: Array | None = None,
 ) -> Array:
-    """`softmax(q @ k.T / sqrt(size)) @ v` for arrays of (batch, heads, length, size).
+    """`softmax(q @ k.T * scale) @ v` for arrays of (batch, heads, length, size).
 
-    There may be more or fewer keys than queries, and `v` may have another size. With `causal`,
-    query i sees keys 0 to i.
+    `scale` is `1 / sqrt(size)` by default. There may be more or fewer keys than queries, `v` may
+    have another size, and equal groups of `q`'s heads may share one of `k` and `v`. With `causal`,
+    query i sees keys 0 to i. With `window`, it sees only keys less than that far from i.
     """
     if not isinstance(causal, _BOOLS):
         raise wl.ArgumentError(
             f"attention: causal must be True or False, not {reprlib.repr(causal)}",
-            hint="the scale is always 1 / sqrt(size); for another, scale q",
+            hint="pass a scale as scale=",
         )
-    return _attention((q, k, v), out, bool(causal))
+    if window is not None:
+        if isinstance(window, _BOOLS) or not isinstance(window, Integral) or window < 1:
+            raise wl.ArgumentError(
+                f"attention: window must be a positive integer, not {reprlib.repr(window)}",
+                hint="a window of 1 holds only the key at the query's own position",
+            )
+        window = min(int(window), LONGEST_DIMENSION)
+    return _attention((q, k, v), out, bool(causal), checked_scale("attention", scale), window)
 
 
 @shortcut
-def _attention(q: Array, k: Array, v: Array, out: Array | None, causal: bool) -> Decision:
+def _attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array | None,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+) -> Decision:
     q_shape, dtype = arguments.floats("attention", "q", q)
     v_shape, _ = arguments.describe("attention", "v", v)
     arguments.expect_rank("attention", "q", q_shape, "batch", "heads", "queries", "size")
     arguments.expect_rank("attention", "v", v_shape, "batch", "heads", "keys", "size")
     batch, heads, queries, size = q_shape
-    _, _, keys, value_size = v_shape
-    arguments.expect("attention", "v", v, (batch, heads, keys, value_size), dtype)
-    arguments.expect("attention", "k", k, (batch, heads, keys, size), dtype)
+    _, shared, keys, value_size = v_shape
+    check_groups("attention", heads, shared)
+    arguments.expect("attention", "v", v, (batch, shared, keys, value_size), dtype)
+    arguments.expect("attention", "k", k, (batch, shared, keys, size), dtype)
     out = arguments.output("attention", out, q, (batch, heads, queries, value_size), dtype)
-    return out, attention_kernel, (q, k, v, out, base2_scale(size), causal)
+    common = q, k, v, out, base2_scale(size, scale)
+    if heads == shared and not window:
+        return out, attention_kernel, (*common, causal)
+    if queries == 1 and not causal and not window:
+        return out, grouped_decode_kernel, common
+    return out, grouped_attention_kernel, (*common, causal, bool(window), window or 0)
 
 
 @attention_kernel.inputs
@@ -93,12 +185,16 @@ def inputs(
 
 
 @attention_kernel.reference
-def reference(q: Host, k: Host, v: Host, out: Host, scale: float, causal: bool) -> Host:
-    result = np.zeros(out.shape)
-    hidden = ~np.tri(q.shape[2], k.shape[2], dtype=bool) & bool(causal)
-    for head in np.ndindex(q.shape[:2]):
-        queries, keys, values = widened(q[head], k[head], v[head])
+def reference(
+    q: Host, k: Host, v: Host, out: Host, scale: float, causal: bool, window: int | None = None
+) -> Host:
+    result, (i, j) = np.zeros(out.shape), np.ogrid[: q.shape[2], : k.shape[2]]
+    hidden = ((j > i) & bool(causal)) | (abs(i - j) >= (window or math.inf))
+    for b, h in np.ndindex(q.shape[:2]):
+        shared = h * k.shape[1] // q.shape[1]
+        queries, keys, values = widened(q[b, h], k[b, shared], v[b, shared])
         scores = np.where(hidden, -np.inf, queries @ keys.T * scale)
-        weights = np.exp2(scores - scores.max(axis=-1, keepdims=True, initial=-np.inf))
-        result[head] = weights / weights.sum(axis=-1, keepdims=True) @ values
+        weights = np.exp2(scores - scores.max(axis=-1, keepdims=True, initial=-sys.float_info.max))
+        total = weights.sum(axis=-1, keepdims=True)
+        result[b, h] = weights / np.where(total == 0, 1, total) @ values
     return result
