@@ -213,7 +213,7 @@ def test_temporaries_and_loading_work_during_a_capture(hip, monkeypatch):
     hip.kernel = lambda packed: held.append(hip["allocations"])
     arguments = KERNELS["scan"].make_inputs(dtype=np.dtype("float32"))
     KERNELS["scan"](*(TorchTensor(x) if isinstance(x, np.ndarray) else x for x in arguments))
-    assert (held, hip["allocations"]) == ([1, 1], 0)
+    assert (held, hip["allocations"]) == ([1], 0)
     assert runtime.get_device().is_capturing(0)
 
 

@@ -7,7 +7,6 @@ import pytest
 import warploom as wl
 from warploom.ir import ops
 from warploom.kernels.catalog import KERNELS
-from warploom.kernels.scan import CHUNK
 
 from .checks import ON_EVERY_TARGET
 
@@ -19,7 +18,7 @@ ARGUMENTS = {
     "softmax": [ROWS] * 2,
     "softmax_online": [(512, 2**20)] * 2,
     "layernorm": [ROWS, ROWS[1:], ROWS[1:], ROWS, 1e-5],
-    "scan": [(2**26,), (2**26,), CHUNK],
+    "scan": [(2**26,), (2**26,)],
     "scan_rows": [ROWS] * 2,
     "gemm": [(4096, 4096)] * 3,
     "attention": [*[HEADS] * 4, 0.1, False],

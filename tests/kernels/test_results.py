@@ -8,7 +8,7 @@ from warploom import kernels
 from warploom.kernels.accuracy import compare
 from warploom.kernels.catalog import KERNELS
 from warploom.kernels.samples import normal
-from warploom.kernels.scan import CHUNK, LEAD, PREFIX, TOTAL, WINDOW, look_back
+from warploom.kernels.scan import LONGEST_WHOLE_ROW as CHUNK
 from warploom.kernels.softmax import LONGEST_WHOLE_ROW
 
 from .checks import BFLOAT16, assert_right, check, each_dtype, input_shapes, reference
@@ -137,8 +137,8 @@ def test_without_out_a_new_array_is_returned(case, anywhere):
     assert_right(case[0], result, reference(case[0], *inputs))
 
 
-def test_scan_is_exact_in_place_over_more_chunks_than_it_looks_ahead_and_back(anywhere):
-    x = np.arange((LEAD + WINDOW + 2) * CHUNK, dtype=np.float32) % 7 - 2
+def test_scan_is_exact_in_place_over_many_blocks(anywhere):
+    x = np.arange(20 * CHUNK, dtype=np.float32) % 7 - 2
     right = np.cumsum(x, dtype=np.float64)
     assert np.array_equal(kernels.scan(x, out=x), right)
 
@@ -146,25 +146,8 @@ def test_scan_is_exact_in_place_over_more_chunks_than_it_looks_ahead_and_back(an
 def test_a_prefix_keeps_what_float32_would_round_away(anywhere):
     x, y = np.zeros((2, 9 * 64), np.float32)
     x[0], x[64::64] = 2**24, 1
-    KERNELS["scan"](x, y, 64)
+    KERNELS["scan"].with_schedule(wl.Schedule().tile(i=64).warps(1))(x, y)
     assert y[-1] == 2**24 + 8
-
-
-@wl.kernel
-def sum_of_predecessors(words: wl.Tensor, out: wl.Tensor) -> None:
-    window = wl.whole(WINDOW)
-    for ticket in wl.grid(words.shape[0]):
-        out[ticket] = look_back(words, ticket, window)
-
-
-def test_look_back_adds_totals_as_far_as_the_nearest_prefix(anywhere):
-    values = np.arange(90.0) - 20
-    flags = np.full(90, TOTAL)
-    flags[[0, 5]] = PREFIX
-    out = np.full(90, np.nan, np.float32)
-    sum_of_predecessors(flags << 61 | (values.view(np.uint64) >> 3).view(np.int64), out)
-    # A chunk whose own word is a PREFIX already starts a row.
-    assert out.tolist() == [values[5 * (ticket >= 5) : ticket].sum() for ticket in range(90)]
 
 
 def test_softmax_of_a_row_too_long_to_hold(anywhere):

@@ -50,7 +50,33 @@ CHUNKED = (
 )
 """Causal linear attention, a chunk at a time."""
 
+THEN = "then = lambda f, g: (f[0] * g[0], g[0] * f[1] + g[1])\n"
+CARRIED = THEN + (
+    "before = 1, 0\nfor n in wl.serial(N):\n    steps = 1 / v[n], x[0, n]\n"
+    "    »z[n] = then(before, wl.scan(then, steps, n, (1, 0)))[1]\n"
+    "    before = then(before, wl.reduce(then, steps, n, (1, 0)))"
+)
+RECURRENCE = "h = 0\nfor i in {}: z[i] = h = h / v[i] + x[0, i]"
+WHOLE = "d = wl.whole(N)\n»z[d] = "
+
 REFUSED = [
+    # A combiner breaks its laws, or its tiles are not joined by it.
+    (WHOLE + "wl.scan(lambda a, b: a - b, v[d], d, 0)", "not associative: .* give .* if the first"),
+    (WHOLE + "wl.scan(lambda a, b: a * b, v[d], d, 0)", "does not ignore the identity 0"),
+    (WHOLE + "wl.scan(lambda a, b: b, v[d], d, 0)", "does not ignore the identity"),
+    (WHOLE + "wl.scan(lambda a, b: a + b * v[d], v[d], d, 0)", "uses a tile along d"),
+    (WHOLE + "wl.scan(lambda a, b: a + label[b], label[d], d, 0)", "a load cannot use a or b"),
+    (WHOLE + "wl.scan(lambda a, b: print(a) or a, v[d], d, 0)", "cannot write, print"),
+    (WHOLE + "wl.scan(lambda a, b: a + b, v[d], d, s)", "known at compile time"),
+    (WHOLE + "wl.scan(lambda a, b: a, (v[d], 1), d, 0)", "the identity is 0.*a tuple of 2"),
+    (WHOLE + "wl.reduce(lambda a, b: (a, b), v[d], d, 0)", "result is a tuple of 2.*one value"),
+    (WHOLE + "wl.reduce(max, v[0], d, 0)", "has no axis d"),
+    (WHOLE + "wl.reduce('add', v[d], d, 0)", "must be a function"),
+    ("»for i in reversed(wl.parallel(N)):\n    z[i] = 0", "in no order.*wl.serial"),
+    (ALONG + "»z[i] = wl.scan(max, v[i], i, 0)", r"a scan over one tile.*combine\(before, wl.scan"),
+    (ALONG + "»z[0] = wl.reduce(lambda a, b: a * b, v[i], i, 1)", "a reduction over one tile"),
+    (CARRIED.replace("wl.serial(N)", "reversed(wl.serial(N))"), SAMPLED),
+    (CARRIED.replace("then(before, wl.reduce", "then(before[::-1], wl.reduce"), SAMPLED),
     # One tile's value is stored.
     (ALONG + "»z[0] = wl.sum(v[i], i)", r"a sum over one tile of i.*t\[...\] \+="),
     (ALONG + "»z[0] = wl.max(v[i], i)", "a maximum.*wl.atomic_max"),
@@ -261,6 +287,23 @@ ACCEPTED = [
     (ONLINE, "y[:, 0] = np.log(np.exp(x).sum(1))"),
     (WELFORD, "y[:, 0] = x.var(1)"),
     (ARGMAX, "y[:, 0] = x.argmax(1)"),
+    (CARRIED, RECURRENCE.format("k")),
+    (
+        CARRIED.replace("wl.serial(N)", "reversed(wl.serial(N))")
+        .replace("(1, 0)))[1]", "(1, 0), reverse=True))[1]")
+        .replace("reduce(then", "reduce(lambda f, g: then(g, f)"),
+        RECURRENCE.format("k[::-1]"),
+    ),
+    (
+        ROW.replace("0.0", "1.0") + "t *= wl.reduce(lambda a, b: a * b, x[m, n], n, 1)" + KEPT,
+        "y[:, 0] = x.prod(1)",
+    ),
+    (
+        "def last(a, b):\n    if b > s:\n        a = b\n    return a\n"
+        + WHOLE
+        + "wl.scan(last, wl.where(v[d] > s, v[d], 0), d, 0)",
+        "h = 0\nfor i in k: z[i] = h = v[i] if v[i] > s else h",
+    ),
     (CHUNKED, "z[:] = v * (v * v).cumsum()"),
     (
         ALONG + "t = 0.0\n    for k in wl.serial(i.start):\n        t += wl.sum(v[k], k)\n"

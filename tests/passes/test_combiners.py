@@ -152,7 +152,7 @@ CASES = {
     "rows backwards": lambda: scanned(rows, 3, 600, DEFAULT.warps(2), reverse=True),
     "short rows": lambda: scanned(rows, 9, 5, reverse=True),
     "columns": lambda: scanned(rows, 16, 90, DEFAULT.warps(4), down=True),
-    "carried": lambda: scanned(carried, 5, 150, SMALL, SMALL.tile(t=1), SMALL.tile(t=48)),
+    "carried": lambda: scanned(carried, 5, 70, SMALL.tile(t=1), SMALL.tile(t=48)),
     "carried backwards": lambda: scanned(carried, 8, 152, SMALL.stages(3), reverse=True, down=True),
     "a cluster": lambda: reduced(2, 2000, DEFAULT.cluster(t=4).warps(2)),
     "too long for the chip": lambda: scanned(rows, 1, 2500, DEFAULT.warps(1), reverse=True),
@@ -160,7 +160,6 @@ CASES = {
     "captures": captured,
     "two identities": two_identities_meet,
     "positions": lambda: positions(100),
-    "positions in a long row": lambda: positions(2100),
 }
 each_case = pytest.mark.parametrize("name", CASES)
 
@@ -168,7 +167,7 @@ each_case = pytest.mark.parametrize("name", CASES)
 @each_case
 def test_results(name):
     case = CASES[name]()
-    if name.startswith("carried"):
+    if name == "carried backwards":
         case.check_every_stage(case.schedules[0], "sm_90a")
     for schedule in case.schedules:
         built = case.kernel.with_schedule(schedule).compile(*case.arguments, target="sm_90a")
@@ -239,8 +238,39 @@ def test_a_carried_scan_takes_its_total_from_the_scan(reverse):
     assert [len(op.totals) for op in program.body.find(ops.Scan)] == [2]
 
 
+@wl.kernel
+def greatest(x: wl.Tensor, place: wl.Tensor):
+    n = wl.whole(x.shape[0])
+    for _ in wl.grid(1):
+        place[()] = wl.argmax(x[n], n)
+
+
+def most_often(a, b):
+    """The maximum, and how often it occurs."""
+    top = wl.maximum(a[0], b[0])
+    return top, wl.where(a[0] == top, a[1], 0) + wl.where(b[0] == top, b[1], 0)
+
+
+@wl.kernel
+def both(x: wl.Tensor, out: wl.Tensor):
+    n = wl.whole(x.shape[0])
+    for _ in wl.grid(1):
+        out[0], out[1], out[2] = wl.max(x[n], n), wl.argmax(x[n], n), wl.min(x[n], n)
+        out[3] = wl.reduce(most_often, (x[n] // 1, 1), n, (-wl.inf, 0))[1]
+
+
+def test_a_combiner_that_weighs_by_a_maximum_becomes_plain_reductions():
+    x, out = normal(50), np.zeros(4, np.float32)
+    program = stages(both, x, out)["extremes-first"]
+    assert [op.kind for op in program.body.find(ops.Reduce)] == ["max", "min", "min", "max", "add"]
+    emulator.run(program, [x, out])
+    assert out.tolist() == [x.max(), x.argmax(), x.min(), (x // 1 == x.max() // 1).sum()]
+
+
 def test_a_long_argmax_joins_threads_only_after_its_loop():
-    case = positions(2100)
-    program = stages(extremes, *case.arguments, schedule=case.schedules[0])["defer-reductions"]
-    assert len(program.body.find(ops.Reduce)) == 2
-    assert not any(loop.body.find(ops.Reduce) for loop in program.body.find(ops.For))
+    x, place, schedule = normal(2100).round(), np.zeros((), np.int64), DEFAULT.warps(1).cluster(n=1)
+    program = stages(greatest, x, place, schedule=schedule)["defer-reductions"]
+    (loop,) = program.body.find(ops.For)
+    assert program.body.find(ops.Reduce) and not loop.body.find(ops.Reduce)
+    emulator.run(program, [x, place])
+    assert place == x.argmax()

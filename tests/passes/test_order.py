@@ -18,8 +18,10 @@ GOLDEN = Path(__file__).parent / "golden"
 def test_the_order_is_locked():
     assert [step.name for step in passes.PASSES] == [
         *("canonicalize", "cse", "fuse", "outline", "guard-writes", "pad-rows", "one-pass"),
-        *("split-topk", "persist", "cover", "reread", "orient", "split-reduction", "tile"),
-        *("coarsen", "mask-edges", "reverse-loops", "distribute", "log-reports", "privatize"),
+        *("split-topk", "persist", "cover", "walk-scans", "reread", "orient", "split-reduction"),
+        *("extremes-first", "tile"),
+        *("coarsen", "mask-edges", "spread-scans", "reverse-loops"),
+        *("distribute", "log-reports", "privatize"),
         *("share-totals", "defer-reductions", "hoist"),
         *("infer-layouts", "promote-shared", "pipeline", "fold-scales", "dynamic-scheduler"),
         *("allocate-shared", "insert-barriers", "vectorize"),

@@ -178,10 +178,11 @@ class Drawing:
         yield
         self._depth -= 1
 
-    def loop(self, kind: str, axes: str, extents: str = ""):
+    def loop(self, kind: str, axes: str, extents: str = "", reverse: bool = False):
         self.tiled += [axis for axis in axes if axis not in self.tiled]
         extents = extents or ", ".join(f"${axis}" for axis in axes)
-        return self.block(f"for {', '.join(axes)} in wl.{kind}({extents})")
+        loop = f"reversed(wl.{kind}({extents}))" if reverse else f"wl.{kind}({extents})"
+        return self.block(f"for {', '.join(axes)} in {loop}")
 
     @contextmanager
     def steps(self, counts: bool) -> Iterator[None]:

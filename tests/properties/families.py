@@ -12,22 +12,46 @@ from warploom.ir.dtypes import DTYPES
 from .drawing import Drawing, Term, along, constant, located, spelled
 
 _REDUCTIONS = {"sum": np.sum, "max": np.max, "min": np.min, "argmax": np.argmax}
+_REDUCTIONS |= {"argmin": np.argmin}
+_PEAK = "(lambda f, g: (f[0] + g[0], wl.maximum(f[1], f[0] + g[1])))"
+"""Combines runs' sums and their greatest running sums, from 0. It does not commute."""
 
 
 def reduced_along(draw: Drawing, function: str, term: Term, axis: str) -> Term:
     draw.expect_exact(np.abs(term.value).sum(along(axis)))
     value = _REDUCTIONS[function](term.value, along(axis), keepdims=True).astype(np.float64)
-    # Sums of integers widen, and argmax gives positions.
+    # Sums of integers widen, and argmax and argmin give positions.
     result = Term(f"wl.{function}({term.text}, {axis})", term.axes - {axis}, value)
     is_float = DTYPES[draw.dtype].is_float
-    return result if is_float and function != "argmax" else draw.converted(result)
+    return result if is_float and not function.startswith("arg") else draw.converted(result)
 
 
-def _scanned(draw: Drawing, term: Term, axis: str) -> Term:
+def _running(function: np.ufunc, value: np.ndarray, axis: str, reverse: bool) -> np.ndarray:
+    flip = along(axis) if reverse else ()
+    return np.flip(function.accumulate(np.flip(value, flip), along(axis)), flip)
+
+
+def _scanned(draw: Drawing, term: Term, axis: str, reverse: bool) -> Term:
     draw.expect_exact(np.abs(term.value).sum(along(axis)))
-    text = f"wl.cumsum({term.text}, {axis})"
-    result = Term(text, term.axes, np.cumsum(term.value, along(axis)))
+    text = f"wl.cumsum({term.text}, {axis}, {reverse})"
+    result = Term(text, term.axes, _running(np.add, term.value, axis, reverse))
     return result if DTYPES[draw.dtype].is_float else draw.converted(result)
+
+
+def _peaks(draw: Drawing, term: Term, axis: str, reverse: bool) -> Term:
+    """The greatest running sum so far."""
+    sums = np.maximum(_scanned(draw, term, axis, reverse).value, 0)
+    text = f"wl.scan({_PEAK}, {_pairs(term)}, {axis}, (0, 0), {reverse})[1]"
+    return Term(text, term.axes, _running(np.maximum, sums, axis, reverse))
+
+
+def _peak(draw: Drawing, term: Term, axis: str) -> Term:
+    value = _peaks(draw, term, axis, False).value.max(along(axis), keepdims=True)
+    return Term(f"wl.reduce({_PEAK}, {_pairs(term)}, {axis}, (0, 0))[1]", term.axes - {axis}, value)
+
+
+def _pairs(term: Term) -> str:
+    return f"({term.text}, wl.maximum({term.text}, 0))"
 
 
 def parallel_axes(draw: Drawing, most: int) -> str:
@@ -76,11 +100,14 @@ def whole_rows(draw: Drawing) -> None:
         term = draw.named("row", draw.tree(axes + "k"))
         for step in range(draw.pick(1, 1, 2)):
             if draw.chance(0.3):
-                term = draw.named(f"t{step}", _scanned(draw, term, "k"))
+                scan = draw.pick(_scanned, _peaks)
+                term = draw.named(f"t{step}", scan(draw, term, "k", draw.chance(0.3)))
                 continue
-            reduced = draw.named(
-                f"r{step}", reduced_along(draw, draw.pick(*_REDUCTIONS), term, "k")
-            )
+            if draw.chance(0.2):
+                reduced = _peak(draw, term, "k")
+            else:
+                reduced = reduced_along(draw, draw.pick(*_REDUCTIONS), term, "k")
+            reduced = draw.named(f"r{step}", reduced)
             if draw.chance(0.4):
                 term = reduced
                 break
@@ -149,16 +176,24 @@ def serial_reduction(draw: Drawing) -> None:
 
 
 def serial_scan(draw: Drawing) -> None:
-    """A running sum that a serial loop carries from tile to tile, and stores as it goes."""
+    """A scan that a serial loop carries from tile to tile, and stores as it goes."""
     draw.size("m", 20)
     draw.size("k", 300)
+    reverse, is_sum = draw.chance(0.3), draw.chance(0.5)
     with draw.loop("parallel", "m"):
-        draw.line(f"carry = wl.zeros((m,), wl.{draw.dtype})")
-        with draw.loop("serial", "k"):
+        draw.line(f"carry = peak = wl.zeros((m,), wl.{draw.dtype})")
+        with draw.loop("serial", "k", reverse=reverse):
             part = draw.named("part", draw.tree("mk"))
-            running = _scanned(draw, part, "k")
-            draw.store(replace(running, text=f"(carry + {running.text})"))
-            draw.line(f"carry += {reduced_along(draw, 'sum', part, 'k').text}")
+            if is_sum:
+                running = _scanned(draw, part, "k", reverse)
+                draw.store(replace(running, text=f"(carry + {running.text})"))
+                draw.line(f"carry += {reduced_along(draw, 'sum', part, 'k').text}")
+                return
+            running = _peaks(draw, part, "k", reverse)
+            draw.store(replace(running, text=f"wl.maximum(peak, carry + {running.text})"))
+            combine = f"lambda f, g: {_PEAK}(g, f)" if reverse else _PEAK
+            total = f"wl.reduce({combine}, {_pairs(part)}, k, (0, 0))"
+            draw.line(f"carry, peak = {_PEAK}((carry, peak), {total})")
 
 
 def _operand_dtype(draw: Drawing, *others: str) -> str:

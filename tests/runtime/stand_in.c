@@ -336,13 +336,28 @@ CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
   NEEDS_CONTEXT;
-  REQUIRE(!capturing, STREAM_CAPTURE_UNSUPPORTED);
+  if (stream == CU_STREAM_PER_THREAD) UNSAFE_IN_CAPTURE;
+  REQUIRE(!capturing || stream == CU_STREAM_PER_THREAD, STREAM_CAPTURE_UNSUPPORTED);
   return done("synchronize %lu", (uintptr_t)stream);
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
   NEEDS_CONTEXT;
-  *status = capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  int captured = capturing && stream != CU_STREAM_PER_THREAD;
+  *status = captured ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
+/* A test tells captures apart by the number that it sets `capturing` to. */
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                   CUgraph *graph, const CUgraphNode **after, size_t *count) {
+  *id = capturing;
+  return cuStreamIsCapturing(stream, status);
+}
+
+CUresult cuStreamGetId(CUstream stream, unsigned long long *id) {
+  REQUIRE(!capturing, STREAM_CAPTURE_UNSUPPORTED);
+  *id = (uintptr_t)stream + 1;
   return CUDA_SUCCESS;
 }
 

@@ -183,6 +183,40 @@ def test_only_zeroed_temporaries_are_cleared_and_before_the_launch(driver):
     assert seen[1] == bytes(12) != seen[0]
 
 
+def stamping(driver, words):
+    """A plan with one stamped temporary, and a function that launches it and gives its address."""
+    build, driver.expect = Host(), [c_uint64]
+    memory = build.workspace("totals", int64, words, zeroed=True)
+    memory.op.stamped = True
+    build.launch(1, memory)
+    plan = plan_of(build)
+
+    def launch(stream, capture=0):
+        driver["capturing"] = capture
+        plan.launch([], [], stream)
+        return driver.launches[-1].parameters[0]
+
+    return launch
+
+
+def test_stamped_memory_is_cleared_once_for_each_stream_and_each_graph(driver):
+    launch, owners = stamping(driver, 100), [(0, 0), (STREAM, 0), (STREAM, 1), (STREAM, 2)]
+    addresses = [launch(*owner) for owner in owners]
+    assert len(set(addresses)) == 4 and all(string_at(x, 800) == bytes(800) for x in addresses)
+    assert sum(line.startswith("fill") and f"on {STREAM}" in line for line in driver.log) == 1
+    before = len(driver.log)
+    assert [launch(*owner) for owner in owners] == addresses
+    assert [line.split()[0] for line in driver.log[before:]] == ["launch"] * 4
+    larger = stamping(driver, 100_000)(STREAM)
+    assert larger not in addresses and launch(STREAM) == larger
+
+
+def test_past_its_limit_stamped_memory_is_cleared_for_each_call(driver, monkeypatch):
+    monkeypatch.setattr("warploom.runtime.stamped.MOST_BYTES", 0)
+    stamping(driver, 100)(STREAM)
+    assert [line.split()[0] for line in driver.log[-4:]] == ["allocate", "fill", "launch", "free"]
+
+
 def test_a_plan_runs_on_its_own_device_whichever_is_current(driver):
     plan = plan_of(two_steps(), VECTOR, device=1)
     with runtime.get_device(0).current():

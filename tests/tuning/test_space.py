@@ -100,4 +100,4 @@ def test_batch_and_whole_axes_get_no_tiles():
 def test_operations_are_counted_from_the_ir_where_they_can_be():
     assert count_operations(*traced("gemm", CUBE))[0] == 2 * 4096**3
     assert count_operations(*traced("vecadd", [(1000,)] * 3)) == (0, 1000)
-    assert count_operations(*traced("scan", [(100_000,)] * 2, 8192)) == (0, 0)
+    assert count_operations(*traced("scan", [(100_000,)] * 2))[1] >= 2 * 100_000

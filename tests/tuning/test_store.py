@@ -112,9 +112,9 @@ def test_a_record_of_0_1_0_is_found_for_a_kernel_that_the_language_now_rewrites(
 SINCE_0_1_0 = "paged_attention", "rmsnorm", "cross_entropy"
 
 
-@pytest.mark.parametrize("name", sorted(set(KERNELS) - {"attention", *SINCE_0_1_0}))
+@pytest.mark.parametrize("name", sorted(set(KERNELS) - {"attention", "scan", *SINCE_0_1_0}))
 def test_a_winner_that_0_1_0_stored_is_found(name, monkeypatch):
-    """Commit 23be00c wrote these records. The library's attention had other source then."""
+    """Commit 23be00c wrote these records. Attention and scan had other source then."""
     monkeypatch.setenv("WARPLOOM_TUNING_DIR", str(Path(__file__).with_name("released")))
     variant, call = KERNELS[name].trace(*KERNELS[name].make_inputs(wl.bfloat16.numpy))
     record = Entry(variant, call.sizes, wl.Schedule(), "NVIDIA H200").load()

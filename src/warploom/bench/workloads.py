@@ -15,7 +15,6 @@ from warploom.jit import Kernel
 from warploom.kernels.attention import base2_scale
 from warploom.kernels.catalog import KERNELS
 from warploom.kernels.layernorm import EPSILON
-from warploom.kernels.scan import CHUNK
 from warploom.kernels.softmax import LONGEST_WHOLE_ROW
 
 Tensors = tuple[Any, ...]
@@ -114,7 +113,6 @@ def library_kernel(case: Case) -> tuple[Kernel, tuple[object, ...]]:
         return KERNELS["softmax_online"], ()
     others: dict[str, tuple[object, ...]] = {
         "layernorm": (EPSILON,),
-        "scan": (CHUNK,),
         "attention": (base2_scale(last), case.has("causal")),
         "triad": (ceilings.TRIAD_FACTOR,),
         "fma": (ceilings.FMA_FACTOR, ceilings.FMA_TERM, last),

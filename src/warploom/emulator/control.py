@@ -10,6 +10,7 @@ from warploom.emulator.interpreter import Fault, Frame, execute, handles
 from warploom.emulator.values import scalar
 from warploom.emulator.waiting import Coroutine, interleave
 from warploom.ir import Value, ops
+from warploom.ir.arithmetic import Array
 
 PATIENCE = 64
 """How often a `while` may come back to an earlier state before it counts as stuck. Once is not
@@ -65,17 +66,27 @@ def _parallel(frame: Frame, op: ops.Parallel) -> Coroutine:
 
 @handles(ops.While)
 def _while(frame: Frame, op: ops.While) -> Coroutine:
-    carried, watch = frame.held(op.initial), _Watch(frame)
+    """Threads may leave one by one, and then keep the values that they left with."""
+    carried, watch, rest = frame.held(op.initial), _Watch(frame), frame
     while True:
-        frame.bind(op.test.arguments, carried)
-        yield from execute(frame, op.test)
-        if not frame.uniform(op.test.yields[0], "a loop's condition"):
+        rest.bind(op.test.arguments, carried)
+        yield from execute(rest, op.test)
+        running = np.True_ if rest.active is None else rest.active
+        staying = rest[op.test.yields[0]] & running
+        if not staying.any():
             break
-        frame.bind(op.body.arguments, carried)
-        yield from execute(frame, op.body)
-        carried = frame.held(op.body.yields)
+        rest = rest if (staying == running).all() else frame.narrowed(staying)
+        rest.bind(op.body.arguments, carried)
+        yield from execute(rest, op.body)
+        olds, carried = carried, rest.held(op.body.yields)
+        if rest is not frame:
+            carried = [_chosen(staying, *pair) for pair in zip(carried, olds, strict=True)]
         yield from watch.iteration(tuple(tile.tobytes() for tile in carried))
     frame.bind(op.results, carried)
+
+
+def _chosen(threads: Array, a: Array, b: Array) -> Array:
+    return np.where(threads.reshape(-1, *(1 for _ in a.shape[1:])), a, b)
 
 
 class _Watch:
@@ -111,8 +122,7 @@ def _if(frame: Frame, op: ops.If) -> Coroutine:
                 execute(frame.narrowed(active), block) for active, block in branches if block.ops
             )
             for result, *sides in zip(op.results, op.then.yields, op.otherwise.yields, strict=True):
-                chosen = condition.reshape(-1, *(1 for _ in result.axes))
-                frame.values[result] = np.where(chosen, frame[sides[0]], frame[sides[1]])
+                frame.values[result] = _chosen(condition, frame[sides[0]], frame[sides[1]])
             return
     block = op.then if frame.uniform(op.condition, "the condition of an if") else op.otherwise
     yield from execute(frame, block)

@@ -111,6 +111,21 @@ def _atomic(frame: Frame, op: ops.Atomic) -> None:
     frame.give(old)
 
 
+@handles(ops.Poll)
+def _poll(frame: Frame, op: ops.Poll) -> Coroutine:
+    offsets, live = locate(frame, op, op.mask)
+    if op.expected:
+        memory, stamp = frame.values[op.tensor], frame[op.expected][0]
+
+        def missing() -> int:
+            return int(np.count_nonzero(memory.read(offsets[live]) >> 32 != stamp))
+
+        yield from frame.until(lambda: not missing(), lambda: f"for {missing()} stamped words")
+    words = np.zeros(live.shape, np.uint64)
+    words[live] = _update(frame, op.tensor, "load", "relaxed", offsets[live])
+    frame.give(words)
+
+
 def _update(
     frame: Frame, tensor: Value, function: str, order: ops.Order, offsets: Array, *operands: Array
 ) -> Array:

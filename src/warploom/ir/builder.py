@@ -180,14 +180,18 @@ class Builder:
     ) -> tuple[Value, ...]:
         """A monoid's function, element by element. All results have the axes of all operands."""
         known = dict(zip(monoid.body.arguments, (*a, *b, *captures), strict=True))
-        for op in monoid.body.ops:
+        self.replay(monoid.body.ops, known)
+        like = Tile.of(bool_, (axis for value in (*a, *b, *captures) for axis in value.axes))
+        return tuple(self.broadcast(known[value], like) for value in monoid.body.yields)
+
+    def replay(self, steps: Iterable[Op], known: dict[Value, Value]) -> None:
+        """Apply a monoid's ops to the tiles that stand for its scalars, and add their results."""
+        for op in steps:
             if isinstance(op, ops.Apply):
                 operands = (known[value] for value in op.arguments)
                 known[op.result] = self.apply(op.function, *operands, dtype=op.result.dtype)
             elif isinstance(op, ops.Constant):
                 known[op.result] = self.constant(op.value, op.result.dtype)
-        like = Tile.of(bool_, (axis for value in (*a, *b, *captures) for axis in value.axes))
-        return tuple(self.broadcast(known[value], like) for value in monoid.body.yields)
 
     def all_of(self, masks: Iterable[Value | None]) -> Value | None:
         """The conjunction of masks, where None stands for true."""

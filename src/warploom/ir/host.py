@@ -82,6 +82,8 @@ class Work:
     """The bytes of each. One that is made in a loop uses the same memory each time round."""
     zeroed: set[int] = field(default_factory=set)
     """The places in `temporaries` of those that must be cleared before the first launch."""
+    stamped: set[int] = field(default_factory=set)
+    """Those of them that may instead be the memory that the stream's earlier launches stamped."""
     launches: list[Launch] = field(default_factory=list)
     logs: dict[Tensor, list[ops.Message]] = field(default_factory=dict)
     """The temporaries that the caller must read when the launches are done."""
@@ -280,6 +282,8 @@ class _Host:
             sizes.append(0)
         if op.zeroed:
             self.work.zeroed.add(number)
+        if op.stamped:
+            self.work.stamped.add(number)
         sizes[number] = max(sizes[number], elements * op.result.dtype.bytes)
         return Tensor(self.tensors + number, op.result.dtype, shape, strides)
 

@@ -64,10 +64,10 @@ def trace_combiner(
         )
     numbers = tuple(map(_number, nothing, dtypes))
     name = getattr(combine, "name", "combine")
-    monoid = checked(ops.Monoid(name, numbers, body), dtypes)
     like = ir.Tile.of(bool_, axes.union(*(value.axes for value in captures)))
     values = (builder.cast(convert(x, d), _stored(d)) for x, d in zip(parts, dtypes, strict=True))
     spread = tuple(builder.broadcast(value, like) for value in values)
+    monoid = checked(ops.Monoid(name, numbers, body), spread)
     return TracedCombiner(monoid.kind or monoid, spread, captures, dtypes, tiles)
 
 

@@ -18,7 +18,7 @@ from warploom.errors import KernelError
 from warploom.ir import DType
 from warploom.ir.dtypes import bool_
 from warploom.ir.ops.reports import ASSERTION
-from warploom.language import control, effects, natives
+from warploom.language import control, effects, natives, reductions
 from warploom.language.axes import RangeLoop, SpanLoop
 from warploom.language.expressions import Evaluator
 from warploom.language.iterators import drained
@@ -335,6 +335,14 @@ class Interpreter(Evaluator):
         owner = getattr(function, "__self__", None)
         if isinstance(owner, _CHANGEABLE) and function.__name__ in _MUTATORS:
             self._require_own(owner)
+        takes_a_combiner = function is reductions.reduce or function is reductions.scan
+        if (
+            takes_a_combiner
+            and arguments
+            and callable(own := arguments[0])
+            and not _is_inlined(own)
+        ):
+            arguments = (lambda *pair: self.call(own, pair, {})), *arguments[1:]
         named = {name: self._inlinable(argument) for name, argument in keywords.items()}
         return natives.call(self.reads, function, tuple(map(self._inlinable, arguments)), named)
 
@@ -382,6 +390,10 @@ class Interpreter(Evaluator):
 
 def _is_helper(function: object) -> bool:
     return isinstance(function, FunctionType) and is_users(function)
+
+
+def _is_inlined(function: object) -> bool:
+    return isinstance(function, Helper) or _is_helper(function)
 
 
 def _first_name(target: ast.expr) -> str:

@@ -34,13 +34,18 @@ PREPARE = (
 )
 """These depend on the program alone."""
 
-CHOOSE = _passes(
-    "schedule", "split-topk", "persist", "cover", "reread", "orient", "split-reduction", "tile"
+CHOOSE = (
+    *_passes("schedule", "split-topk", "persist", "cover", "walk-scans", "reread"),
+    *_passes("schedule", "orient", "split-reduction"),
+    *_passes("simplify", "extremes-first"),
+    *_passes("schedule", "tile"),
 )
 """These read the schedule and the sizes, and write every choice into the program."""
 
 LOWER = (
-    *_passes("schedule", "coarsen", "mask-edges", "reverse-loops"),
+    *_passes("schedule", "coarsen", "mask-edges"),
+    *_passes("grid", "spread-scans"),
+    *_passes("schedule", "reverse-loops"),
     *_passes("grid", "distribute", "log-reports", "privatize"),
     *_passes("simplify", "share-totals", "defer-reductions", "hoist"),
     *_passes("layout", "infer-layouts", "promote-shared"),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from ctypes import byref, c_int, c_uint, c_uint64, c_void_p, create_string_buffer, pointer
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from warploom.errors import DeviceError, LimitError
 from warploom.ir.host import TensorMap
@@ -17,6 +17,7 @@ from warploom.runtime.contexts import LAST_DEFAULT_STREAM, Contexts, Current
 from warploom.runtime.device import BlockShape, Device
 from warploom.runtime.libcuda import Attribute, Driver, LaunchAttribute, LaunchConfig
 from warploom.runtime.modules import Modules
+from warploom.runtime.stamped import StampedMemory
 from warploom.targets import TARGETS, Target
 from warploom.targets.table import chips_up_to
 
@@ -89,7 +90,7 @@ class CudaDevice(Device):
         )
         self._shares: dict[int, int] = {}
         self._opened: tuple[Contexts, Modules] | None = None
-        self._lock = threading.Lock()
+        self._lock, self._stamped = threading.Lock(), StampedMemory()
 
     def attribute(self, attribute: int) -> int:
         """The driver's answer for a `CUdevice_attribute`."""
@@ -248,6 +249,28 @@ class CudaDevice(Device):
 
     def free_on(self, stream: int, address: int) -> None:
         self.driver.call("cuMemFreeAsync", address, stream)
+
+    def stamped_on(self, stream: int, size: int) -> int | None:
+        status, number, aside = c_int(), c_uint64(), libcuda.STREAM_PER_THREAD
+
+        def zeros(on: int, size: int) -> int:
+            self.fill(on, address := self.allocate_on(on, size), size)
+            return address
+
+        def zeros_outside_the_graph(size: int) -> int:
+            with self.driver.outside_capture():
+                address = zeros(aside, size)
+                self.synchronize(aside)
+            return address
+
+        self.driver.call("cuStreamGetCaptureInfo_v2", stream, status, number, None, None, None)
+        if not status.value:
+            # A new stream may get an old one's handle, but never its number.
+            self.driver.call("cuStreamGetId", stream, number)
+            return self._stamped.of(number.value, size, partial(zeros, stream))
+        if self.is_capturing(aside):
+            return None
+        return self._stamped.of((number.value, stream), size, zeros_outside_the_graph)
 
     def fill(self, stream: int, address: int, size: int, byte: int = 0) -> None:
         self.driver.call("cuMemsetD8Async", address, byte, size, stream)

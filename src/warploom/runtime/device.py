@@ -109,6 +109,10 @@ class Device(ABC):
     def free_on(self, stream: int, address: int) -> None:
         """Give memory from `allocate_on` back once the stream's work so far is done."""
 
+    def stamped_on(self, stream: int, size: int) -> int | None:
+        """Memory that starts as zeros and is kept for a stream's launches, if any can be."""
+        return None
+
     @abstractmethod
     def fill(self, stream: int, address: int, size: int, byte: int = 0) -> None:
         """Set each byte of some memory, in order with a stream."""

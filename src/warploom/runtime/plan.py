@@ -42,10 +42,11 @@ class Plan:
 
         sizes = [size + -size % _TEMPORARY_ALIGNMENT for size in work.temporaries]
         # Those that start as zeros lie first, where one call clears them all.
-        order = sorted(range(len(sizes)), key=lambda number: number not in work.zeroed)
+        order = sorted(range(len(sizes)), key=lambda n: (n not in work.zeroed, n in work.stamped))
         *starts, self._workspace_bytes = accumulate((sizes[n] for n in order), initial=0)
         self._offsets = [start for _, start in sorted(zip(order, starts, strict=True))]
         self._zeroed_bytes = sum(sizes[number] for number in work.zeroed)
+        self._stamped_bytes = sum(sizes[number] for number in work.stamped)
         if self._workspace_bytes > device.memory_bytes:
             raise LimitError(
                 f"the kernel needs {self._workspace_bytes} bytes of temporaries, but {device} "
@@ -129,24 +130,35 @@ class Plan:
     ) -> None:
         if not self._launchers:
             return
+        stamped = (
+            self.device.stamped_on(stream, self._stamped_bytes) if self._work.stamped else None
+        )
+        if stamped and len(self._work.stamped) == len(self._offsets):
+            self._launch_in(0, stamped, addresses, stream)
+            return
         # A graph must own its temporaries. An allocator may not know of the capture, and would
         # then hand them out again between replays. Stream 0 cannot be captured.
         if allocator and not (stream and self.device.is_capturing(stream)):
             workspace, _holder = allocator(self._workspace_bytes or 1)
-            self._launch_in(workspace, addresses, stream)
+            self._launch_in(workspace, stamped, addresses, stream)
             return
         workspace = self.device.allocate_on(stream, self._workspace_bytes)
         try:
-            self._launch_in(workspace, addresses, stream)
+            self._launch_in(workspace, stamped, addresses, stream)
         finally:
             self.device.free_on(stream, workspace)
 
-    def _launch_in(self, workspace: int, addresses: list[int], stream: int) -> None:
-        addresses = addresses + [workspace + offset for offset in self._offsets]
+    def _launch_in(
+        self, workspace: int, stamped: int | None, addresses: list[int], stream: int
+    ) -> None:
+        places = [workspace + offset for offset in self._offsets]
+        for number in self._work.stamped:
+            places[number] = stamped or places[number]
+        addresses = addresses + places
         if addresses != self._addresses:
             self._set_addresses(addresses)
-        if self._zeroed_bytes:
-            self.device.fill(stream, workspace, self._zeroed_bytes)
+        if dirty := self._zeroed_bytes - (self._stamped_bytes if stamped else 0):
+            self.device.fill(stream, workspace, dirty)
         if self._work.logs:
             self._launch_and_listen(addresses, stream)
             return

@@ -14,7 +14,7 @@ from warploom.ir.ops.control import (
     Whole,
 )
 from warploom.ir.ops.grid import ClaimTile, GridBarrier
-from warploom.ir.ops.memory import Access, Atomic, AtomicFunction, Load, Order, Store, Vector
+from warploom.ir.ops.memory import Access, Atomic, AtomicFunction, Load, Order, Poll, Store, Vector
 from warploom.ir.ops.nvidia import (
     CommitGroup,
     CopyAsync,
@@ -155,6 +155,7 @@ __all__ = [
     "Pick",
     "PingPong",
     "Pipeline",
+    "Poll",
     "PrefetchGlobal",
     "PrefetchMap",
     "Read",

@@ -127,6 +127,8 @@ class Parallel(Op, name="parallel", level="tiles"):
     every_block: bool = False
     """It drains a queue. It has no axes, and is right however many blocks run its body."""
     teams: int = 1
+    spread_scan: tuple[str, int] | None = None
+    """The axis of a carried scan whose tiles each get a block, and how far ahead those sum."""
 
     @property
     def must_persist(self) -> bool:
@@ -206,6 +208,8 @@ class Temporary(Op, name="temporary", returns="tensor"):
     shape: tuple[ScalarValue, ...]
     zeroed: bool = False
     """The host clears it before the call's first launch. Otherwise it is uninitialised."""
+    stamped: bool = False
+    """In place of zeros, it may hold what a finished launch left in any stamped temporary."""
 
     def check(self) -> str | None:
         right = len(self.shape) == self.result.tensor.rank

@@ -14,7 +14,7 @@ from warploom.ir.core import (
     TileValue,
     Value,
 )
-from warploom.ir.dtypes import DType, int64
+from warploom.ir.dtypes import DType, int64, uint32, uint64
 from warploom.ir.ops.values import misfit
 from warploom.ir.types import Tile
 
@@ -101,3 +101,19 @@ class Atomic(
     gathered: bool = False
     """All tiles update the same elements, so each block is to gather its own in registers."""
     vector: Vector | None = None
+
+
+class Poll(Atomic, name="poll", returns="tile", effects=Effect.READ | Effect.WRITE, level="tiles"):
+    """An atomic `load` of u64 words, by every thread that holds a position.
+
+    With `value`, which an earlier poll gave, each thread loads its words again until all have the
+    u32 `expected` in their upper half. So several polls can be under way before any is checked.
+    """
+
+    def check(self) -> str | None:
+        if (self.function, self.order, self.result.dtype) != ("load", "relaxed", uint64):
+            return "it must be a relaxed load of u64"
+        stamp = self.expected and self.expected.type
+        if stamp != (self.value and Tile(uint32)):
+            return "it takes a value and a u32 scalar to expect, or neither"
+        return super().check()

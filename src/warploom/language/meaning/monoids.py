@@ -1,19 +1,22 @@
 """Refuses a combiner that is not associative, or an identity that it does not ignore.
 
 Either would make the result depend on the schedule. Many combiners are right only for some values,
-such as flags of 0 and 1, so a law is broken only if it fails on each of several kinds of sample.
+such as flags of 0 and 1, or a sum and a bound on it. So the samples are computed as the kernel
+computes its tiles, and a law is broken only if it fails on each of several kinds of data.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 
-from warploom.ir import Block, Builder, DType, ops
+from warploom.ir import Block, Builder, Value, arithmetic, ops
 from warploom.ir.arithmetic import Array
-from warploom.ir.dtypes import bool_
+from warploom.ir.memo import Memo, Recursion, each
 from warploom.language.tracer import refuse
 
 _SAMPLES = 32
@@ -23,11 +26,11 @@ Law = Callable[[Tuples, Tuples, Tuples], tuple[Tuples, Tuples]]
 """Gives two results that must be equal."""
 
 
-def checked(monoid: ops.Monoid, dtypes: Sequence[DType]) -> ops.Monoid:
-    """The monoid, made safe against two identities. `dtypes` tell which parts are bools."""
+def checked(monoid: ops.Monoid, tiles: Sequence[Value]) -> ops.Monoid:
+    """The monoid, made safe against two identities. `tiles` are what it is to combine."""
     if monoid.kind:
         return monoid
-    arguments, count = monoid.body.arguments, len(dtypes)
+    arguments, count = monoid.body.arguments, len(tiles)
     parts = zip(monoid.identity, arguments, strict=False)
     nothing = [np.full(_SAMPLES, number, x.dtype.numpy) for number, x in parts]
     captures = [np.ones(_SAMPLES, x.dtype.numpy) for x in arguments[2 * count :]]
@@ -37,11 +40,11 @@ def checked(monoid: ops.Monoid, dtypes: Sequence[DType]) -> ops.Monoid:
 
     def witness(law: Law) -> list[str] | None:
         found = None
-        for a, b, c in _samples(monoid, dtypes):
+        for a, b, c in _samples(tiles):
             left, right = law(a, b, c)
             if (place := _difference(left, right)) is None:
                 return None
-            found = found or [_shown(each, place) for each in (a, b, c, left, right)]
+            found = found or [_shown(parts, place) for parts in (a, b, c, left, right)]
         return found
 
     # With other captures, such as a modulus, the laws may hold where they fail with ones.
@@ -65,18 +68,28 @@ def checked(monoid: ops.Monoid, dtypes: Sequence[DType]) -> ops.Monoid:
     return _guarded(monoid) if gives_nan else monoid
 
 
-def _samples(monoid: ops.Monoid, dtypes: Sequence[DType]) -> Iterator[list[Tuples]]:
-    """Three tuples of small integers, then of flags, and then of fractions."""
-    random, pairs = np.random.default_rng(0), list(zip(dtypes, monoid.body.yields, strict=True))
-    for choices in [1, 2, 3, 4], [0, 1], [0.25, 0.5, 0.75]:
-        kinds = [
-            ([0, 1] if dtype == bool_ else choices if dtype.is_float else np.ceil(choices), x.dtype)
-            for dtype, x in pairs
-        ]
-        yield [
-            [random.choice(among, _SAMPLES).astype(dtype.numpy) for among, dtype in kinds]
-            for _ in range(3)
-        ]
+def _samples(tiles: Sequence[Value]) -> Iterator[list[Tuples]]:
+    """Three elements of the tiles at a time, for each kind of data that they may be made from."""
+    random = np.random.default_rng(0)
+
+    def sample(
+        choices: Sequence[float], common: Array | None, value: Value
+    ) -> Recursion[Value, Array]:
+        match value.op:
+            case ops.Apply(function, arguments):
+                return arithmetic.apply(function, (yield from each(arguments)), value.dtype)
+            case ops.Broadcast(tile):
+                return (yield tile)
+            case ops.Constant(number):
+                return np.full(_SAMPLES, number, value.dtype.numpy)
+        numbers = random.choice(choices, _SAMPLES) if common is None else common
+        return np.asarray(numbers if value.dtype.is_float else np.ceil(numbers)).astype(
+            value.dtype.numpy
+        )
+
+    for choices, alike in product([(1, 2, 3, 4), (0, 1), (0.25, 0.5, 0.75)], [False, True]):
+        commons = (random.choice(choices, _SAMPLES) if alike else None for _ in range(3))
+        yield [list(map(Memo(partial(sample, choices, common)), tiles)) for common in commons]
 
 
 def _difference(a: Tuples, b: Tuples) -> int | None:

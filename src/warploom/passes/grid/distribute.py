@@ -54,13 +54,13 @@ def _each_loop(
     rewrite(block, rule)
 
 
-def _body() -> Block:
+def launch_body() -> Block:
     return Block((Value(Tile(int32), "block"), Value(Tile(int32), "blocks")))
 
 
 def _launch_alone(host: Builder, scheduler: TileScheduler) -> None:
     loop, grid = scheduler.loop, scheduler.grid(host)
-    with host.inside(_body()) as body:
+    with host.inside(launch_body()) as body:
         scheduler.work(host, *body.arguments)
     launch = ops.Launch(grid, body, loop.warps, loop.stages, prod(loop.cluster), loop.spread)
     launch.persistent, launch.resident = loop.persistent or scheduler.nested, loop.resident
@@ -72,7 +72,7 @@ def _launch_alone(host: Builder, scheduler: TileScheduler) -> None:
 def _launch_together(
     program: Program, top: Builder, schedulers: dict[ops.Parallel, TileScheduler]
 ) -> None:
-    host, body = Builder(program.body, next(iter(schedulers)).location), _body()
+    host, body = Builder(program.body, next(iter(schedulers)).location), launch_body()
     body.ops = take_device_work(program.body)
     for temporary in body.find(ops.Temporary):
         raise KernelError(

@@ -47,11 +47,17 @@ class _DigitPool:
 
 
 def blocked(
-    tile: Tile, threads: BlockThreads, order: Sequence[str], run: int, reduced: set[str]
+    tile: Tile,
+    threads: BlockThreads,
+    order: Sequence[str],
+    run: int,
+    reduced: set[str],
+    in_runs: str | None = None,
 ) -> Layout:
     """Lanes side by side along `order[0]`, each with `run` neighbours, so accesses coalesce.
 
-    Warps go along the axes that are not `reduced` first, which spares them shared memory.
+    Warps go along the axes that are not `reduced` first, which spares them shared memory. Along
+    the axis `in_runs`, all of a thread's positions are neighbours, which spares a scan shuffles.
     """
     order = list(dict.fromkeys([*order, *reversed(tile.sizes)]))
     axis, count = threads.spread or ("", 1)
@@ -63,7 +69,11 @@ def blocked(
     pool.low[order[0]] = gcd(run, pool.high[order[0]])
     lanes = pool.take(threads.lanes, order)
     outer_first = sorted(order, key=lambda name: (name in reduced, -order.index(name)))
-    return Layout.of(lanes, pool.take(threads.warps, outer_first, top=True), blocks)
+    warps = pool.take(threads.warps, outer_first, top=True)
+    if in_runs:
+        top = pool.high[in_runs]
+        lanes = [x._replace(stride=top // x.size) if x.axis == in_runs else x for x in lanes]
+    return Layout.of(lanes, warps, blocks)
 
 
 def squares(tile: Tile, threads: BlockThreads, runs: Mapping[str, int]) -> Layout | None:

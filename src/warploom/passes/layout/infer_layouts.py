@@ -34,6 +34,11 @@ from warploom.passes.layout.anchors import (
 from warploom.passes.simplify.cse import tidy
 from warploom.targets import Target
 
+_LONG_RUN = 8
+"""So many neighbours along a scanned axis are worth narrower vectors along another."""
+_VECTORS_IN_A_RUN = 4
+"""Loads that lie so far apart still share their lines in L1. Stores would not."""
+
 
 def infer_layouts(program: Program, context: Context) -> None:
     ranges = ValueRanges(program)
@@ -80,6 +85,10 @@ class _Inference:
         self.threads = BlockThreads(target.lanes, launch.warps, launch.spread)
         self.reduced = {x.axis for x in self.body.walk() if isinstance(x, ops.Reduce | ops.Scan)}
         self.reduced |= {x.axis for x in self.body.find(ops.Sort)}
+        self.ordered = {x.axis for x in self.body.find(ops.Scan)}
+        self.ordered |= {x.axis for x in self.body.find(ops.Reduce) if not x.monoid.commutes}
+        self.ordered -= {x.axis for x in self.body.find(ops.Sort)}
+        """The axes along which only neighbours can be combined."""
         self.stored = {contiguous_axis(store) for store in self.body.find(ops.Store)}
         self.uses = users(self.body)
         self.layouts: dict[Value, Layout] = {}
@@ -181,11 +190,30 @@ class _Inference:
             axis, width = contiguous_axis(access), aligned_width(access, self.ranges)
             if axis and width > 1 and not isinstance(access, ops.Atomic):
                 runs[axis] = min(width, runs.get(axis, width))
+        if ordered := [axis for axis in tile.sizes if axis in self.ordered]:
+            return self.in_runs(tile, accesses, ordered[-1], runs)
         if len(runs) == 2 and (layout := squares(tile, self.threads, runs)):
             return layout
         return blocked(
             tile, self.threads, order, runs.get(order[0], 1) if order else 1, self.reduced
         )
+
+    def in_runs(
+        self, tile: Tile, accesses: list[ops.Access], axis: str, runs: dict[str, int]
+    ) -> Layout:
+        """A layout that gives a thread many neighbours along an axis, as far as memory allows."""
+        others = sorted(set(tile.sizes) - {axis}, key=lambda x: (x in self.reduced, x))
+        nearest = next(filter(None, map(nearest_axis, accesses)), None) or [*others, axis][0]
+        held = max(tile.elements // (self.threads.lanes * self.threads.warps), 1)
+        run = runs.get(nearest, 1)
+        if nearest != axis:
+            run = min(run, max(held // _LONG_RUN, 2))
+            order = [nearest, *others, axis]
+            return blocked(tile, self.threads, order, 1 << run.bit_length() - 1, self.reduced, axis)
+        if all(isinstance(x, ops.Load) for x in accesses) and not self.body.find(ops.Scan):
+            run *= _VECTORS_IN_A_RUN
+        order = [nearest, *filter(None, map(nearest_axis, accesses))]
+        return blocked(tile, self.threads, order, run, self.reduced)
 
     def apply(self) -> None:
         for value, layout in self.layouts.items():

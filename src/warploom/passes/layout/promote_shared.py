@@ -50,10 +50,11 @@ def promote_shared(program: Program, context: Context) -> None:
 
 
 def _rows(launch: ops.Launch, ranges: ValueRanges) -> Iterator[ops.Load]:
-    """What a persistent block reduces, tile after tile."""
+    """What a persistent block reduces or scans, tile after tile."""
     if not launch.persistent:
         return
-    reduced = set(loads_behind(x for op in launch.body.find(ops.Reduce) for x in op.tiles))
+    collectives = (op for op in launch.body.walk() if isinstance(op, ops.Collective))
+    reduced = set(loads_behind(tile for op in collectives for tile in op.tiles))
     for loop in launch.body.find(ops.For):
         if loop.unordered and not loop.tile_counter:
             loads = reduced.intersection(loop.body.ops)
@@ -127,6 +128,8 @@ def _promote(launch: ops.Launch, target: Target) -> None:
                     op.scratch = tuple(_scratch(builder, kind) for kind in kinds)
             case ops.Sort() | ops.Take() if room := scratch_for(op, target):
                 op.scratch = _scratch(builder, room)
+            case ops.Poll():
+                pass
             case ops.Atomic() if uses[op.result] and is_replicated(op.tile):
                 op.scratch = _scratch(builder, Shared(op.tile.dtype, op.tile.axes))
         return None

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce as fold
 from itertools import accumulate
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from warploom.ir import Digit, Layout, Tile, Value, ops
@@ -73,7 +73,9 @@ def reduce(b: Threads, op: ops.Reduce, cursor: Cursor | None) -> Tuples:
         total = work.reduce_steps(work.values, work.steps, op.axis)
     if not op.scratch:
         return work.without(total, op.axis)
-    written, gathered = work.part_tiles(over_lanes=True)
+    lanes = prod(step.size for step in work.steps if step.distance)
+    over_lanes = op.monoid.commutes or lanes >= op.scratch[0].tile.sizes[PARTS]
+    written, gathered = work.part_tiles(over_lanes)
     parts = work.exchange(total, written, gathered, cursor)
     return work.reduce_in_warp(parts, gathered, PARTS)
 

@@ -1,11 +1,11 @@
-"""Grid barriers and the tile counter, as one thread's atomics."""
+"""Grid barriers, polls and the tile counter, as one thread's atomics."""
 
 from __future__ import annotations
 
 from warploom.ir import Block, Tile, Value, ops
-from warploom.ir.dtypes import uint32
-from warploom.passes.lower.global_memory import tell_all
-from warploom.passes.lower.threads import Threads
+from warploom.ir.dtypes import bool_, int32, uint32
+from warploom.passes.lower.global_memory import mask_of, offsets, tell_all
+from warploom.passes.lower.threads import Threads, held
 
 _TOP_BIT = 1 << 31
 _WORD = Tile(uint32)
@@ -27,6 +27,28 @@ def barrier(b: Threads, op: ops.GridBarrier) -> None:
             poll.yields = (b.value(ops.AtomicGlobal(*word, "load", order="acquire"), _WORD),)
         b.emit(ops.While((b.add(before, share),), test, poll), _WORD)
     b.block_barrier()
+
+
+def poll(b: Threads, op: ops.Poll) -> Value:
+    mask, kind = mask_of(b, op.mask, None), held(op.tile)
+
+    def load() -> Value:
+        place = op.tensor, offsets(b, op, op.tile, None)
+        return b.value(ops.AtomicGlobal(*place, "load", mask=mask), kind)
+
+    if not op.value or not op.expected:
+        return load()
+    with b.inside(Block((Value(kind),))) as test:
+        stamps = b.cast(b.apply("shr", test.arguments[0], 32), uint32)
+        stale = b.all_of([mask, b.apply("ne", stamps, b.get(op.expected))])
+        assert stale
+        count = b.cast(stale, int32)
+        for axis in kind.sizes:
+            count = b.reduce("max", count, axis)
+        test.yields = (b.cast(count, bool_),)
+    with b.inside(Block((Value(kind),))) as again:
+        again.yields = (load(),)
+    return b.value(ops.While((b.get(op.value),), test, again), kind)
 
 
 def claim_tile(b: Threads, op: ops.ClaimTile) -> Value:

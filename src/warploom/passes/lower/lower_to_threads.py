@@ -117,6 +117,8 @@ class _Lowering:
                 return global_memory.load(b, op)
             case ops.Store():
                 global_memory.store(b, op)
+            case ops.Poll():
+                return grid.poll(b, op)
             case ops.Atomic():
                 return global_memory.atomic(b, op)
             case ops.GridBarrier():

@@ -21,6 +21,7 @@ class Choice:
     resident: int = 0
     teams: int = 1
     bins: dict[ops.Atomic, int] = field(default_factory=dict)
+    spread_scan: tuple[str, int] | None = None
     gathered: list[ops.Atomic] = field(default_factory=list)
 
 

@@ -9,9 +9,11 @@ from warploom.ir import ops
 from warploom.passes.analysis.accesses import VECTOR_BYTES, nearest_axis
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.analysis.reordering import sorted_axes
+from warploom.passes.analysis.scans import carried_scan
 from warploom.passes.context import Context
 from warploom.passes.schedule import atomic_contention
 from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
+from warploom.passes.schedule.scan_tiles import ScanTiles
 from warploom.targets.occupancy import occupancy
 
 _HELD = 32
@@ -62,11 +64,15 @@ class MemoryBound:
         self.main = [access for access in accesses if len(access.tile.axes) == self.rank]
         self.narrowest = min((access.tensor.dtype.bytes for access in self.main), default=4)
         reduced = {op.axis for op in info.loop.body.find(ops.Reduce)}
+        self.is_ordered = not all(op.monoid.commutes for op in info.loop.body.find(ops.Reduce))
+        """Then each exchange between threads is dear, so each thread should hold much."""
         keeps = not info.wholes and not reduced.issuperset(info.parallel)
         self.summed_over = [axis for axis in info.parallel if axis in reduced and keeps]
         """The parallel axes that it reduces, as in column sums that end in atomics."""
 
     def choose(self) -> Choice:
+        if (scan := carried_scan(self.info.loop)) and not self.info.loop.body.find(ops.Dot):
+            return ScanTiles(self.info, scan, self.context).choose()
         info, lanes, cluster = self.info, self.target.lanes, self.cluster()
         per_block = info.largest(self.sizes) // prod(cluster.values())
         needed = power_of_two_from(-(-per_block // (self.held(per_block) * lanes)))
@@ -109,7 +115,8 @@ class MemoryBound:
             return self.keys_per_thread()
         if elements >= _ROW_PER_BLOCK:
             return 2 * _HELD  # Few warps let several long rows share a multiprocessor.
-        if self.fixed or elements > _SHORT_ROW or self.info.loop.body.find(ops.For):
+        is_long = elements > _SHORT_ROW or self.info.loop.body.find(ops.For)
+        if self.fixed or is_long or self.is_ordered:
             return _HELD
         return 2 * VECTOR_BYTES // max(self.narrowest, 2)
 
@@ -192,7 +199,7 @@ class MemoryBound:
             return _HELD if self.info.serial else self.keys_per_thread()
         if contiguous_axes > 1:
             return max(VECTOR_BYTES // max(narrowest, 2), 2) ** 2  # A square turns in registers.
-        if self.info.serial or self.summed_over:
+        if self.info.serial or self.summed_over or self.is_ordered:
             return _HELD
         if self.reads_neighbours():
             return _HELD // 2

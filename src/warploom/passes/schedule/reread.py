@@ -11,20 +11,20 @@ loop to the reductions that can share it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from itertools import chain, compress
+from collections.abc import Sequence
+from itertools import compress
 
 from warploom.errors import LimitError
-from warploom.ir import Axis, Block, Builder, Index, Op, Program, Tile, Value, ops
+from warploom.ir import Block, Builder, Op, Program, Value, ops
 from warploom.ir.aliasing import may_overlap, same_view
-from warploom.ir.dtypes import int64
 from warploom.ir.ops.memory import RELEASING
-from warploom.ir.rewrite import blocks_in, clone, dependencies, rewrite, users
+from warploom.ir.rewrite import blocks_in, dependencies, rewrite, users
 from warploom.passes.analysis.loop_info import LoopInfo, loop_info, outer_loops
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.schedule.defaults import oversized_axis
-from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes
+from warploom.passes.schedule.walking import tells_apart, walk
+from warploom.passes.simplify.axes import axis_names, fresh_axis
 from warploom.passes.simplify.cse import tidy
 from warploom.passes.simplify.one_pass import fuse_reductions
 
@@ -94,21 +94,8 @@ def _check(info: LoopInfo, axis: str) -> None:
             in_place = same_view(write.tensor, load.tensor) and write.indices == load.indices
             if not (in_place and write in ending):
                 raise refuse(write, f"this overwrites {name}")
-            if not any(_tells_apart(index, axis, info.wholes) for index in load.indices):
+            if not any(tells_apart(index, axis, info.wholes) for index in load.indices):
                 raise refuse(write, f"this may overwrite an element of {name} twice")
-
-
-def _tells_apart(index: Index, axis: str, wholes: Mapping[str, int]) -> bool:
-    """Whether an index differs for all positions of an axis, whatever the other whole axes' are."""
-    steps = {name: abs(step) for name, step in index.steps if step and name in wholes}
-    if axis not in steps or any(name in wholes for name, _ in index.origin.axes):
-        return False
-    reach = 0
-    for name in sorted(steps, key=steps.__getitem__):
-        if wholes[name] > 1 and steps[name] <= reach:
-            return False
-        reach += steps[name] * (wholes[name] - 1)
-    return True
 
 
 class _Rereader:
@@ -138,66 +125,7 @@ class _Rereader:
                 op.location,
                 "store one scan's result to a wl.temporary, and load that in another parallel loop",
             )
-        reverse = any(scan.reverse for scan in scans)
-        folds: list[ops.Scan | ops.Reduce] = [*scans, *([op] if isinstance(op, ops.Reduce) else [])]
-        firsts: dict[Op, Sequence[Value]] = {
-            x: builder.identity(x.monoid, x.total_types[0]) for x in folds
-        }
-        if isinstance(op, ops.Dot):
-            zero = builder.constant(0, op.result.dtype)
-            firsts[op] = [op.accumulator or builder.broadcast(zero, op.result.tile)]
-        olds = {x: [Value(value.type) for value in values] for x, values in firsts.items()}
-        initial, carried = (tuple(chain(*each.values())) for each in (firsts, olds))
-
-        name = fresh_axis(self.axis, self.taken)
-        counter = Value(Tile(int64), self.axis)
-        mapping: dict[Value, Value] = {}
-        with builder.inside(Block((counter, *carried))) as body:
-            for original in [*needed, op]:
-                twin = self.copy(builder, original, mapping, counter)
-                if original in olds:
-                    news, scanned = _carry(builder, twin, olds[original], reverse)
-                    body.yields += news
-                    mapping.update(zip(original.results, scanned, strict=False))
-        rename_axes(body, {self.axis: name})
-        bounds = builder.constant(0), builder.constant(self.extent)
-        step = builder.value(ops.TileSize(name), Tile(int64))
-        loop = ops.For(*bounds, step, initial, body, name, reverse=reverse)
-        results = builder.emit(loop, *(value.type for value in initial))
-        return results[-len(op.results) :] if reduces else op.results
-
-    def copy(
-        self, builder: Builder, original: Op, mapping: dict[Value, Value], counter: Value
-    ) -> Op:
-        """Copy an op for the tile at `counter`."""
-        op = clone(original, mapping)
-        builder.location = op.location
-        if isinstance(op, ops.Access):
-            op.indices = tuple(
-                Index(
-                    builder.add(origin, builder.mul(counter, dict(steps).get(self.axis, 0))), steps
-                )
-                for origin, steps in op.indices
-            )
-        builder.block.ops.append(op)
-        if isinstance(op, ops.Iota) and op.result.axes == (Axis(self.axis),):
-            mapping[original.result] = builder.add(
-                op.result, builder.cast(counter, op.result.dtype)
-            )
-        return op
-
-
-def _carry(
-    b: Builder, op: Op, olds: Sequence[Value], reverse: bool
-) -> tuple[tuple[Value, ...], tuple[Value, ...]]:
-    """Join one tile's op to the tiles before. Give what to carry on, and a scan's true results."""
-    if isinstance(op, ops.Scan):
-        scanned = b.combine(op.monoid, olds, op.results, op.captures)
-        totals = b.emit(op.reduction(), *op.total_types)
-        return b.combine(op.monoid, olds, totals, op.captures), scanned
-    if isinstance(op, ops.Reduce):
-        monoid = op.monoid.flipped if reverse else op.monoid
-        return b.combine(monoid, olds, op.results, op.captures), ()
-    assert isinstance(op, ops.Dot)
-    (op.accumulator,) = olds
-    return op.results, ()
+        totals = walk(
+            builder, [*needed, op], self.axis, fresh_axis(self.axis, self.taken), self.extent
+        )
+        return totals[op] if reduces else op.results

@@ -84,6 +84,7 @@ def _record(info: LoopInfo, choice: Choice, context: Context) -> None:
     _check_cluster(info, choice, cluster, context)
     loop.warps, loop.stages = choice.warps, schedule.stage_count or choice.stages
     loop.resident, loop.teams = choice.resident, choice.teams
+    loop.spread_scan = choice.spread_scan
     for atomic, bins in choice.bins.items():
         atomic.bins = bins
     for atomic in choice.gathered:
