@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.associative_scan import associative_scan
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -325,6 +326,78 @@ def sample_tokens_problem(data: Data, m: int, n: int, k: int) -> Problem:
     return Problem(arguments, tokens, _in_float64(_sample, *inputs), _in_pytorch(_sample, *inputs))
 
 
+def _mean_and_variance(x: Tensor) -> Results:
+    variance, mean = torch.var_mean(x, 1, correction=0)
+    return mean, variance
+
+
+def welford_problem(data: Data, m: int, n: int) -> Problem:
+    x, outputs = data.normal(m, n) + 10, (data.empty(m), data.empty(m))
+    answer, peers = _in_float64(_mean_and_variance, x), _in_pytorch(_mean_and_variance, x)
+    return Problem((x, *outputs), outputs, answer, peers)
+
+
+def _by_doubling(a: Tensor, h: Tensor, dimension: int) -> Tensor:
+    """The recurrence `h = a*h + x`, in a number of steps that is the logarithm of its length."""
+    a, h, reach = a.movedim(dimension, 0), h.movedim(dimension, 0), 1
+    while reach < len(h):
+        h = torch.cat([h[:reach], a[reach:] * h[:-reach] + h[reach:]])
+        a, reach = torch.cat([a[:reach], a[reach:] * a[:-reach]]), 2 * reach
+    return h.movedim(0, dimension)
+
+
+def _by_associative_scan(a: Tensor, x: Tensor, dimension: int) -> Tensor:
+    def then(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> Results:
+        return first[0] * second[0], second[0] * first[1] + second[1]
+
+    h: Tensor = associative_scan(then, (a, x), dimension)[1]
+    return h
+
+
+def _scan_peers(
+    function: Callable[..., Results], *inputs: Tensor
+) -> dict[str, Callable[[], Results]]:
+    """`function` takes the way to scan first. Only the compiler has a scan with a combiner."""
+    peers = _in_pytorch(function, _by_associative_scan, *inputs)
+    return peers | {"pytorch": partial(function, _by_doubling, *inputs)}
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _gated(scan: Callable[..., Tensor], x: Tensor, g: Tensor) -> Tensor:
+    return scan(_widened(g).exp(), _widened(x), 1).to(x.dtype)
+
+
+def gated_recurrence_problem(data: Data, batch: int, time: int, channels: int) -> Problem:
+    x, gate, h = (data.normal(batch, time, channels) for _ in range(3))
+    g = functional.logsigmoid(gate + 2)
+    return Problem((x, g, h), h, _in_float64(_gated, _by_doubling, x, g), _scan_peers(_gated, x, g))
+
+
+def _selective(scan: Callable[..., Tensor], *inputs: Tensor) -> Results:
+    """One sequence at a time, since these ways keep every state in memory."""
+    u, delta, a, b, c, d = map(_widened, inputs)
+    lasts, ys = [], []
+    for x, step, into, out_of in zip(u, delta, b, c, strict=True):
+        h = scan((step[:, None] * a[:, :, None]).exp(), (step * x)[:, None] * into, 2)
+        lasts.append(h[:, :, -1].clone())
+        ys.append((out_of * h).sum(1) + d[:, None] * x)
+    return torch.stack(lasts), torch.stack(ys).to(inputs[0].dtype)
+
+
+def selective_scan_problem(
+    data: Data, batch: int, channels: int, time: int, states: int
+) -> Problem:
+    u, delta = data.normal(batch, channels, time), data.normal(batch, channels, time).abs() / 8
+    a, d = -data.normal(channels, states).float().exp(), data.normal(channels).float()
+    inputs = u, delta, a, data.normal(batch, states, time), data.normal(batch, states, time), d
+    outputs = data.empty(batch, channels, states, dtype=torch.float32), torch.empty_like(u)
+    answer = _in_float64(_selective, _by_doubling, *inputs)
+    return Problem((*inputs, *outputs), outputs, answer, _scan_peers(_selective, *inputs))
+
+
 def launch(kernel: wl.Kernel, problem: Problem) -> Results:
     kernel(*problem.arguments)
     return problem.outputs
@@ -355,6 +428,8 @@ _textbook = partial(_case, "textbook_attention", textbook_attention_problem, "bf
 _int4 = partial(_case, "int4_gemm", int4_gemm_problem, "bfloat16")
 _sort = partial(_case, "sort_rows", sort_rows_problem, "float32")
 _top_k = partial(_case, "top_k", top_k_problem, "float32", m=32, k=50)
+_recurrence = partial(_case, "gated_recurrence", gated_recurrence_problem, "bfloat16")
+_mamba = partial(_case, "selective_scan", selective_scan_problem, "bfloat16")
 
 CASES = {
     "gemm_bias_gelu/768": _linear(m=16384, n=3072, k=768),
@@ -390,4 +465,8 @@ CASES = {
     **{f"sort_rows/{n}": _sort(m=2**24 // n, n=n) for n in (256, 1024, 4096)},
     **{f"top_k/{n}": _top_k(n=n) for n in (131072, 262208)},
     "sample_tokens": _case("sample_tokens", sample_tokens_problem, "float32", m=32, n=131072, k=50),
+    "welford": _case("welford", welford_problem, "float32", m=16384, n=4096),
+    "gated_recurrence/wide": _recurrence(batch=8, time=2048, channels=2048),
+    "gated_recurrence/long": _recurrence(batch=1, time=65536, channels=256),
+    "selective_scan": _mamba(batch=8, channels=2048, time=2048, states=16),
 }

@@ -35,6 +35,10 @@ SMALL = {
     **{f"sort_rows/{n}": {"m": 3, "n": 20} for n in (256, 1024, 4096)},
     **{f"top_k/{n}": {"m": 3, "n": 200} for n in (131072, 262208)},
     "sample_tokens": {"m": 8, "n": 200},
+    "welford": {"m": 4, "n": 100},
+    "gated_recurrence/wide": {"time": 20, "channels": 8},
+    "gated_recurrence/long": {"time": 50, "channels": 8},
+    "selective_scan": {"batch": 2, "channels": 4, "time": 20},
 }
 CUDA_ONLY = {
     "grouped_query_attention": {"cudnn"},

@@ -35,6 +35,9 @@ SHAPES = {
     "sort_rows": ["m=3,n=77"],
     "top_k": ["m=1,n=5003,k=6"],
     "sample_tokens": ["m=9,n=200,k=12"],
+    "welford": ["m=2,n=777"],
+    "gated_recurrence": ["batch=1,time=75,channels=9"],
+    "selective_scan": ["batch=2,channels=3,time=37,states=3"],
     "breadth_first_search": ["vertices=40,edges=90,source=3"],
 }
 LARGE_SHAPES = {
@@ -54,6 +57,9 @@ LARGE_SHAPES = {
     "sort_rows": "m=1001,n=4096",
     "top_k": "m=32,n=262208",
     "sample_tokens": "m=33,n=128256",
+    "welford": "m=1001,n=5000",
+    "gated_recurrence": "batch=1,time=40003,channels=200",
+    "selective_scan": "batch=3,channels=1000,time=777",
     "breadth_first_search": "vertices=1000003,edges=3000000,source=7",
 }
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
