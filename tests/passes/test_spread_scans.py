@@ -122,11 +122,11 @@ def picks_the_last(x: wl.Tensor, state: wl.Tensor):
 @wl.kernel
 def counts_by_bounds(x: wl.Tensor, state: wl.Tensor):
     for m in wl.parallel(x.shape[0]):
-        before = state[m]
+        total, count = state[m], 0
         for t in wl.serial(x.shape[1]):
             values = x[m, t]
-            x[m, t] = before + wl.cumsum(values + 1, t)
-            before += wl.sum(values, t) + (t.stop - t.start)
+            x[m, t] = total + count + wl.cumsum(values + 1, t)
+            total, count = total + wl.sum(values, t), count + t.stop - t.start
 
 
 @pytest.mark.parametrize(
