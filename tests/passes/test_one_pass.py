@@ -6,7 +6,7 @@ import pytest
 import warploom as wl
 from warploom import emulator, passes
 from warploom.emulator.interpreter import HANDLERS
-from warploom.ir import ops, to_text
+from warploom.ir import constant_of, ops, to_text
 from warploom.ir.parser import parse
 from warploom.jit.arguments import Call
 from warploom.language import signature
@@ -194,7 +194,7 @@ def linear_cross_entropy(x: wl.Tensor, w: wl.Tensor, labels: wl.Tensor, loss: wl
             logits += wl.dot(x[m, k], w[n, k], k)
         shifted = logits - wl.max(logits, n)
         logp = shifted - wl.log(wl.sum(wl.exp(shifted), n))
-        loss[m] = -wl.sum(wl.where(n == labels[m], logp, 0.0), n)
+        loss[m] = -wl.take(logp, n, labels[m])
 
 
 def cross_entropy_case(rows, classes, size):
@@ -208,6 +208,7 @@ def test_a_linear_layer_and_its_cross_entropy_compute_each_logit_once():
     case = cross_entropy_case(70, 1100, 80)
     program = chosen(case.kernel, *case.arguments, schedule=S.split(n=2))
     assert len(program.body.find(ops.Dot)) == 1
+    assert all(constant_of(x.shape[0]) == 2 for x in program.body.find(ops.Temporary))
     run(case, program)
 
 

@@ -124,7 +124,13 @@ def inseparable(s, top, c, n):
     return new, wl.exp(top - new), wl.exp(s - new) + wl.tanh(s - new)
 
 
-@pytest.mark.parametrize("step", [stale, another_rate, moving_rate, decaying, inseparable])
+def sparing_the_first(s, top, c, n):
+    return wl.maximum(top, wl.max(s, n)), 1.0, wl.where(top == -INF, 0.0, s)
+
+
+@pytest.mark.parametrize(
+    "step", [stale, another_rate, moving_rate, decaying, inseparable, sparing_the_first]
+)
 def test_a_loop_that_only_looks_like_one_is_not_split(step):
     with pytest.raises(ScheduleError, match=r"cannot be shared(.|\n)*total is no sum"):
         chosen(moments, *moments_case(step, 0.0).arguments, schedule=S.split(n=2))
@@ -167,6 +173,24 @@ def test_the_first_greatest_element_stays_the_first(wins, schedule):
     case = extremes_case(wins)
     program = stages(extremes, *case.arguments, schedule=schedule.tile(m=2, n=8))["unroll"]
     case.check(lambda arguments: emulator.run(program, arguments[:3]))
+
+
+@wl.kernel
+def other_folds(x: wl.Tensor, out: wl.Tensor):
+    for m in wl.parallel(x.shape[0]):
+        seen, bits, sign = wl.full(m, False), wl.full(m, 5, wl.int64), wl.full(m, -1, wl.int64)
+        for n in wl.serial(x.shape[1]):
+            odd = wl.sum(x[m, n], n) & 1
+            seen, bits, sign = seen | wl.max(x[m, n] == 0, n), bits ^ odd, sign * (1 - 2 * odd)
+        out[m] = sign * (bits + 8 * seen)
+
+
+def test_products_and_bitwise_folds_split():
+    x = integers(60, 6, 40)
+    right = (2 * (x.sum(1) % 2) - 1) * ((5 ^ x.sum(1) % 2) + 8 * (x == 0).any(1))
+    case = Case(other_folds, (x, np.zeros(6, np.int64)), {1: right}, tolerance=0)
+    program = stages(other_folds, *case.arguments, schedule=S.tile(n=8).split(n=3))["unroll"]
+    case.check(lambda arguments: emulator.run(program, arguments))
 
 
 def test_a_choice_that_an_empty_share_would_win_is_not_split():

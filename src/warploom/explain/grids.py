@@ -9,7 +9,7 @@ from warploom.explain.remarks import last_with
 from warploom.ir import Program, constant_of, host, ops
 from warploom.ir.arithmetic import Number
 from warploom.passes.analysis.loop_info import outer_loops
-from warploom.passes.analysis.reductions import shared_reduction
+from warploom.passes.analysis.reductions import shared_reduction, why_not_shared
 from warploom.passes.context import Remark
 from warploom.targets import Target
 
@@ -34,6 +34,14 @@ def grid_remarks(
             count = f"{blocks} block{'s' * (blocks > 1)}"
             text = f"only {count} for {target.multiprocessors} multiprocessors at these sizes"
             yield Remark(location, "grid", f"{text}; try {' or '.join(_remedies(loop))}")
+            yield from _unsplit(loop)
+
+
+def _unsplit(loop: ops.Parallel) -> Iterator[Remark]:
+    """Why a lone serial loop that looks like a reduction is not one."""
+    match [op for op in loop.body.find(ops.For) if op.axis]:
+        case [serial] if not serial.body.find(ops.Store) and (why := why_not_shared(serial, loop)):
+            yield Remark(serial.location, "grid", f"blocks cannot share this loop: {why}")
 
 
 def _lasts(loop: ops.Parallel) -> bool:

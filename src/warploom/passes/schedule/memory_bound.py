@@ -210,7 +210,7 @@ class MemoryBound:
 
     def reads_neighbours(self) -> bool:
         """Whether it loads one tensor at several offsets along more than one axis."""
-        tensors = [access.tensor for access in self.main if isinstance(access, ops.Load)]
+        tensors = [(x.tensor, x.tile.axes) for x in self.main if isinstance(x, ops.Load)]
         return self.rank > 1 and not self.info.wholes and len(tensors) > len(set(tensors)) + 1
 
     def grow(self, axes: list[str], most: int, room: int) -> None:

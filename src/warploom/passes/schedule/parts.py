@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from warploom.ir import Effect
+from warploom.ir import Effect, ops
 from warploom.ir.rewrite import dependencies, effects
 from warploom.passes.analysis.products import Products, loaded_bytes
 from warploom.passes.analysis.reductions import Reduction
@@ -28,11 +28,15 @@ _MOST_IN_TURN = 16
 
 
 def best_parts(model: CostModel, context: Context, reduction: Reduction) -> int:
+    body = model.info.loop.body.ops
+    later = (op for each in body[body.index(reduction.loop) + 1 :] for op in each.walk())
+    if any(isinstance(op, ops.For) and op.axis for op in later):
+        return 1  # That walk would remain with the few blocks, and get tiles that suit the merge.
     if not (products := model.products):
         parts = MemoryBound(model.info, context).parts(reduction.loop.axis or "")
         return parts if reduction.merges_along_an_axis else min(parts, _MOST_IN_TURN)
     found, teams = candidates(model, context), context.schedule.team_count or 1
-    bounds = dependencies((reduction.loop.start, reduction.loop.stop), model.info.loop.body.ops)
+    bounds = dependencies((reduction.loop.start, reduction.loop.stop), body)
     is_ragged = any(Effect.READ in effects(op) for op in bounds)
 
     def cycles(choice: Choice, parts: int) -> float:

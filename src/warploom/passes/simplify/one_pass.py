@@ -44,6 +44,7 @@ from warploom.passes.analysis.comparisons import plain_comparisons
 from warploom.passes.analysis.formulas import Formula, Formulas, following, weight
 from warploom.passes.analysis.hidden_tiles import VisibleRange, hiding_masks
 from warploom.passes.analysis.loop_info import outer_loops
+from warploom.passes.analysis.products import LONGEST_MATRIX_SIDE
 from warploom.passes.analysis.reductions import LONGEST_REPEATED
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
@@ -60,6 +61,9 @@ _BY_POSITION = ops.Constant | ops.Measure | ops.Iota | ops.Apply | ops.Broadcast
 
 
 def one_pass(program: Program, context: Context) -> None:
+    products = {axis for dot in program.body.find(ops.Dot) for axis in dot.result.tile.sizes}
+    if products and program.body.find(ops.Take):
+        rewrite(program.body, partial(_take_by_a_sum, products))
     for whole in [op for op in program.body.find(ops.Whole) if op.stop]:
         loops = [x for x in outer_loops(program) if _mentions(x.body, whole.axis)]
         passes = [fuse_reductions(program, loop, whole.axis, context) for loop in loops]
@@ -68,6 +72,16 @@ def one_pass(program: Program, context: Context) -> None:
             raise LimitError(message, whole.location, "give it a fixed extent")
         for block in blocks_in(program.body):
             block.ops = [op for op in block.ops if op is not whole]
+
+
+def _take_by_a_sum(products: set[str], b: Builder, op: Op) -> Value | None:
+    """One element of each long row of a product, as a reduction that can share the others' loop."""
+    if not isinstance(op, ops.Take) or op.axis not in products or op.extent <= LONGEST_MATRIX_SIDE:
+        return None
+    if op.result.type != op.tile.tile.without(op.axis) or op.result.dtype.bits < 32:
+        return None
+    is_chosen = b.equal(b.iota(Axis(op.axis)), op.index)
+    return b.reduce("add", b.select(is_chosen, op.tile, 0), op.axis)
 
 
 def _mentions(block: Block, axis: str) -> bool:
