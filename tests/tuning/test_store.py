@@ -109,6 +109,16 @@ def test_a_record_of_0_1_0_is_found_for_a_kernel_that_the_language_now_rewrites(
     assert entry.path.stem == "4aa03c6e79f6625c89e5605167ed6332"
 
 
+@pytest.mark.parametrize("function", [kernels.searching, kernels.with_numbers])
+def test_a_winner_of_0_1_0_is_found_for_what_is_now_computed_in_another_way(function, monkeypatch):
+    """Commit 23be00c wrote these records."""
+    monkeypatch.setenv("WARPLOOM_TUNING_DIR", str(Path(__file__).with_name("released")))
+    arguments = np.zeros((8, 512), np.float16), np.zeros(8, np.int32), 2.0
+    variant, call = wl.kernel(function).trace(*arguments)
+    record = Entry(variant, call.sizes, wl.Schedule(), "NVIDIA H200").load()
+    assert record.winner.schedule == wl.Schedule().warps(8)
+
+
 SINCE_0_1_0 = "paged_attention", "rmsnorm", "cross_entropy"
 
 

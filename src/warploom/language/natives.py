@@ -135,6 +135,12 @@ def _rounded(function: Callable[[Tile], Tile], tile: Tile) -> Tile:
     return function(tile) if axes_of(tile) else _number(WEAK_INT, function(tile))
 
 
+def _ceil(tile: Tile) -> Tile:
+    if tile.dtype.is_float:
+        return -_rounded(operations.floor, -tile)
+    return _rounded(operations.ceil, tile)
+
+
 def _truncated(tile: Tile) -> Tile:
     return operations.where(tile < 0, operations.ceil(tile), operations.floor(tile))
 
@@ -161,7 +167,7 @@ _ON_A_TILE: dict[object, Callable[[Tile], Tile]] = {
     int: partial(_number, WEAK_INT),
     float: partial(_number, WEAK_FLOAT),
     math.floor: partial(_rounded, operations.floor),
-    math.ceil: partial(_rounded, operations.ceil),
+    math.ceil: _ceil,
     math.trunc: partial(_rounded, _truncated),
     math.fabs: lambda tile: abs(_as_float(tile)),
     math.isinf: lambda tile: abs(_as_float(tile)) == math.inf,

@@ -10,7 +10,7 @@ from warploom import ir
 from warploom.ir import DType, Value, ops
 from warploom.ir.dtypes import bool_, float32, float64, int32, int64
 from warploom.language.combiners import trace_combiner
-from warploom.language.operations import Axes, as_axes, index
+from warploom.language.operations import Axes, as_axes, index, where
 from warploom.language.promotion import is_half
 from warploom.language.tiles import Axis, Tile, as_axis, axes_of, convert, describe, element_of
 from warploom.language.tracer import active, refuse
@@ -83,14 +83,23 @@ def _direction(reverse: object) -> bool:
 
 
 def _position(extreme: ops.Combiner, tile: Tile, axis: Axis) -> Tile:
-    builder, name = active().builder, as_axis(axis).name
-    _present(tile, axis)
-    elements = convert(tile, _comparison_dtype(tile))
+    builder, axes = active().builder, _present(tile, axis)
+    positions, elements = index(axis), Tile(convert(tile, _comparison_dtype(tile)))
     is_short = isinstance(whole := axis._declaration, ops.Whole) and 0 < whole.extent < 2**31
-    positions = builder.cast(index(axis)._read(), int32 if is_short else int64)
-    monoid = _first_extreme(extreme, elements.dtype, positions.dtype)
-    op = ops.Reduce(monoid, (elements, builder.broadcast(positions, elements.tile)), name)
-    return Tile(builder.emit(op, *op.total_types)[1]).astype(int64)
+    dtype, value = int32 if is_short else int64, elements._read()
+
+    def in_one_pass() -> Value:
+        pairs = value, builder.broadcast(positions.astype(dtype)._read(), value.tile)
+        op = ops.Reduce(_first_extreme(extreme, value.dtype, dtype), pairs, as_axis(axis).name)
+        return builder.emit(op, *op.total_types)[1]
+
+    def as_defined() -> Value:
+        wins = elements == Tile(_reduce(extreme, value, axes))
+        if value.dtype.is_float:
+            wins |= elements != elements
+        return min(where(wins, positions.astype(dtype), dtype.bounds[1]), axis)._read()
+
+    return Tile(active().spelled_twice(in_one_pass, as_defined)).astype(int64)
 
 
 @cache

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import operator
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -314,12 +315,36 @@ def arithmetic(function: str, *operands: object) -> Tile:
     elif element.dtype == bool_:
         function = _ON_BOOLS.get(function, function)
     rounds_a_number = is_half(element.dtype) and any(_rounds(x, element.dtype) for x in operands)
-    if rounds_a_number and function in ("add", "sub", "mul", "div", "floordiv", "mod", "pow"):
+
+    def widened() -> Tile:
         # As in PyTorch, so that dividing float16 by 100,000 does not divide by infinity.
         return compute(function, Element(float32), *operands).astype(element.dtype)
+
+    if rounds_a_number and function in ("add", "sub", "mul", "div"):
+        return widened()
+    if rounds_a_number and function in ("floordiv", "mod", "pow"):
+        return _in_place_of(function, element, operands, widened)
     if element.dtype.is_integer and not element.weak and WEAK_INT in map(element_of, operands):
-        return _with_weak_integer(function, element, *operands)
+        exact = partial(_with_weak_integer, function, element, *operands)
+        return _in_place_of(function, element, operands, exact)
     return compute(function, element, *operands)
+
+
+def _in_place_of(
+    function: str, element: Element, operands: Sequence[object], exact: Callable[[], Tile]
+) -> Tile:
+    """What `exact` gives. Its plain spelling is the function of operands of one dtype."""
+    builder, dtype = active().builder, element.dtype
+
+    def converted(operand: Tile | Number) -> Value:
+        if not isinstance(operand, Tile):
+            return builder.constant(operand, dtype)
+        return operand._read() if operand.dtype == dtype else builder.cast(operand._read(), dtype)
+
+    def plain() -> Value:
+        return builder.apply(function, *(converted(as_operand(x)) for x in operands))
+
+    return Tile(active().spelled_twice(lambda: exact()._read(), plain))
 
 
 def _with_weak_integer(function: str, element: Element, *operands: object) -> Tile:
@@ -386,16 +411,23 @@ def _compare(function: str, left: object, right: object) -> Tile:
             like = ir.Tile.of(bool_, axes_of(left) + axes_of(right))
             return Tile(active().builder.broadcast(convert(outcome, bool_), like), element.weak)
         if isinstance(number, Tile) and element.dtype == uint64:
-            unsigned = (number.astype(uint64) if x is number else x for x in operands)
-            if_negative = getattr(operator, function)(*(-1 if x is number else 0 for x in operands))
-            holds = compute(function, element, *unsigned)
-            return holds | (number < 0) if if_negative else holds & (number >= 0)
+            exact = partial(_compare_unsigned, function, operands, number)
+            return _in_place_of(function, element, operands, exact)
         if isinstance(number, Tile) and element.dtype.bits < 64:
             element = Element(int64)
     elif number is not None and element.dtype != float64 and _rounds(number, element.dtype):
         is_enough = element.dtype == float16 or not _rounds(number, float32)
-        element = Element(float32 if is_enough else float64)
+        exact = partial(compute, function, Element(float32 if is_enough else float64), *operands)
+        return _in_place_of(function, element, operands, exact)
     return compute(function, element, *operands)
+
+
+def _compare_unsigned(function: str, operands: Sequence[object], number: Tile) -> Tile:
+    """A uint64 and a weak `number`, which may be negative."""
+    unsigned = (number.astype(uint64) if x is number else x for x in operands)
+    if_negative = getattr(operator, function)(*(-1 if x is number else 0 for x in operands))
+    holds = compute(function, Element(uint64), *unsigned)
+    return holds | (number < 0) if if_negative else holds & (number >= 0)
 
 
 def _power(left: object, right: object) -> Tile:

@@ -29,6 +29,13 @@ class Dimension(NamedTuple):
     number: int | None
 
 
+class Spelling(NamedTuple):
+    """One way to compute an expression."""
+
+    ops: list[Op]
+    result: Value
+
+
 @dataclass
 class Declarations:
     """What holds for the whole program, wherever in the source it arose."""
@@ -61,6 +68,8 @@ class Tracer:
         """Each cast of a weak integer, and the limits that the integer must keep."""
         self.updates: dict[ops.Store, ops.Load] = {}
         """The store and the load of each statement such as `t[indices] += v`."""
+        self.spellings: list[tuple[Spelling, Spelling]] = []
+        """For some expressions, the form that is compiled and the plain one."""
 
     @contextmanager
     def activated(self) -> Iterator[None]:
@@ -91,6 +100,21 @@ class Tracer:
                 yield block
         finally:
             self.declarations = declarations
+
+    def spelled_twice(self, compiled: Callable[[], Value], plain: Callable[[], Value]) -> Value:
+        """Trace an expression in the form to compile, and in the plain one that identifies it.
+
+        Tuning records are filed under the plain form, so they outlast a better way to compute it.
+        """
+        found = []
+        for write in compiled, plain:
+            start, result = len(self.builder.block.ops), write()
+            found.append(Spelling(self.builder.block.ops[start:], result))
+        if found[0].result.op in found[0].ops:
+            self.spellings.append((found[0], found[1]))
+        else:
+            del self.builder.block.ops[start:]
+        return found[0].result
 
     def is_open(self, block: Block) -> bool:
         """Whether what was defined in a block can be used here."""

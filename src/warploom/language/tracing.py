@@ -27,7 +27,7 @@ from warploom.language.scopes import Scope
 from warploom.language.source import assigned_names, definition_of
 from warploom.language.tensors import Tensor
 from warploom.language.tiles import Tile, describe
-from warploom.language.tracer import Declarations, Dimension, Tracer, refuse
+from warploom.language.tracer import Declarations, Dimension, Spelling, Tracer, refuse
 
 _PYTHON_FRAMES = 20 * MAX_NESTING
 _RECURSION_LOCK = threading.Lock()
@@ -89,18 +89,29 @@ def trace(
             )
     checks = check_narrowings(program, tracer.narrowings)
     _declare(program.body, tracer.declarations)
-    as_written = _without(program, set(checks))
+    as_written = _as_written(program, checks, tracer.spellings)
+    _remove(program.body, {op for _, plain in tracer.spellings for op in plain.ops})
     dependences, doubts = settle(program, tracer.declarations.pins, tracer.updates)
     _drop_unused_numbers(program.body)
     pins = {(pin.value.hint, pin.number): size for pin, size in tracer.declarations.pins.items()}
     return Traced(program, pins, reads.is_current, as_written, dependences, doubts)
 
 
-def _without(program: Program, left_out: set[Op]) -> Program:
-    """A copy that lacks some of the top ops, and all locations."""
+def _as_written(
+    program: Program, checks: Sequence[Op], spellings: Sequence[tuple[Spelling, Spelling]]
+) -> Program:
+    """A copy with the plain spellings, and without the host's checks or any location."""
     twin = rewrite.clone_program(program)
-    pairs = zip(twin.body.ops, program.body.ops, strict=True)
-    twin.body.ops = [copy for copy, op in pairs if op not in left_out]
+    copies = dict(zip(program.body.walk(), twin.body.walk(), strict=True))
+    values = dict(zip(*map(rewrite.values_in, (program.body, twin.body)), strict=True))
+    plainer, spare = dict[Value, Value](), {copies[op] for op in checks}
+    for compiled, plain in spellings:
+        if compiled.result in values and plain.result in values:
+            old, new = values[compiled.result], values[plain.result]
+            plainer[old], new.hint = new, new.hint or old.hint
+            spare.update(copies[op] for op in compiled.ops if op in copies)
+    rewrite.substitute(twin.body, plainer)
+    _remove(twin.body, spare)
     _drop_unused_numbers(twin.body)
     twin.location = UNKNOWN
     for op in twin.body.walk():
@@ -156,6 +167,16 @@ def _declare(body: Block, declarations: Declarations) -> None:
         makers = [tensor.op for tensor in check.operands if tensor.op]
         body.ops.insert(max((body.ops.index(op) + 1 for op in makers), default=0), check)
     body.ops[:0] = [whole for whole in declarations.wholes if not whole.stop]
+
+
+def _remove(body: Block, spare: set[Op]) -> None:
+    """Remove some ops, but for those whose results another op has come to use."""
+    users = rewrite.users(body)
+    for op in reversed([op for op in body.walk() if op in spare]):
+        if any(user not in spare for result in op.results for user in users[result]):
+            spare.remove(op)
+    for block in rewrite.blocks_in(body):
+        block.ops = [op for op in block.ops if op not in spare]
 
 
 def _drop_unused_numbers(body: Block) -> None:
