@@ -20,7 +20,7 @@ def test_the_order_is_locked():
         *("canonicalize", "cse", "fuse", "outline", "guard-writes", "pad-rows", "one-pass"),
         *("split-topk", "persist", "cover", "walk-scans", "reread", "orient", "split-reduction"),
         *("extremes-first", "tile"),
-        *("coarsen", "mask-edges", "spread-scans", "reverse-loops"),
+        *("coarsen", "mask-edges", "reverse-loops", "spread-scans"),
         *("distribute", "log-reports", "privatize"),
         *("share-totals", "defer-reductions", "hoist"),
         *("infer-layouts", "promote-shared", "pipeline", "fold-scales", "dynamic-scheduler"),

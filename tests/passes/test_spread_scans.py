@@ -208,3 +208,24 @@ def test_an_axis_that_is_also_sorted_stays_whole():
     emulator.run(program, [x, y], tile=4)
     assert not program.body.find(ops.For)
     np.testing.assert_array_equal(y, np.sort(x, 0).cumsum(0))
+
+
+@wl.kernel
+def both_ways(x: wl.Tensor, y: wl.Tensor, z: wl.Tensor):
+    for m in wl.parallel(x.shape[0]):
+        total = 0
+        for t in wl.serial(x.shape[1]):
+            y[m, t] = total + wl.cumsum(x[m, t], t)
+            total += wl.sum(x[m, t], t)
+        for u in reversed(wl.serial(x.shape[1])):
+            z[m, u] = total + wl.cumsum(x[m, u], u, reverse=True)
+            total += wl.sum(x[m, u], u)
+
+
+def test_a_reversed_loop_may_follow_a_spread_scan():
+    x = integers(9, 2, 37)
+    backwards = x.sum(1, keepdims=True) + x[:, ::-1].cumsum(1)[:, ::-1]
+    case = Case(both_ways, (x, 0 * x, 0 * x), {1: x.cumsum(1), 2: backwards}, tolerance=0)
+    program = stages(both_ways, *case.arguments, schedule=TINY.tile(u=16))["spread-scans"]
+    assert program.body.find(ops.Poll)
+    case.check(lambda arguments: emulator.run(program, arguments))

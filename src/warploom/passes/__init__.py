@@ -43,10 +43,8 @@ CHOOSE = (
 """These read the schedule and the sizes, and write every choice into the program."""
 
 LOWER = (
-    *_passes("schedule", "coarsen", "mask-edges"),
-    *_passes("grid", "spread-scans"),
-    *_passes("schedule", "reverse-loops"),
-    *_passes("grid", "distribute", "log-reports", "privatize"),
+    *_passes("schedule", "coarsen", "mask-edges", "reverse-loops"),
+    *_passes("grid", "spread-scans", "distribute", "log-reports", "privatize"),
     *_passes("simplify", "share-totals", "defer-reductions", "hoist"),
     *_passes("layout", "infer-layouts", "promote-shared"),
     *_passes("pipeline", "pipeline"),

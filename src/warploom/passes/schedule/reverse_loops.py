@@ -3,6 +3,8 @@
 for %t in 0..%stop by 64, axis=t, reverse=true {    →    for %i in 0..%stop by 64 {
   … }                                                      %t = sub(%last, %i)
                                                            … }
+
+A scan that is to be spread keeps its direction, since `spread_scans` does away with its loop.
 """
 
 from __future__ import annotations
@@ -13,10 +15,12 @@ from warploom.passes.context import Context
 
 
 def reverse_loops(program: Program, context: Context) -> None:
-    streamed = {loop.streamed for loop in program.body.find(ops.Parallel)}
+    parallels = program.body.find(ops.Parallel)
+    streamed = {loop.streamed for loop in parallels}
+    spread = {loop.spread_scan[0] for loop in parallels if loop.spread_scan}
 
     def rule(b: Builder, loop: Op) -> None:
-        if not isinstance(loop, ops.For) or not loop.reverse:
+        if not isinstance(loop, ops.For) or not loop.reverse or loop.axis in spread:
             return
         loop.reverse = False
         if loop.axis in streamed - {None}:
