@@ -241,3 +241,20 @@ def test_a_mistake_is_refused_at_its_line(define, traced, expression, message):
     with pytest.raises(wl.KernelError, match=message) as caught:
         traced(kernel, np.zeros(9), np.zeros(9))
     assert caught.value.location.line == 4
+
+
+@wl.kernel
+def weigh_chosen_rows(x: wl.Tensor, table: wl.Tensor, y: wl.Tensor) -> None:
+    k, n, d = wl.whole(y.shape[1]), wl.whole(x.shape[1]), wl.whole(table.shape[1])
+    for m in wl.parallel(x.shape[0]):
+        top, rows = wl.topk(x[m, n], n, k)
+        y[m, k] = top * wl.sum(table[rows, d], d)
+
+
+@pytest.mark.parametrize("length", [1024, 1500])
+def test_a_tile_too_large_for_the_chip_is_walked_along_an_axis_that_is_not_sorted(call, length):
+    random = np.random.default_rng(0)
+    x, table = (random.integers(9, size=s, dtype=np.int32) for s in [(1, length), (length, 128)])
+    call(weigh_chosen_rows, x, table, y := np.zeros((1, 1024), np.int32))
+    rows = np.argsort(-x[0], kind="stable")[:1024]
+    np.testing.assert_array_equal(y[0], x[0, rows] * table[rows].sum(1))

@@ -49,6 +49,11 @@ def sorted_axes(block: Block) -> set[str]:
     return {axis for op in block.find(ops.Sort) for axis in (op.axis, op.places)}
 
 
+def reordered_axes(block: Block) -> set[str]:
+    """The axes along which elements change places, so that they cannot be walked in tiles."""
+    return sorted_axes(block) | {op.axis for op in block.find(ops.Take)}
+
+
 def scratch_for(op: ops.Sort | ops.Take, target: Target) -> Shared | None:
     tile = op.tile.tile
     assert tile.layout

@@ -12,6 +12,7 @@ from warploom.ir import ops
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.analysis.products import LONGEST_MATRIX_SIDE, matrix_dots
 from warploom.passes.analysis.reductions import Reduction
+from warploom.passes.analysis.reordering import reordered_axes
 from warploom.passes.context import Context
 from warploom.passes.schedule.candidates import candidates
 from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
@@ -46,7 +47,16 @@ def parts(info: LoopInfo, context: Context, reduction: Reduction) -> int:
 
 
 def oversized_axis(info: LoopInfo, context: Context) -> str | None:
-    """A whole axis that is too long for the chip even when every tile size is 1."""
+    """A whole axis to walk, if tiles are too large for the chip even when every tile size is 1.
+
+    It is one that is sorted or taken from only if no other is left.
+    """
+    axis, kept = _longest_oversized(info, context), reordered_axes(info.loop.body)
+    others = (other for other in info.wholes if other not in kept)
+    return max(others, key=info.wholes.__getitem__, default=axis) if axis in kept else axis
+
+
+def _longest_oversized(info: LoopInfo, context: Context) -> str | None:
     if not info.wholes:
         return None
     longest = max(info.wholes, key=info.wholes.__getitem__)
