@@ -18,13 +18,15 @@
 #define NOT_FORKED REQUIRE(!forked, NOT_INITIALIZED)
 #define NEEDS_CONTEXT NOT_FORKED; REQUIRE(depth > 0, INVALID_CONTEXT)
 #define UNSAFE_IN_CAPTURE \
-  REQUIRE(!capturing || mode == CU_STREAM_CAPTURE_MODE_RELAXED, STREAM_CAPTURE_UNSUPPORTED)
+  REQUIRE(!(capturing || capturing_elsewhere) || mode == CU_STREAM_CAPTURE_MODE_RELAXED, \
+          STREAM_CAPTURE_UNSUPPORTED)
 
 typedef struct { CUcontext context; char name[128]; int shared_bytes; } Function;
 typedef struct { uint64_t address, sizes[5], strides[4]; uint32_t box[5], rank, width, swizzle, type; } Map;
 
 /* What the tests set and read. */
 int init_status, device_count = 2, major = 9, minor = 0, capturing, allocations, events;
+int capturing_elsewhere;
 int version = 13000, other_id = 100, launch_context;
 char *last_ptx;
 int green_multiprocessors, most_cooperative_blocks = 1 << 30;
@@ -305,6 +307,7 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute,
 
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t bytes, CUmemoryPool pool, CUstream on) {
   NEEDS_CONTEXT;
+  if (!capturing || on == CU_STREAM_PER_THREAD) UNSAFE_IN_CAPTURE;
   REQUIRE(bytes && pool == (CUmemoryPool)CONTEXT(stack[depth - 1] == CONTEXT(1)), INVALID_VALUE);
   *address = allocate(bytes);
   return done("allocate %zu on %lu", bytes, (uintptr_t)on);

@@ -211,6 +211,21 @@ def test_stamped_memory_is_cleared_once_for_each_stream_and_each_graph(driver):
     assert larger not in addresses and launch(STREAM) == larger
 
 
+def test_a_stream_gets_stamped_memory_while_another_is_captured(driver):
+    launch, driver["capturing_elsewhere"] = stamping(driver, 100), 1
+    assert string_at(launch(STREAM), 800) == bytes(800)
+
+
+def test_graphs_cannot_use_up_the_stamped_memory_of_streams(driver, monkeypatch):
+    monkeypatch.setattr("warploom.runtime.stamped.MOST_BYTES", 64 << 10)
+    launch = stamping(driver, 100)
+    launch(STREAM, capture=1)
+    launch(STREAM)
+    before = len(driver.log)
+    launch(STREAM)
+    assert driver.log[before:] == [f"launch on {STREAM}"]
+
+
 def test_past_its_limit_stamped_memory_is_cleared_for_each_call(driver, monkeypatch):
     monkeypatch.setattr("warploom.runtime.stamped.MOST_BYTES", 0)
     stamping(driver, 100)(STREAM)

@@ -90,7 +90,8 @@ class CudaDevice(Device):
         )
         self._shares: dict[int, int] = {}
         self._opened: tuple[Contexts, Modules] | None = None
-        self._lock, self._stamped = threading.Lock(), StampedMemory()
+        self._lock = threading.Lock()
+        self._of_streams, self._of_graphs = StampedMemory(), StampedMemory()
 
     def attribute(self, attribute: int) -> int:
         """The driver's answer for a `CUdevice_attribute`."""
@@ -254,23 +255,21 @@ class CudaDevice(Device):
         status, number, aside = c_int(), c_uint64(), libcuda.STREAM_PER_THREAD
 
         def zeros(on: int, size: int) -> int:
-            self.fill(on, address := self.allocate_on(on, size), size)
-            return address
-
-        def zeros_outside_the_graph(size: int) -> int:
+            # A capture on any other stream, even another thread's, would forbid these calls.
             with self.driver.outside_capture():
-                address = zeros(aside, size)
-                self.synchronize(aside)
+                self.fill(on, address := self.allocate_on(on, size), size)
+                if on != stream:
+                    self.synchronize(on)
             return address
 
         self.driver.call("cuStreamGetCaptureInfo_v2", stream, status, number, None, None, None)
         if not status.value:
             # A new stream may get an old one's handle, but never its number.
             self.driver.call("cuStreamGetId", stream, number)
-            return self._stamped.of(number.value, size, partial(zeros, stream))
+            return self._of_streams.of(number.value, size, partial(zeros, stream))
         if self.is_capturing(aside):
             return None
-        return self._stamped.of((number.value, stream), size, zeros_outside_the_graph)
+        return self._of_graphs.of((number.value, stream), size, partial(zeros, aside))
 
     def fill(self, stream: int, address: int, size: int, byte: int = 0) -> None:
         self.driver.call("cuMemsetD8Async", address, byte, size, stream)

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Hashable
 
 MOST_BYTES = 64 << 20
-"""For all of a GPU's streams and graphs. None is given back, since nothing says when one ends."""
+"""For a GPU's streams, and again for its graphs. None is given back, as nobody sees them end."""
 _LEAST_BYTES = 64 << 10
 
 
