@@ -112,12 +112,13 @@ add("latent/whole", latent, batch=64, heads=128, length=4096, latent=512, rope=6
 
 @wl.kernel
 def scored_kernel(q: T, k: T, v: T, pairs: T, keys: T, out: T, w: int, form: wl.Const) -> None:
-    """With a window, query i stands at key i + w, and sees w keys to either side."""
+    """With a window, the queries stand amid the keys, and each sees w to either side."""
     d, e, root = wl.whole(q.shape[2]), wl.whole(v.shape[2]), math.sqrt(q.shape[2])
     for h, m in wl.parallel(q.shape[0], q.shape[1]):
         top, total = wl.full((h, m), -wl.inf, wl.float32), wl.zeros((h, m))
-        acc = wl.zeros((h, m, e))
-        for n in wl.serial((m.start, m.stop + 2 * w) if form == "window" else k.shape[1]):
+        acc, first = wl.zeros((h, m, e)), (k.shape[1] - q.shape[1]) // 2
+        near = max(first + m.start - w, 0), min(first + m.stop + w, k.shape[1])
+        for n in wl.serial(near if form == "window" else k.shape[1]):
             s = wl.dot(q[h, m, d], k[h, n, d], d)
             s = s / keys[0] if form == "divided" else s * (1 / root)
             if form == "bias_matrix":
@@ -125,7 +126,7 @@ def scored_kernel(q: T, k: T, v: T, pairs: T, keys: T, out: T, w: int, form: wl.
             if form == "bias_vector":
                 s += keys[n]
             if form == "window":
-                s = wl.where(abs(wl.index(m) + w - wl.index(n)) <= w, s, -wl.inf)
+                s = wl.where(abs(first + wl.index(m) - wl.index(n)) <= w, s, -wl.inf)
             new_top = wl.maximum(top, wl.max(s, n))
             p, shrink, top = wl.exp(s - new_top), wl.exp(top - new_top), new_top
             total = total * shrink + wl.sum(p, n)
@@ -167,39 +168,41 @@ for form in ("divided", "bias_vector", "bias_matrix", "window"):
 
 
 @wl.kernel
-def product_kernel(a: T, b: T, c: T, positive: T, form: wl.Const) -> None:
+def product_kernel(a: T, b: T, c: T, other: T, form: wl.Const) -> None:
     for m, n in wl.parallel(a.shape[0], b.shape[1]):
         acc = wl.zeros((m, n), wl.float32)
         for k in wl.serial(a.shape[1]):
             acc += wl.dot(a[m, k], b[k, n], k)
         if form == "accumulating":
             c[m, n] += acc
+        elif form == "residual":
+            c[m, n] = acc + other[m, n]
         else:
             c[m, n] = acc
         if form == "two_outputs":
-            positive[m, n] = wl.maximum(acc, 0)
+            other[m, n] = wl.maximum(acc, 0)
 
 
 def product(device: str, m: int, n: int, k: int, form: str) -> Work:
     a, b, c = randn(device, m, k), randn(device, k, n, scale=k**-0.5), randn(device, m, n)
-    positive, other, first = torch.empty_like(c), torch.empty_like(c), c.clone()
+    other, spare = c.clone(), torch.empty_like(c)
     schedule = wl.Schedule().stages(4) if form == "four_stages" else wl.Schedule()
-    kernel, results = product_kernel.with_schedule(schedule), [c, positive]
-    ours = KernelCall(kernel, (a, b, c, positive, form), results[: 1 + (form == "two_outputs")])
+    kernel, results = product_kernel.with_schedule(schedule), [c, other]
+    ours = KernelCall(kernel, (a, b, c, other, form), results[: 1 + (form == "two_outputs")])
     if form == "accumulating":  # Each call adds again, so the first one's result is checked.
         ours = KernelCall(kernel, ours.arguments, training.in_place(ours)())
 
     def reference() -> list[Tensor]:
-        exact = a.float() @ b.float() + (first if form == "accumulating" else 0)
+        exact = a.float() @ b.float() + (other if form in ("accumulating", "residual") else 0)
         return [exact, exact.relu()][: len(ours.result)]
 
-    plain = KernelCall(product_kernel, (a, b, other, positive, "plain"), other)
+    plain = KernelCall(product_kernel, (a, b, spare, other, "plain"), spare)
     return Work(
         ours, reference, beside(plain, ours.result), 2 * (m * k + k * n + m * n), 2 * m * n * k
     )
 
 
-for form in ("two_outputs", "accumulating", "four_stages"):
+for form in ("two_outputs", "accumulating", "residual", "four_stages"):
     add(f"product/{form}_square", product, m=4096, n=4096, k=4096, form=form)
     add(f"product/{form}_shallow", product, m=8192, n=8192, k=1024, form=form)
 

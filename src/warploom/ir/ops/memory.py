@@ -65,6 +65,8 @@ class Load(Access, name="load", returns="tile", effects=Effect.READ, level="tile
     vector: Vector | None = None
     conditional: bool = False
     """The mask also hides positions that exist, as the author's `where=` does."""
+    common: bool = False
+    """All blocks of a cluster load the same tile here, the same number of times."""
 
 
 class Store(Access, name="store", effects=Effect.WRITE, level="tiles"):

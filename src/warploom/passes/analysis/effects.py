@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from warploom.ir import Block, Value, ops
-from warploom.ir.aliasing import read_only
+from warploom.ir.aliasing import read_only, same_view
+from warploom.passes.analysis.dots import sources
 
 
 def accesses_by_memory(block: Block) -> list[list[ops.Access]]:
@@ -20,6 +21,32 @@ def accesses_by_memory(block: Block) -> list[list[ops.Access]]:
 def sole_accesses(block: Block) -> list[ops.Access]:
     """The accesses of a block whose memory no other one of them may touch."""
     return [group[0] for group in accesses_by_memory(block) if len(group) == 1]
+
+
+def updated_in_place(block: Block) -> set[ops.Access]:
+    """The loads and stores of updates like `c[m, n] += x`, which each tile makes once.
+
+    Nothing else touches that memory. So the load may start early, and the store may end late.
+    """
+    loops = (op for op in block.walk() if isinstance(op, ops.For | ops.While))
+    serial = (loop for loop in loops if not (isinstance(loop, ops.For) and loop.unordered))
+    repeated, found = {op for loop in serial for op in loop.walk()}, set[ops.Access]()
+    for group in accesses_by_memory(block):
+        match group:
+            case [ops.Load() as load, ops.Store() as store] if repeated.isdisjoint(group):
+                alike = same_view(load.tensor, store.tensor) and load.indices == store.indices
+                if alike and _is_made_from(store.value, load.result, block):
+                    found.update(group)
+    return found
+
+
+def _is_made_from(tile: Value, loaded: Value, block: Block) -> bool:
+    """Element by element, though the loaded tile may pass through shared memory."""
+    buffers = {write.buffer for write in block.find(ops.Write) if write.tile is loaded}
+    return any(
+        x is loaded or (isinstance(x.op, ops.Read) and x.op.buffer in buffers)
+        for x in sources([tile])
+    )
 
 
 def is_repeatable(op: object, written: set[Value]) -> bool:

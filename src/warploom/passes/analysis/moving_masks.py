@@ -98,6 +98,9 @@ class MovingMasks:
 
     def _ends(self, builder: Builder, range_: _Range) -> tuple[Value, Value]:
         loop = self.loop
+        if isinstance(range_, _Bound) and not range_.rate:
+            holds = builder.less(range_.excess.build(builder), 0)
+            return loop.start, builder.select(holds, loop.stop, loop.start)
         if isinstance(range_, _Bound):
             rest = range_.excess - Affine(terms={loop.counter: range_.rate})
             if range_.rate > 0:
@@ -134,7 +137,18 @@ class MovingMasks:
             for mask in self.forms:
                 if mask.axes and mask not in decided and (rate := self._bound(mask, True).rate):
                     wanted[mask] = rate > 0, self._bound(mask, rate > 0)
+        if wanted:  # The few tiles at such an edge can run in the masked loop, if there is one.
+            wanted |= {mask: (True, self._bound(mask, True)) for mask in self._summed_edges()}
         return {x: wanted[x] for op in body.walk() for x in op.results if x in wanted}
+
+    def _summed_edges(self) -> Iterator[Value]:
+        """The masks that zero an operand where a parallel axis ends, for a dot that sums it."""
+        summed = [[dot.axis] for dot in self.loop.body.find(ops.Dot)]
+        for op in self.loop.body.find(ops.Apply):
+            if op.function == "select" and (mask := op.arguments[0]) in self.forms:
+                bound = self._bound(mask, True)
+                if bound.excess.terms and not bound.rate and [*mask.tile.sizes] in summed:
+                    yield mask
 
     def _bound(self, comparison: Value, answer: bool) -> _Bound:
         shortfall = self.forms[comparison].shortfall

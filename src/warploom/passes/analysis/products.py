@@ -19,6 +19,10 @@ Sizes = Mapping[str, int]
 Unit = Literal["wgmma", "mma", "scalar"]
 """What multiplies: a warpgroup's instruction, a single warp's, or each thread's multiply-adds."""
 LONGEST_MATRIX_SIDE = 256
+SLOTS_BESIDE_EPILOGUE = 4
+"""An epilogue's loads go through shared memory only if the operands keep so many slots."""
+_STAGING_BYTES = 4096
+"""What each warp takes of shared memory to store a result by TMA."""
 
 
 def matrix_dots(info: LoopInfo) -> list[ops.Dot]:
@@ -91,6 +95,22 @@ class Products:
     def resting(self) -> list[ops.Load]:
         """Those that are the same in all of a tile's steps."""
         return [load for load in self.loads if load not in self.moving]
+
+    @cached_property
+    def epilogue_loads(self) -> list[ops.Load]:
+        """The matrices that are loaded outside the loops for no dot, as a residual is."""
+        others = (x for x in self.info.loop.body.find(ops.Load) if x not in self.main_loop)
+        sides = {self.rows, self.columns}
+        return [x for x in others if sides <= set(x.tile.sizes) and x not in self.loads]
+
+    def stages_epilogue(self, sizes: Sizes, warps: int) -> bool:
+        """Whether the `epilogue_loads` are likely to come by TMA."""
+        loads, ranges = self.epilogue_loads, self.info.ranges
+        step = sum(loaded_bytes(load, sizes) for load in self.moving)
+        once = sum(loaded_bytes(load, sizes) for load in loads + self.resting)
+        total = SLOTS_BESIDE_EPILOGUE * step + once + _STAGING_BYTES * warps
+        fed = self.unit == "wgmma" and all(likely_engine(x, ranges) == "tma" for x in loads)
+        return fed and total < self.target.shared_per_block
 
     @cached_property
     def engines(self) -> dict[Op | None, str]:

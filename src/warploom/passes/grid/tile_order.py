@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
 from math import prod
+from typing import Literal
 
 from warploom.ir import Block, Builder, Value, ops
 from warploom.ir.dtypes import int64, uint32
@@ -30,7 +31,7 @@ class TileOrder:
             partial(capped_product, builder, ranges), self.counts, builder.constant(1)
         )
         static = loop.persistent and not loop.dynamic and bool(loop.axes)
-        self.paired = static and _grows_heavier(loop, -1)
+        self.paired = static and (_bounds(loop, -1, "stop") or _bounds(loop, -1, "start"))
         """A block takes two tiles at a time, a long one and a short one, to even out the work."""
         self.units = builder.ceildiv(self.count, 1 + self.paired)
         """How many tiles, or pairs of them, there are to hand out."""
@@ -60,9 +61,10 @@ class TileOrder:
 
         starts = []
         for axis, place in enumerate(places):
-            if _grows_heavier(loop, axis):
+            pairs = self.paired and axis == len(places) - 1
+            if pairs or _bounds(loop, axis, "stop"):  # The long tiles had better start first.
                 last = builder.cast(builder.sub(self.counts[axis], 1), uint32)
-                if self.paired:
+                if pairs:
                     half, odd = divide(builder, place, builder.constant(2, uint32))
                     place = builder.select(builder.equal(odd, 0), builder.sub(last, half), half)
                 else:
@@ -84,15 +86,15 @@ def divide(builder: Builder, a: Value, b: Value, last: bool = False) -> tuple[Va
     return quotient, builder.sub(a, builder.mul(quotient, b))
 
 
-def _grows_heavier(loop: ops.Parallel, axis: int) -> bool:
-    """Whether a serial loop stops where this axis does. Its long tiles had better start first."""
+def _bounds(loop: ops.Parallel, axis: int, end: Literal["start", "stop"]) -> bool:
+    """Whether a serial loop starts, or stops, where this axis does."""
     if loop.body.find(ops.While):
         return False
-    stops = [inner.stop for inner in loop.body.find(ops.For)]
-    steering = dependencies(stops, loop.body.ops)
+    ends = [getattr(inner, end) for inner in loop.body.find(ops.For)]
+    steering = dependencies(ends, loop.body.ops)
     if any(isinstance(op, ops.Access) for op in steering):
         return False
-    return loop.body.arguments[axis] in stops + [x for op in steering for x in op.operands]
+    return loop.body.arguments[axis] in ends + [x for op in steering for x in op.operands]
 
 
 @contextmanager

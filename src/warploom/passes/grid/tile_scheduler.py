@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from warploom.ir import Block, Builder, Tile, Value, ops
 from warploom.ir.dtypes import uint32
-from warploom.ir.rewrite import inline
+from warploom.ir.rewrite import inline, inputs
 from warploom.passes.analysis.reductions import Reduction, has_own_bounds
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.grid import stream_k
@@ -78,17 +79,16 @@ class TileScheduler:
     def _tiles(self, builder: Builder, block: Value, blocks: Value) -> None:
         loop, tiles = self.loop, TileOrder(builder, self.loop, self.ranges)
         size = builder.constant(tiles.cluster, uint32)
-        number, rank = divide(builder, block, size)
+        (number, rank), step = divide(builder, block, size), builder.floordiv(blocks, size)
+        if tiles.cluster > 1:
+            counters = zip(loop.body.arguments, tiles.widths, strict=True)
+            _mark_common_loads(loop.body, {counter for counter, width in counters if width > 1})
         with ExitStack() as loops:
-            if loop.persistent:
-                bounds = number, builder.cast(tiles.units, uint32), builder.floordiv(blocks, size)
-                number = loops.enter_context(tile_loop(builder, *bounds, self._counter()))
             if tiles.paired:
-                start, count = builder.mul(number, 2), builder.cast(tiles.count, uint32)
-                stop = builder.apply("min", builder.add(start, 2), count)
-                number = loops.enter_context(
-                    tile_loop(builder, start, stop, builder.constant(1, uint32))
-                )
+                number = loops.enter_context(_pairs(builder, tiles, number, step))
+            elif loop.persistent:
+                bounds = number, builder.cast(tiles.units, uint32), step
+                number = loops.enter_context(tile_loop(builder, *bounds, self._counter()))
             inline(builder, loop.body, tiles.starts(builder, number, rank))
 
     def _counter(self) -> Value | None:
@@ -118,3 +118,29 @@ class TileScheduler:
             body.yields = (self._nest(builder, inner, carried, blocks),)
         bounds = zero, count, builder.constant(1, uint32)
         return builder.value(ops.For(*bounds, (first,), body, unordered=True), first.type)
+
+
+@contextmanager
+def _pairs(builder: Builder, tiles: TileOrder, first: Value, step: Value) -> Iterator[Value]:
+    """A block's loop over the tiles of its pairs. Two nested loops would take more registers."""
+    count, twice = builder.cast(tiles.count, uint32), builder.mul(step, 2)
+    rounds, rest = divide(builder, count, twice)
+    last = builder.sub(rest, builder.apply("min", builder.mul(first, 2), rest))
+    stop = builder.add(builder.mul(rounds, 2), builder.apply("min", last, 2))
+    zero, one, two = (builder.constant(number, uint32) for number in range(3))
+    with tile_loop(builder, zero, stop, one) as place:
+        done, second = divide(builder, place, two)
+        yield builder.add(builder.mul(builder.add(builder.mul(done, step), first), 2), second)
+
+
+def _mark_common_loads(block: Block, own: set[Value]) -> None:
+    """`own` gathers the values that may differ among the blocks of a cluster."""
+    for op in block.ops:
+        if isinstance(op, ops.Load):
+            op.common = own.isdisjoint(index.origin for index in op.indices)
+        if not own.isdisjoint(inputs(op)):
+            own.update(op.results, op.carried if isinstance(op, ops.For) else ())
+        steering = (op.start, op.stop, op.step) if isinstance(op, ops.For) else op.operands
+        if own.isdisjoint(steering) and not isinstance(op, ops.While):
+            for inner in op.blocks:
+                _mark_common_loads(inner, own)

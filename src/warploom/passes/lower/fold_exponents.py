@@ -36,8 +36,8 @@ SMALL = 256.0
 """Below this, rounding the shift moves the exponent by at most 2^-17."""
 _LEAST_ELEMENTS = 8
 """With fewer of them in a thread, a branch costs more than it saves."""
-_BRANCH = 16
-"""About what a test and its branch cost, in instructions, beside three for each shift."""
+_TEST, _BRANCH = 4, 16
+"""About what it costs, in instructions, to scale and test each shift, and to branch."""
 
 _BASES = {"exp": LOG2E, "exp2": 1.0}
 _PRODUCTS = ops.Dot | ops.Mma | ops.Wgmma | ops.Mfma | ops.Wmma
@@ -122,7 +122,7 @@ def _left_out(tile: Value) -> str | None:
 
 def _obstacle(op: ops.Apply, steps: list[Step], saved: int, uses: Uses) -> str | None:
     """Why folding would not pay, though it saves so many instructions for each element."""
-    if saved * op.result.tile.elements < 3 * _width(steps) + _BRANCH:
+    if saved * op.result.tile.elements < _TEST * _width(steps) + _BRANCH:
         return "too few of a thread's elements share each shift to pay for testing its size"
     if any(getattr(user, "function", "") == "select" for user in uses[op.result]):
         # The masks would have to outlive the branch, and they do not fit predicates.

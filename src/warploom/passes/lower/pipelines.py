@@ -101,16 +101,20 @@ class MbarrierPipeline:
 
 class StorePipeline(MbarrierPipeline):
     """Each computing warp arrives when it has written its part, and the store role when TMA has
-    read them all."""
+    read them all. The proxy fence between the two is the store role's, which has time for it."""
 
     def __init__(self, b: Threads, op: ops.Pipeline) -> None:
         super().__init__(b, op, producers=b.launch.warps, consumers=1)
 
     def commit(self) -> None:
         b = self.builder
-        b.emit(ops.Fence("proxy"))
         b.emit(ops.Barrier("warp"))
         b.emit(ops.MbarrierArrive(self.filling, 0, b.equal(b.lane, 0)))
+
+    def wait(self) -> Value:
+        slot = super().wait()
+        self.builder.emit(ops.Fence("proxy"))
+        return slot
 
     def release(self, when: Value | None) -> None:
         assert not when, "a store role releases each slot at once"

@@ -54,14 +54,13 @@ class StageAssigner:
         """It may rearrange the loop's body, which keeps its meaning."""
         prefetches = [*self._operands(loop), *_copies(loop)]
         prefetches += self._small_vectors(loop, prefetches)
+        plain = Stages(prefetches, self._written, self._registers - _SCALAR_REGISTERS)
         dots = loop.body.find(ops.Dot)
         nested = [x for op in loop.body.ops for block in op.blocks for x in block.walk()]
         if len(dots) < 2 or any(isinstance(op, ops.Dot | ops.Wait) for op in nested):
             self._remark_on_branches(loop)
-            return Stages(prefetches, self._written)
-        if not all(map(is_wgmma, dots)):
-            return Stages(prefetches, self._written)
-        return self._overlapped(loop, Stages(prefetches, self._written))
+            return plain
+        return self._overlapped(loop, plain) if all(map(is_wgmma, dots)) else plain
 
     # Early stages
 
@@ -134,7 +133,7 @@ class StageAssigner:
         if obstacle:
             text = f"not deferred to run under the next iteration's arithmetic, as {obstacle}"
             self._context.remark(last[-1].location, "overlap", text)
-        reordered = replace(loop.body, ops=issue_order(graph, unread_dots(graph)))
+        reordered = replace(loop.body, ops=issue_order(graph, unread_dots(graph), plain.registers))
         shortage = self._shortage(reordered)
         if shortage and peak_registers(reordered) > peak_registers(loop.body):
             text = f"the loop's dots are not reordered to start early, as {shortage}"

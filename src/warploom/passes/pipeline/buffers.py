@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from warploom.ir import Block, Builder, Handle, Op, Value, ops
 from warploom.ir.rewrite import blocks_in, inputs, rewrite
+from warploom.passes.analysis.dots import is_wgmma
+from warploom.passes.analysis.products import SLOTS_BESIDE_EPILOGUE
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.allocate_shared import SMALL
 from warploom.passes.pipeline.engines import Engine, Engines, Path, placed_blocks
@@ -43,6 +45,12 @@ class LoadGroup:
         loops = [op for _, op in self.path if isinstance(op, ops.For)]
         return self.engine == "copy" or any(not loop.unordered for loop in loops)
 
+    @property
+    def opens_tile(self) -> bool:
+        """Whether it is loaded once an output tile, and not for the epilogue."""
+        earlier = self.block.ops[: self.block.ops.index(self.writes[0])]
+        return not self.repeats and not any(isinstance(op, ops.For) for op in earlier)
+
     def declare(self, builder: Builder, multicast: bool = False) -> tuple[Value, list[Value]]:
         """The pipeline, and for each load a buffer with a slot for each of the pipeline's."""
         pipeline = builder.value(
@@ -72,6 +80,8 @@ class Plan:
     """What is left of shared memory."""
     room_in_each_slot: int
     """How much each slot could grow, if the pipelines kept the fewest slots that still overlap."""
+    room_for_tiles: int
+    """What is left for loads outside the loops, if the pipelines kept enough for full speed."""
 
     @property
     def uses_tma(self) -> bool:
@@ -81,7 +91,8 @@ class Plan:
 def plan_buffers(
     launch: ops.Launch, ranges: ValueRanges, target: Target, joining: Collection[ops.Load] = ()
 ) -> Plan:
-    """Each load of `joining` shares the pipeline of the TMA load before it."""
+    """In a serial loop, a load shares the pipeline of the TMA load before it, if it is one of
+    `joining` or is read into registers after a dot."""
     groups = list(_groups(Engines(launch, ranges, target), joining))
     groups, stores = groups if len(groups) <= _MOST_GROUPS else [], []
     if any(group.engine == "tma" for group in groups):
@@ -103,12 +114,13 @@ def plan_buffers(
         group.slots = slots
     groups = [group for group in groups if group.engine == "tma" or group.slots > 1]
     growth = room // (launch.stages or 2) - step
+    for_tiles = room - staging - (launch.stages or min(slots, SLOTS_BESIDE_EPILOGUE)) * step
     room -= slots * step
     # With a second slot, a persistent block's next tile need not wait for this one's end.
     for group in groups:
-        if launch.persistent and not group.repeats and group.bytes <= room - staging:
+        if launch.persistent and group.opens_tile and group.bytes <= room - staging:
             group.slots, room = 2, room - group.bytes
-    return Plan(groups, room, growth)
+    return Plan(groups, room, growth, for_tiles)
 
 
 def _wanted_bytes(
@@ -117,7 +129,7 @@ def _wanted_bytes(
     """How much of the room the pipelines that repeat should take."""
     step = sum(group.bytes for group in groups if group.repeats)
     if any(group.engine == "tma" for group in groups):
-        rest = room - sum(group.bytes for group in groups if not group.repeats)
+        rest = room - sum(group.bytes for group in groups if group.opens_tile)
         return rest if launch.persistent and rest >= 3 * step else room
     if launch.resident:
         return 2 * step  # What is left serves as L1, for the loads that repeat.
@@ -134,7 +146,9 @@ def _groups(engines: Engines, joining: Collection[ops.Load]) -> Iterator[LoadGro
         for load in (op for op in block.ops if isinstance(op, ops.Load)):
             if (write := engines.write_of(load)) and (engine := engines.choose(load)):
                 key = engine, first_reader[write.buffer] if engine == "tma" else None
-                if load in joining:
+                earlier = block.ops[: block.ops.index(load)]
+                late = isinstance(key[1], ops.Read) and any(map(is_wgmma, earlier))
+                if (late or load in joining) and LoadGroup(engine, block, path).repeats:
                     key = next((x for x in reversed(found) if x[0] == "tma"), key)
                 found.setdefault(key, LoadGroup(engine, block, path)).writes.append(write)
         yield from found.values()

@@ -15,7 +15,7 @@ from warploom.passes.analysis.accesses import (
     suits_cp_async,
     tma_obstacle,
 )
-from warploom.passes.analysis.effects import is_repeatable
+from warploom.passes.analysis.effects import is_repeatable, updated_in_place
 from warploom.passes.analysis.prefetchable import prefetchable_loads
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.promote_shared import swizzle_for
@@ -74,6 +74,7 @@ class Engines:
         self.uses, self.written = users(launch.body), written_tensors(launch.body)
         self.places = {op: place for place in placed_blocks(launch.body) for op in place[0].ops}
         self.multiplies = bool(launch.body.find(ops.Dot))
+        self._in_place = updated_in_place(launch.body)
         self._written_in = cache(written_tensors)
         self._copyable = cache(self._find_copyable)
         self._compute_only = self._unrepeatable(launch.body)
@@ -106,7 +107,8 @@ class Engines:
     def _why_not_ahead(self, load: ops.Load) -> str | None:
         if load.fill:
             return "its `fill` is not the 0 that TMA gives outside the tensor"
-        if not is_repeatable(load, self._written_in_phase(self.places[load][1])):
+        changing = self._written_in_phase(self.places[load][1])
+        if not is_repeatable(load, changing) and load not in self._in_place:
             return "the kernel may write the same memory, so it cannot be read ahead"
         return None
 
@@ -137,7 +139,7 @@ class Engines:
             return reason
         if load.conditional:
             return "it has a `where`, and TMA takes no mask"
-        if not is_repeatable(load, self.written):
+        if not is_repeatable(load, self.written) and load not in self._in_place:
             return "an earlier loop of the launch may write it, and a loader waits for no barrier"
         if any(isinstance(op, ops.For) and op.tile_counter for op in _inner_loops(path)):
             return (

@@ -50,6 +50,8 @@ class Stages:
     prefetches: list[Prefetch]
     written: set[Value]
     """The tensors that the launch changes."""
+    registers: int
+    """Those that a thread has for tiles."""
     deferred: set[Op] = field(default_factory=set)
     """The ops that run an iteration late."""
     reordered: bool = False
@@ -67,7 +69,7 @@ def expand(
         return _LateStage(loop, stages).expand(builder, ranges)[:count]
     if stages.reordered:
         graph = DependenceGraph(loop.body, stages.written)
-        loop.body.ops = issue_order(graph, unread_dots(graph))
+        loop.body.ops = issue_order(graph, unread_dots(graph), stages.registers)
     return None
 
 
@@ -153,7 +155,7 @@ class _LateStage:
     """The steady state carries what the loop's own stage yields, and then what it hands over."""
 
     def __init__(self, loop: ops.For, stages: Stages) -> None:
-        self.loop, self.written, body = loop, stages.written, loop.body
+        self.loop, self.stages, body = loop, stages, loop.body
         self.own = [op for op in body.ops if op not in stages.deferred]
         deferred = [op for op in body.ops if op in stages.deferred]
         wanted = [value for op in deferred for value in inputs(op)]
@@ -198,7 +200,8 @@ class _LateStage:
             carried = self.run_late(builder, builder.sub(counter, self.loop.step), state)
             deferred = body.find(ops.Dot)
             body.yields = self.run_own(builder, counter, carried)
-        body.ops = issue_order(DependenceGraph(body, self.written), deferred)
+        graph = DependenceGraph(body, self.stages.written)
+        body.ops = issue_order(graph, deferred, self.stages.registers)
         return body
 
     def run_own(

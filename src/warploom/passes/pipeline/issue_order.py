@@ -10,11 +10,15 @@ Dots finish in the order that they start. So one whose result is needed starts a
 operands are there. A *background* dot, for which nothing waits soon, is held back to follow one of
 those, unless the tensor cores would run out of work first. What depends on it goes last. All else
 keeps its order.
+
+Where the registers are too few for that, `%dv` waits until nothing else needs `%p`. Where there are
+some to spare, reads from shared memory start early.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from warploom.ir import Block, Op, Value, constant_of, ops
 from warploom.ir.dtypes import bool_, int64
@@ -32,8 +36,37 @@ def unread_dots(graph: DependenceGraph) -> list[ops.Dot]:
     return found[::-1]
 
 
-def issue_order(graph: DependenceGraph, background: list[ops.Dot]) -> list[Op]:
-    return _ListScheduler(graph, background).run()
+def issue_order(graph: DependenceGraph, background: list[ops.Dot], registers: int) -> list[Op]:
+    """`registers` are those that a thread has for tiles."""
+
+    def peak(order: list[Op]) -> int:
+        return peak_registers(replace(graph.body, ops=order))
+
+    order = _ListScheduler(graph, background).run()
+    if peak(order) > registers:
+        thrifty = _ListScheduler(graph, background)
+        thrifty.postpone_operands()
+        order = min(order, thrifty.run(), key=peak)
+    for read in [op for op in order if isinstance(op, ops.Read)]:
+        earlier = _read_early(graph, order, read)
+        order = earlier if peak(earlier) <= registers else order
+    return order
+
+
+def _read_early(graph: DependenceGraph, order: list[Op], read: ops.Read) -> list[Op]:
+    """An order in which a read starts before the first dot that it can.
+
+    Dots keep shared memory busy, so a read that follows them takes many times as long. But where
+    all of a loop's dots start together, the threads have that time to spare, and it follows them.
+    """
+    moved = [op for op in graph.before[read] if isinstance(op, ops.Slot)] + [read]
+    needed = {x for op in moved for x in graph.before[op]}.difference(moved)
+    first = max((order.index(op) + 1 for op in needed), default=0)
+    dots = [place for place, op in enumerate(order) if isinstance(op, ops.Dot)]
+    if not (passed := [place for place in dots if first <= place < order.index(read)]):
+        return order
+    place = passed[-1] + 1 if dots[-1] - dots[0] < len(dots) else passed[0]
+    return [*dict.fromkeys(order[:place] + moved + order[place:])]
 
 
 def _holds_data(value: Value) -> bool:
@@ -76,6 +109,21 @@ class _ListScheduler:
         reading = set(graph.computed_from(dot.result for dot in background))
         steps = [op for op in graph.ops if op in self.work and op not in background]
         self.steps = sorted(steps, key=lambda op: (op in self.late, op in self.late - reading))
+
+    def postpone_operands(self) -> None:
+        """Make each background dot's operand only once it can replace what it is made from."""
+        graph = self.graph
+        for dot in self.background:
+            own: list[Op] = [dot]  # With the steps that only it needs.
+            for step in reversed(self.steps):
+                readers = [op for op in graph.ops if step in graph.before[op]]
+                carried = not set(step.results).isdisjoint(graph.body.yields)
+                if isinstance(step, ops.Apply) and not carried and set(readers) <= set(own):
+                    own.insert(0, step)
+            sources = {x for op in own[:-1] for x in graph.inputs[op] if _holds_data(x)}
+            needing = [n for n, op in enumerate(self.steps) if sources & {*graph.inputs[op]}]
+            first = self.steps[: max(needing, default=-1) + 1]
+            self.steps[: len(first)] = sorted(first, key=own.__contains__)
 
     def is_work(self, op: Op) -> bool:
         made = [value for inner in op.walk() for value in inner.results]

@@ -11,9 +11,10 @@ role, and that of a `cp.async` pipeline to an early stage.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from warploom.ir import Block, Builder, Op, Shared, Tile, Value, constant_of, ops
+from warploom.ir import Block, Builder, Op, Shared, Tile, Value, ops
 from warploom.ir.dtypes import bool_, int32
 from warploom.ir.rewrite import (
     blocks_in,
@@ -32,7 +33,7 @@ from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.pipeline.buffers import LoadGroup, Plan
-from warploom.passes.pipeline.engines import Engines, steering, tma_buffer, why_no_buffer
+from warploom.passes.pipeline.engines import Engines, tma_buffer, why_no_buffer
 
 SMALL_VECTOR_REGISTERS = 4
 """A load of no more than this comes an iteration early, straight into registers."""
@@ -43,21 +44,22 @@ _MOST_REGISTERS_WITH_RESULTS = 160
 def stage_register_loads(
     launch: ops.Launch, plan: Plan, ranges: ValueRanges, context: Context
 ) -> tuple[set[ops.Load], dict[ops.Load, str]]:
-    """Send a loop's larger loads through shared memory, such as a bias for attention's scores.
+    """Send larger loads through shared memory: a bias for attention's scores, a gemm's residual.
 
-    Loaded straight into registers, they would have to wait in each iteration for global memory.
+    Loaded straight into registers, they would keep the warps waiting for global memory.
     It gives the loads that it sent, and why it left the others.
     """
     loops = {group.block for group in plan.groups if group.engine == "tma" and group.repeats}
+    loops = {block for block in loops if any(map(is_wgmma, block.ops))}
     if not loops:
         return set(), {}
-    engines, room = Engines(launch, ranges, context.target), plan.room_in_each_slot
+    engines = Engines(launch, ranges, context.target)
     buffers: dict[Op, Shared] = {}
     unstaged: dict[ops.Load, str] = {}
-    for block in (block for block in blocks_in(launch.body) if block in loops):
-        for load in (op for op in block.ops if isinstance(op, ops.Load) and op.tile.axes):
-            large = load.tile.registers > SMALL_VECTOR_REGISTERS and not engines.write_of(load)
-            if not large or not any(map(is_wgmma, block.ops)):
+
+    def stage(candidates: Iterable[Op], room: int) -> None:
+        for load in (op for op in candidates if isinstance(op, ops.Load) and op.tile.axes):
+            if load.tile.registers <= SMALL_VECTOR_REGISTERS or engines.write_of(load):
                 continue
             reason, kind = engines.why_not_loader(load), tma_buffer(load)
             if not reason and kind and kind.bytes <= room:
@@ -68,6 +70,11 @@ def stage_register_loads(
                 unstaged[load] = reason or (
                     "shared memory is full" if kind else why_no_buffer(load)
                 )
+
+    blocks = list(blocks_in(launch.body))
+    stage((op for block in blocks if block in loops for op in block.ops), plan.room_in_each_slot)
+    if not buffers:
+        stage(_epilogue_matrices(engines, loops), plan.room_for_tiles)
     staged, summed = set(), _summed_axes(launch)
 
     def rule(builder: Builder, op: Op) -> Value | None:
@@ -87,6 +94,16 @@ def stage_register_loads(
     return staged, unstaged
 
 
+def _epilogue_matrices(engines: Engines, loops: set[Block]) -> Iterator[ops.Load]:
+    """The matrices that a tile loads once, after one of some loops."""
+    for load in engines.launch.body.find(ops.Load):
+        block, path = engines.places[load]
+        once = all(isinstance(op, ops.For) and op.unordered for _, op in path)
+        earlier = (inner for op in block.ops[: block.ops.index(load)] for inner in op.blocks)
+        if once and len(load.tile.axes) == 2 and not loops.isdisjoint(earlier):
+            yield load
+
+
 def _summed_axes(launch: ops.Launch) -> set[str]:
     """Along these, a loaded tile must be 0 where its positions do not exist. TMA takes no mask."""
     return {op.axis for op in launch.body.walk() if isinstance(op, ops.Dot | ops.Reduce)}
@@ -101,7 +118,7 @@ def connect(launch: ops.Launch, group: LoadGroup, ranges: ValueRanges) -> None:
 
 def _connect_by_tma(launch: ops.Launch, group: LoadGroup, ranges: ValueRanges) -> None:
     loads = group.loads
-    multicast = [_is_common(launch, group, load) for load in loads]
+    multicast = [_can_multicast(launch, write) for write in group.writes]
     prelude, builder = (Builder(Block(), loads[0].location) for _ in range(2))
     pipeline, buffers = group.declare(prelude, any(multicast))
     size = sum(load.tile.elements * load.tile.dtype.bytes for load in loads)
@@ -159,24 +176,11 @@ def _redirect_readers(
     substitute(group.block, {w.buffer: slot for w, slot in zip(group.writes, slots, strict=True)})
 
 
-def _is_common(launch: ops.Launch, group: LoadGroup, load: ops.Load) -> bool:
-    """Whether all blocks of a cluster load the same tile, the same number of times."""
-    buffer = group.writes[group.loads.index(load)].buffer.shared
-    if launch.cluster == 1 or not buffer.swizzle or buffer.axes[0].size % (8 * launch.cluster):
-        return False
-    own = {launch.body.arguments[0]}
-    for op in launch.body.walk():
-        by_cluster = isinstance(op, ops.Apply) and _is_cluster_number(op, launch)
-        if not by_cluster and not own.isdisjoint(op.operands):
-            own.update(op.results, *(block.arguments for block in op.blocks))
-    return own.isdisjoint(steering(group.path) + [index.origin for index in load.indices])
-
-
-def _is_cluster_number(op: ops.Apply, launch: ops.Launch) -> bool:
-    if op.function != "floordiv" or constant_of(op.arguments[1]) != launch.cluster:
-        return False
-    cast = op.arguments[0].op
-    return isinstance(cast, ops.Apply) and cast.arguments == launch.body.arguments[:1]
+def _can_multicast(launch: ops.Launch, write: ops.Write) -> bool:
+    """Whether each block of a cluster can fetch some of a tile's rows for them all."""
+    load, buffer = write.tile.op, write.buffer.shared
+    common = isinstance(load, ops.Load) and load.common
+    return common and bool(buffer.swizzle) and buffer.axes[0].size % (8 * launch.cluster) == 0
 
 
 def _clear_overhang(

@@ -95,7 +95,10 @@ def _obstacle_to_teams(launch: ops.Launch, body: Block) -> str | None:
 def _alternate_tiles(loop: ops.For) -> None:
     work = loop.body.ops
     waits = [n for n, op in enumerate(work) if any(isinstance(x, ops.Wait) for x in op.walk())]
-    work.insert(waits[-1] + 1, _step("pass", loop.location))
+    # The turn ends with the last wait, so the epilogue's waits go before the rest of the epilogue.
+    end = max((n for n in waits if work[n].blocks), default=waits[-1]) + 1
+    late = [work[n] for n in waits if n >= end]
+    work[end:] = [*late, _step("pass", loop.location), *(x for x in work[end:] if x not in late)]
     work.insert(waits[0], _step("take", loop.location))
     loop.body.ops = []
     Builder(loop.body, loop.location).emit(ops.NextTeam(Block((), work)))

@@ -83,6 +83,10 @@ def _split_loop(
     main, types = _assuming(loop.body, masks.known), [value.type for value in loop.results]
 
     def run(body: Block, start: Value, stop: Value, state: Sequence[Value]) -> tuple[Value, ...]:
+        # The masks that stay can be compared as int32 only if the counter keeps its known range.
+        if body is loop.body and not ranges.interval(start).is_moderate:
+            start = builder.apply("max", start, loop.start)
+            stop = builder.apply("min", stop, loop.stop)
         return builder.emit(ops.For(start, stop, loop.step, tuple(state), body, loop.axis), *types)
 
     def counter_after(start: Value, stop: Value) -> Value:

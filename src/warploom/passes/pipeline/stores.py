@@ -14,6 +14,7 @@ A tile that a mask cuts short, other than at the tensor's edge, takes the origin
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import gcd
 
 from warploom.ir import (
@@ -34,7 +35,7 @@ from warploom.ir.rewrite import Uses, rewrite, users
 from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis, tma_obstacle
 from warploom.passes.analysis.buffers import take_slot
 from warploom.passes.analysis.comparisons import Inequality, conjuncts, inequality
-from warploom.passes.analysis.effects import accesses_by_memory
+from warploom.passes.analysis.effects import accesses_by_memory, updated_in_place
 from warploom.passes.analysis.value_ranges import ValueRanges, divisor_of
 from warploom.passes.context import Context, Topic
 from warploom.passes.layout.promote_shared import is_replicated, swizzle_for
@@ -46,16 +47,22 @@ ROWS = 16
 """A warp's rows of an accumulator lie together in bands of this many."""
 
 
+def _is_upright(store: Output) -> bool:
+    """Whether neighbouring lanes hold neighbours in memory."""
+    layout = store.tile.layout
+    return bool(layout and layout.lanes[0].axis == contiguous_axis(store))
+
+
 def _panel(store: Output) -> Shared | None:
     """The piece that a warp sends at once, if the tile lies in its registers as accumulators do."""
     tile, inner = store.tile, contiguous_axis(store)
     if not tile.layout or is_replicated(tile) or not inner or len(tile.axes) != 2:
         return None
     (outer,) = set(tile.sizes) - {inner}
-    upright = tile.layout.lanes == (Digit(inner, 4, 2), Digit(outer, 8, 1))
-    if not upright and tile.layout.lanes != (Digit(outer, 4, 2), Digit(inner, 8, 1)):
+    upright = _is_upright(store)
+    across, down = (inner, outer) if upright else (outer, inner)
+    if tile.layout.lanes != (Digit(across, 4, 2), Digit(down, 8, 1)):
         return None
-    across = inner if upright else outer
     width = min([d.stride for d in tile.layout.warps if d.axis == across] + [tile.sizes[across]])
     height, width = (ROWS, width) if upright else (gcd(width, 4 * ROWS), ROWS)
     swizzle = swizzle_for([Axis(outer, height), Axis(inner, width)], tile.dtype.bytes)
@@ -78,14 +85,14 @@ def _only_adds(op: ops.Access, uses: Uses) -> bool:
 
 def _obstacles(launch: ops.Launch, ranges: ValueRanges) -> dict[Output, str | None]:
     """For each matrix that is stored or added to a tensor, why TMA cannot do that, or None."""
-    uses = users(launch.body)
+    uses, in_place = users(launch.body), updated_in_place(launch.body)
     found: dict[Output, str | None] = {}
     for accesses in accesses_by_memory(launch.body):
         unordered = len(accesses) == 1 or all(_only_adds(op, uses) for op in accesses)
         for op in (x for x in accesses if isinstance(x, Output) and len(x.tile.axes) == 2):
             if isinstance(op, ops.Atomic) and not _only_adds(op, uses):
                 found[op] = "Warploom uses it only for relaxed float32 adds whose results go unused"
-            elif not unordered:
+            elif not unordered and op not in in_place:
                 found[op] = "TMA would keep no order with the other accesses to the same memory"
             else:
                 found[op] = _obstacle(op, launch, ranges)
@@ -135,11 +142,7 @@ def use_tma(engines: Engines, spare_bytes: int, context: Context) -> None:
     possible = [op for op, obstacle in obstacles.items() if not obstacle]
     by_role: dict[Op, Shared] = {}
     for op in possible:
-        if (
-            _suits_store_role(op, engines)
-            and (kind := tma_buffer(op))
-            and kind.bytes <= spare_bytes
-        ):
+        if _suits_store_role(op, engines) and (kind := _slot_for(op)) and kind.bytes <= spare_bytes:
             by_role[op], spare_bytes = kind, spare_bytes - kind.bytes
     others = [op for op in possible if op not in by_role and _panel(op)]
     unsuited = "Warploom uses it only for tensor cores' results of 16 or 32 bits, in 32-byte rows"
@@ -174,6 +177,14 @@ def use_tma(engines: Engines, spare_bytes: int, context: Context) -> None:
 
     rewrite(launch.body, rule)
     launch.body.ops[:0] = prelude.block.ops
+
+
+def _slot_for(store: Output) -> Shared | None:
+    """Where lanes write 32 bytes of each of eight rows, wider panels would have bank conflicts."""
+    kind, panel = tma_buffer(store), _panel(store)
+    if kind and panel and store.tile.dtype.bytes == 4 and _is_upright(store):
+        return replace(kind, swizzle=32)
+    return kind
 
 
 def _suits_store_role(store: Output, engines: Engines) -> bool:
