@@ -13,7 +13,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from math import inf
+from math import inf, prod
 from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -28,53 +28,88 @@ from warploom.targets.rates import NUMBERS, Rates
 
 FITTED = [name for name in NUMBERS if not name.endswith("multiply_adds")]
 """The multipliers' rates are the chip's peaks, and set the scale of the rest."""
-SHARES = ("hidden_tile", "hidden_epilogue")
-CONTENDER = 2.0
-"""Trials this many times slower than their call's best are not fitted: nobody would pick them."""
-NUDGE, RESTRAINT, ROUNDS = 0.05, 0.05, 12
+NUDGE, RESTRAINT, ROUNDS = 0.02, 0.02, 8
 """The step of a derivative, the pull towards the table's rates, and the most rounds of a fit."""
+EMPHASIS = 3
+"""A trial's weight falls with this power of its time, since the fast ones decide the choice."""
+CHOOSING, TIE = 0.4, 0.02
+"""The weight of a wrong choice beside that of a wrong time, and the width of a tie."""
+
+
+class Trial(NamedTuple):
+    """A schedule as the default's choice weighs it: a loop, with its sum in so many parts."""
+
+    forecast: Forecast
+    parts: int
+    seconds: float
+
+    def cycles(self, rates: Rates) -> float:
+        model = self.forecast.models[-1]
+        model.rates = rates
+        return rates.launch_cycles + model.cycles(self.forecast.choice, self.parts)
 
 
 class Timed(NamedTuple):
     """One call's trials."""
 
     case: Case
-    forecasts: list[Forecast]
-    seconds: list[float]
-    default_seconds: float | None
+    trials: list[Trial]
+    default: Trial | None
+    """The one that this compiler would choose, if that was timed."""
 
     @staticmethod
     def of(rows: list[Row]) -> Timed:
         case, (variant, call, _) = rows[0].case, rows[0].case.trace()
         space = Space(variant.traced.program, passes.Context(rows[0].target, sizes=call.sizes))
-        pinned = [row for row in rows if row.schedule != Schedule()]
-        default = next((row.seconds for row in rows if row.schedule == Schedule()), None)
-        forecasts = [space.forecast(row.schedule) for row in pinned]
-        return Timed(case, forecasts, [row.seconds for row in pinned], default)
+        trials = {}
+        for _, _, _, schedule, seconds in (row for row in rows if row.schedule != Schedule()):
+            whole = schedule.split(**{label: 1 for label, _ in schedule.splits})
+            parts = prod(count for _, count in schedule.splits)
+            trials[schedule] = Trial(space.forecast(whole), parts, seconds)
+        own = _essence(space.forecast(Schedule()))
+        alike = (x for x in trials if _essence(space.forecast(x)) == own)
+        return Timed(case, list(trials.values()), trials.get(next(alike, Schedule())))
 
-    def cycles(self, rates: Rates) -> list[float]:
-        for forecast in self.forecasts:
-            for model in forecast.models:
-                model.rates = rates
-        return [forecast.cycles() for forecast in self.forecasts]
+    @property
+    def best(self) -> float:
+        return min(trial.seconds for trial in self.trials)
 
     def slowdown(self, rates: Rates) -> float:
         """The time of the model's first choice, where the best trial takes 1."""
-        ranks = list(zip((x.spills for x in self.forecasts), self.cycles(rates), strict=True))
-        return self.seconds[ranks.index(min(ranks))] / min(self.seconds)
+        first = min(self.trials, key=lambda trial: (trial.forecast.spills, trial.cycles(rates)))
+        return first.seconds / self.best
 
     def errors(self, rates: Rates) -> np.ndarray:
-        """Logarithms of the model's time over the true one, less their mean: only ranks matter."""
-        cycles, seconds = np.array(self.cycles(rates)), np.array(self.seconds)
-        errors = np.log(cycles / seconds)[(cycles < inf) & (seconds < CONTENDER * seconds.min())]
-        return errors - errors.mean() if errors.size else errors
+        """Weighted logarithms of the model's time over the true one, less their mean.
+
+        The last is the root of what the model's choice loses, with near ties chosen by lot.
+        """
+        pairs = [(x.cycles(rates), x.seconds) for x in self.trials if not x.forecast.spills]
+        if not (pairs := [(cycles, time / self.best) for cycles, time in pairs if cycles < inf]):
+            return np.zeros(0)
+        cycles, losses = np.log(pairs).T
+        weights, odds = _shares(-EMPHASIS * losses), _shares(-cycles / TIE)
+        errors = (cycles - losses - (cycles - losses) @ weights) * np.sqrt(weights)
+        return np.append(errors, CHOOSING * np.sqrt(odds @ losses + TIE**2))
+
+
+def _shares(logarithms: np.ndarray) -> np.ndarray:
+    sizes: np.ndarray = np.exp(logarithms - logarithms.max())
+    return sizes / sizes.sum()
+
+
+def _essence(forecast: Forecast) -> object:
+    """What two schedules share if they come to the same code for the loop with the most work."""
+    choice, info = forecast.choice, forecast.models[-1].info
+    blocks = info.tiles(choice.tiles), prod(choice.cluster.values())
+    return choice.tiles, choice.warps, choice.teams, choice.persistent, blocks
 
 
 def by_call(rows: Iterable[Row]) -> list[Timed]:
     groups = defaultdict(list)
     for row in rows:
         groups[row.case].append(row)
-    return [timed for group in groups.values() if (timed := Timed.of(group)).seconds]
+    return [timed for group in groups.values() if (timed := Timed.of(group)).trials]
 
 
 def fit(calls: list[Timed], start: Rates) -> Rates:
@@ -84,7 +119,7 @@ def fit(calls: list[Timed], start: Rates) -> Rates:
         numbers = {
             x: getattr(start, x) * float(np.exp(n)) for x, n in zip(FITTED, logs, strict=True)
         }
-        return replace(start, **numbers | {name: min(numbers[name], 1.0) for name in SHARES})
+        return replace(start, **numbers | {"hidden_epilogue": min(numbers["hidden_epilogue"], 1.0)})
 
     def errors(logs: np.ndarray) -> np.ndarray:
         return np.concatenate([*(x.errors(rates_at(logs)) for x in calls), RESTRAINT * logs])
@@ -108,10 +143,12 @@ def report(calls: list[Timed], rates: Rates) -> None:
     print("  model  default  best, us  call")
     slowdowns = [timed.slowdown(rates) for timed in calls]
     for timed, slowdown in zip(calls, slowdowns, strict=True):
-        best = min(timed.seconds)
-        default = f"{timed.default_seconds / best - 1:+8.1%}" if timed.default_seconds else ""
+        best = timed.best
+        default = f"{timed.default.seconds / best - 1:+8.1%}" if timed.default else ""
         print(f"{slowdown - 1:+7.1%} {default:8} {best * 1e6:9.1f}  {timed.case}")
-    print(f"overall: {summary(slowdowns)}")
+    print(f"of all trials, the model's first is {summary(slowdowns)}")
+    if defaults := [x.default.seconds / x.best for x in calls if x.default]:
+        print(f"the default, where it was timed, is {summary(defaults)}")
 
 
 def summary(slowdowns: list[float]) -> str:

@@ -77,13 +77,19 @@ def test_products_get_the_tiles_that_were_measured(m, n, k, expected):
         (256, 1024, 64, True, (64, 64, 4)),
         (64, 4096, 64, False, (192, 128, 12)),
         (64, 4096, 64, True, (256, 64, 16)),
-        (16, 16384, 64, True, (256, 64, 16)),
+        (8, 8192, 64, True, (256, 64, 16)),
         (256, 1024, 128, True, (128, 128, 8)),
     ],
 )
 def test_attention_gets_the_tiles_that_were_measured(heads, length, size, causal, expected):
     choice = forecast(attention_kernel, *attention_arguments(heads, length, size, causal)).choice
     assert (choice.tiles["m"], choice.tiles["n"], choice.warps) == expected
+
+
+@pytest.mark.parametrize(("heads", "size"), [(32, 64), (16, 256)])
+def test_a_few_rounds_of_causal_tiles_go_out_in_pairs(heads, size):
+    arguments = attention_arguments(heads, 2048, size, True)
+    assert forecast(attention_kernel, *arguments).choice.persistent
 
 
 @wl.kernel

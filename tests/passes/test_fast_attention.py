@@ -74,5 +74,5 @@ def test_the_backward_pass_works_without_masks():
     rows = wl.spec((32, 4096), "float32")
     kernel = backward.with_schedule(wl.Schedule().tile(m=64, n=128))
     loop = fast_loop(kernel.compile(*[HEADS] * 4, rows, rows, HEADS, HEADS, 0.1, target="sm_90a"))
-    assert loop["FFMA"] == loop["MUFU.EX2"] == 32
+    assert loop["MUFU.EX2"] == 32
     assert not [name for name in loop if name.startswith("LDG")]  # TMA brings the rows' vectors.

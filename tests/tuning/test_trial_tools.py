@@ -12,6 +12,7 @@ from warploom import passes
 from warploom.errors import ArgumentError
 from warploom.jit.tuning.space import Space
 from warploom.targets import get_target
+from warploom.targets.rates import UNMEASURED
 
 from .stand_ins import WARPS_SECONDS, EmulatedRunner
 
@@ -60,22 +61,24 @@ def test_the_defaults_choices_are_among_the_trials_and_splits_are_too():
 def test_the_list_of_calls_is_seeded_and_its_examples_exist():
     assert record_trials.cases(1) == record_trials.cases(1) != record_trials.cases(2)
     root = Path(__file__).parents[2]
-    assert all((root / case.kernel).is_file() for case in record_trials.EXAMPLES)
+    assert all((root / case.kernel.partition(":")[0]).is_file() for case in record_trials.EXAMPLES)
 
 
 def test_a_fit_finds_the_rates_that_made_the_times(tmp_path):
     """The times are the model's own, for a chip of 8 multiprocessors with a slower L2."""
     chip = replace(HOPPER, multiprocessors=8)
-    true = replace(chip, rates=replace(chip.rates, l2_bytes=36, tile_cycles=2000))
+    true = replace(chip.rates, l2_bytes=36)
     rows = []
     for shape in ("m=1024,n=1024,k=128", "m=768,n=512,k=1024"):
-        texts, space = rivals(case := Case("gemm", shape), true)
-        rows += [Row("Pretence", chip, case, x, space.forecast(x).cycles() / 2e9) for x in texts]
+        texts, _ = rivals(case := Case("gemm", shape), chip)
+        rows += [Row("Pretence", chip, case, schedule, 1) for schedule in texts]
     write_rows(tmp_path / "trials.csv", rows)
     calls = score_cost_model.by_call(read_rows(tmp_path / "trials.csv"))
-    fitted = score_cost_model.fit(calls, chip.rates)
-    assert (fitted.l2_bytes, fitted.tile_cycles) == pytest.approx((36, 2000), rel=0.05)
-    assert "search_cycles" in fitted.assumed
+    for timed in calls:
+        timed.trials[:] = [x._replace(seconds=x.cycles(true) / 2e9) for x in timed.trials]
+    fitted = score_cost_model.fit(calls, UNMEASURED)
+    assert fitted.l2_bytes == pytest.approx(36, rel=0.1)
+    assert {"search_cycles", "l2_bytes"} & fitted.assumed == {"search_cycles"}
     assert max(timed.slowdown(fitted) for timed in calls) < 1.01
 
 

@@ -22,9 +22,20 @@ class Rates:
     """Element-wise operations on a dot's result."""
     chained_elements: float
     """Elements of one dot's result that a lone warpgroup makes into the next dot's operand."""
+    hidden_elements: float
+    """The same work still takes this rate's time where other warpgroups multiply under it."""
+    masked_elements: float
+    """Elements of a dot's result that a mask cuts through, beyond their other work."""
+    stored_elements: float
+    """Elements of a tile's sums on their way out."""
     l2_bytes: float
-    memory_bytes: float
     """Its share while all multiprocessors read."""
+    intake_bytes: float
+    """The most that it can receive, from L2 or by multicast."""
+    extra_requests: float
+    """What a further request for the same 128 bytes costs, beside the first."""
+    memory_bytes: float
+    """Its share of the memory's bandwidth."""
     memory_cycles: float
     """The wait for a load that was not started ahead."""
     barrier_cycles: float
@@ -34,13 +45,15 @@ class Rates:
     clear_cycles: float
     """The stall of a step that ends within its tile, while all warps zero the operands' rest."""
     tile_cycles: float
-    """Starting a tile of a product, awaiting its last multiply and storing it."""
+    """Starting a tile of a product, and awaiting its last multiply."""
     search_cycles: float
     """What a tile costs beyond that if only the device knows the bounds of its parallel loop."""
-    hidden_tile: float
-    """The share of those two that passes while another team multiplies."""
     hidden_epilogue: float
-    """The same for arithmetic on the result, which competes with the multiplies for registers."""
+    """The share of an epilogue that passes while another team multiplies."""
+    block_cycles: float
+    """Starting a block that multiplies: its roles, and the wait for its first operands."""
+    cluster_cycles: float
+    """What that costs besides in a cluster."""
     launch_cycles: float
 
     source: str
@@ -54,24 +67,27 @@ HOPPER = Rates(
     wgmma_multiply_adds=2048,
     mma_multiply_adds=1024,
     scalar_multiply_adds=128,
-    operations=64,
-    chained_elements=8,
-    l2_bytes=48,
-    memory_bytes=16,
-    memory_cycles=800,
-    barrier_cycles=38,
-    chain_cycles=350,
-    clear_cycles=20000,
-    tile_cycles=1000,
-    search_cycles=8000,
-    hidden_tile=0.75,
-    hidden_epilogue=0.5,
-    launch_cycles=5500,
-    source=(
-        "The wgmma and scalar rates are the chip's peaks. The others were set, not fitted, so that "
-        "the model picks the schedules that ran fastest on an H200."
-    ),
-    assumed=frozenset({"mma_multiply_adds", "memory_cycles", "clear_cycles", "search_cycles"}),
+    operations=84.3,
+    chained_elements=14.1,
+    hidden_elements=88.8,
+    masked_elements=11.5,
+    stored_elements=9.35,
+    l2_bytes=62.9,
+    intake_bytes=71.9,
+    extra_requests=0.561,
+    memory_bytes=16.8,
+    memory_cycles=643,
+    barrier_cycles=21.5,
+    chain_cycles=482,
+    clear_cycles=5420,
+    tile_cycles=19.2,
+    search_cycles=2690,
+    hidden_epilogue=0.634,
+    block_cycles=163,
+    cluster_cycles=317,
+    launch_cycles=4580,
+    source="The multipliers' rates are the chip's peaks. The rest are fitted to trials on an H200.",
+    assumed=frozenset({"mma_multiply_adds"}),
 )
 
 UNMEASURED = replace(HOPPER, source="Hopper's, for want of trials.", assumed=frozenset(NUMBERS))

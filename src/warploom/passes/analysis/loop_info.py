@@ -75,11 +75,6 @@ class LoopInfo:
                 found[axis].append(shape)
         return found
 
-    @property
-    def grows(self) -> bool:
-        """Whether later tiles are longer, so that persistent blocks take a long and a short one."""
-        return any(diagonal.stops for diagonal in self.diagonals.values())
-
     def largest(self, sizes: Mapping[str, int]) -> int:
         """The elements of its largest tile. Axes without a size count as 1."""
         return max((prod(sizes.get(a, 1) for a in shape) for shape in self.shapes), default=1)

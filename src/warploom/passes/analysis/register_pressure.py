@@ -12,6 +12,7 @@ The numbers for wgmma are checked against ptxas in `tests/passes/test_default_sc
 
 from __future__ import annotations
 
+from math import inf
 from typing import NamedTuple
 
 from warploom.ir import Block, Op, Value, ops
@@ -35,8 +36,10 @@ _PER_INSTRUCTION = 3
 """Addresses of operands in shared memory, for each matrix instruction along the first dot's sum."""
 _MOST_KEPT_ADDRESSES = 16
 """Along a longer sum, ptxas computes them again."""
-_PAIRED_TILES = 4
+_PAIRED_TILES = 2
 """A persistent block's place in the order of tiles of uneven length."""
+_PIECE, _MOST_STAGED = 16, 64
+"""What a thread holds at once of a vector, and of a matrix, that it reads from shared memory."""
 _QUAD = 4
 """The lanes that share a row of a wgmma's result. Each holds a quarter of the columns."""
 
@@ -68,12 +71,15 @@ class RegisterPressure:
         """For tiles of these padded sizes, each shared among `warps`."""
         products, first = self.products, self.products.dots[0]
         each = {x: self._of_tile(x, sizes, warps) for x in set[Value]().union(*self._peaks)}
+        if products.stages_epilogue(sizes, teams * warps):
+            staged = each.keys() & {load.result for load in products.epilogue_loads}
+            each |= {tile: min(each[tile], _MOST_STAGED) for tile in staged}
         tiles = int(max(sum(each[x] for x in peak) for peak in self._peaks))
         needed = tiles + _SCALARS
         if products.instruction:
             steps = sizes[first.axis] // products.instruction.k
             needed += _PER_INSTRUCTION * min(steps, _MOST_KEPT_ADDRESSES)
-        if persistent and products.info.grows:
+        if persistent and products.info.diagonals:
             needed += _PAIRED_TILES
         return Registers(tiles, needed, self._budget(sizes, warps, teams))
 
@@ -119,9 +125,13 @@ class RegisterPressure:
         self._peaks.add(frozenset(live | loaded))
 
     def _in_flight(self, block: Block, dot: ops.Dot) -> set[Value]:
-        """The operand that the wgmma before a dot may still be reading from registers."""
+        """The operand that the wgmma before a dot may still be reading from registers.
+
+        One that only accumulates can be started later instead.
+        """
         earlier = [op for op in block.ops[: block.ops.index(dot)] if isinstance(op, ops.Dot)]
-        return {x.a for x in earlier[-1:] if self.products.unit == "wgmma"} & self._held
+        needed = [x for x in earlier[-1:] if x.result not in block.yields]
+        return {x.a for x in needed if self.products.unit == "wgmma"} & self._held
 
     def _carried_along(self, loop: Op) -> set[Value]:
         """The tiles that later passes keep in registers from one iteration to the next."""
@@ -159,7 +169,8 @@ class RegisterPressure:
         own = max(count * _QUAD / threads, 1) if axes == [self.products.rows] else count / _QUAD
         if load and [contiguous_axis(load)] != axes:
             return own * (1 + self._per_address(load))
-        return own * tile.dtype.bytes / _WORD
+        staged = load in self.products.main_loop
+        return min(own * tile.dtype.bytes / _WORD, _PIECE if staged else inf)
 
     def _per_address(self, load: ops.Load) -> int:
         """The registers that a loop keeps for the address of each element of a strided load.

@@ -49,17 +49,25 @@ _MENUS: dict[Unit, _Menu] = {
     "mma": _Menu(64, 128, ((128, 128, 4), (128, 64, 4), (128, 64, 8), *_SMALL, *_TINY)),
     "scalar": _Menu(128, 64, ((128, 128, 8), (128, 64, 8), *_SMALL[:2], *_TINY)),
 }
-_CHAINED = ((256, 64, 16), (192, 128, 12), (128, 128, 8), (128, 64, 8), (64, 128, 4), *_SMALL)
+_CHAINED = (
+    (256, 64, 16),
+    *((192, columns, 12) for columns in (128, 96)),
+    *((128, columns, 8) for columns in (128, 96, 64, 48)),
+    (64, 128, 4),
+    *_SMALL,
+)
 """The work between chained dots is hidden by other warpgroups, so more of them are better."""
 _BY_COLUMNS = ((64, 128, 8), (64, 64, 8), (64, 32, 8))
 """Two warpgroups have the same rows, and half of the columns each."""
 _IN_TEAMS = ((128, 192, 4), (128, 128, 4))
 """A team with a smaller tile would outrun L2."""
 
+_TIE = 1.02
+"""The model cannot tell apart times this close. The menus' larger tiles then move fewer bytes."""
 _MOST_SUMS = 128
 """Registers. More would leave the epilogue too few, unless another team gives it time."""
 _UNEVEN_ROUNDS = 6
-"""Uneven tiles go out in pairs of a long and a short one, which takes many to balance."""
+"""Where tiles' lengths come from memory, a persistent block needs many to even them out."""
 _MANY_STEPS = 64
 _BAND_ROWS = 2048
 
@@ -67,13 +75,22 @@ _BAND_ROWS = 2048
 def candidates(model: CostModel, context: Context) -> list[Choice]:
     info, found = model.info, []
     if model.products:
-        found = sorted(
-            _ForProducts(model, model.products, context).all(),
-            key=lambda x: round(model.cycles(x), 3),
-        )
+        found = _ranked(model, _ForProducts(model, model.products, context).all())
     if info.loop.every_block:
         return [for_queue(info, context, found[0] if found else None)]
     return found or [MemoryBound(info, context).choose()]
+
+
+def _ranked(model: CostModel, choices: list[Choice]) -> list[Choice]:
+    """Fastest first. A near tie goes to the earlier one, unless its tiles exceed their axes."""
+    times = [round(model.cycles(choice), 3) for choice in choices]
+
+    def rank(place: int) -> float:
+        tiles = choices[place].tiles.items()
+        filled = all(size <= model.info.extents[axis] for axis, size in tiles)
+        return min(times) if filled and times[place] <= _TIE * min(times) else times[place]
+
+    return [choices[place] for place in sorted(range(len(choices)), key=rank)]
 
 
 class _ForProducts:
@@ -89,7 +106,7 @@ class _ForProducts:
         for shape in self.shapes():
             for choice in self.forms(shape):
                 if self.is_roomy(choice):
-                    found += [choice] if choice not in found else []
+                    found += [x for x in self.both_ways(choice) if x not in found]
                     break
                 crowded.append(choice)
         return found or [min(crowded, key=lambda choice: self.model.registers(choice).tiles)]
@@ -132,6 +149,15 @@ class _ForProducts:
             yield self.choice(shape, shallow=True)
         if shape.columns == 128 and shape.teams == 1 and not self.products.chained:
             yield self.choice(shape._replace(columns=96))
+
+    def both_ways(self, choice: Choice) -> Iterator[Choice]:
+        """Along a diagonal, persistent blocks even out the tiles, but take them two at a time."""
+        yield choice
+        free = self.schedule.is_persistent is None and not self.info.loop.must_persist
+        if self.wgmma and self.info.diagonals and free and choice.teams == 1:
+            other = replace(choice, persistent=not choice.persistent)
+            if self.is_roomy(other):
+                yield other
 
     def is_roomy(self, choice: Choice) -> bool:
         registers, sizes = self.model.registers(choice), self.info.wholes | choice.tiles
@@ -190,14 +216,12 @@ class _ForProducts:
     def choose_persistence(self, choice: Choice) -> None:
         """Decide whether blocks persist, and whether several share a multiprocessor."""
         tiles = self.info.tiles(choice.tiles)
-        rounds = 1 if self.info.even else _UNEVEN_ROUNDS
+        rounds = 1 if self.info.even or self.info.diagonals else _UNEVEN_ROUNDS
         if choice.teams > 1:
             choice.persistent = True
         elif self.products.chained and choice.warps == GROUP_WARPS and tiles > self.chips:
             # One warpgroup hides none of its own waits, so it leaves room for other blocks.
-            choice.stages = 2
-            places = self.model.resident(choice) * self.chips
-            choice.persistent = self.info.grows and tiles > rounds * places
+            choice.stages, choice.persistent = 2, bool(self.info.diagonals)
         else:
             choice.persistent = tiles > rounds * self.chips
 

@@ -1,7 +1,7 @@
 """How long a parallel loop takes with one choice of tiles, and whether that fits the chip.
 
     loop = rounds of tiles on each multiprocessor * (steps * step + what a tile costs besides)
-    step = the longer of its arithmetic and its traffic from L2, and a little of the other
+    step = the longer of its arithmetic and its loads, and a little of the loads
 
 The default schedule and the tuner both rank their candidates by it. Whatever depends on the chip is
 in `targets/rates.py`. The figures are good for comparing one loop's candidates, and for no more.
@@ -14,6 +14,8 @@ from functools import cached_property
 from math import gcd, inf, prod
 
 from warploom.ir import ops
+from warploom.passes.analysis.accesses import contiguous_axis
+from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.analysis.products import Products, Sizes, elements, loaded_bytes
 from warploom.passes.analysis.register_budget import GROUP_WARPS, loader_warps, registers_per_thread
@@ -23,15 +25,14 @@ from warploom.passes.schedule.choice import Choice, padded_sizes
 from warploom.targets import Target
 from warploom.targets.occupancy import occupancy
 
-_EXPOSED = 1 / 8
+_EXPOSED = 1 / 16
 """The share of a step's traffic that adds to its time even where arithmetic is the limit."""
 _EXPOSED_TO_MEMORY = 1 / 4
 """The same for all work on the chip, where memory is the limit."""
 _HIDING_WARPGROUPS = 3
 """More than these hide no more of one another's work between chained dots."""
 _WARPGROUP_ROWS = 64
-_MASK_OPERATIONS = 4
-"""For each element of a masked step: its position, the comparison, and the selection."""
+_LINE_BYTES = 128
 _READS_PER_SIDE = 8
 """Multiply-adds read their operands from shared memory, which a small tile does more often."""
 _SLACK_REGISTERS = 16
@@ -57,13 +58,14 @@ class CostModel:
             return inf
         info, rates, chips = self.info, self.rates, self.target.multiprocessors
         blocks = parts * info.tiles(choice.tiles) * self._spread(choice)
-        together = min(self.resident(choice), -(-blocks // chips))
-        rounds = (blocks / chips if info.loop.streamed else -(-blocks // chips)) / together
+        together, rounds = self._rounds(choice, blocks)
         if self.products:
             tile, hidden = self._product_tile(self.products, choice, together, parts)
+            start = rates.block_cycles + rates.cluster_cycles * (prod(choice.cluster.values()) > 1)
+            starts = 1 if choice.persistent else max(rounds / together, 1)
+            total = starts * start + rounds * tile - (rounds - 1) * hidden
         else:
-            tile, hidden = self._plain_tile(choice, together), 0
-        total = rounds * tile - (rounds - 1) * hidden
+            total = rounds * self._plain_tile(choice, together)
         if info.loop.streamed:  # Each block stores one partial sum, and some collect several.
             total += (1 + -(-chips // blocks)) * self._sum_bytes(choice) / rates.l2_bytes
         from_memory = self._distinct_bytes / (rates.memory_bytes * chips)
@@ -132,6 +134,23 @@ class CostModel:
                 steps *= -(-info.extents[axis] // sizes[axis])
         return steps
 
+    def _rounds(self, choice: Choice, blocks: int) -> tuple[int, float]:
+        """How many tiles share a multiprocessor, and how many such sets it runs in a row."""
+        info, chips = self.info, self.target.multiprocessors
+        each = 2 if choice.persistent and info.diagonals else 1  # A long and a short one.
+        units = -(-blocks // each)
+        together = min(self.resident(choice), -(-units // chips))
+        places, rounds = together * chips, each * -(-units // chips) / together
+        if info.loop.streamed:
+            return together, blocks / places
+        if choice.persistent:  # A block that has finished helps its neighbours only in part.
+            return together, (rounds + each * -(-units // places)) / 2
+        for diagonal in (x for x in info.diagonals.values() if x.starts != x.stops):
+            # The longest tile takes two rounds, and starts late unless one triangle fills the chip.
+            count = -(-info.extents[diagonal.along] // choice.tiles[diagonal.along])
+            rounds = max(blocks / places, 1) + (1 - 1 / count) * max(1 - (count / places) ** 2, 0)
+        return together, rounds
+
     def _plain_tile(self, choice: Choice, together: int) -> float:
         """The cycles of so many tiles without dots that share a multiprocessor."""
         work = work_of(self.info, self._sizes(choice))
@@ -145,41 +164,66 @@ class CostModel:
         """The same with dots, and how many of them pass while another team multiplies."""
         rates, sizes = self.rates, self._sizes(choice)
         computing = together * self._multiplying(products, choice)
+        steps = self.steps(choice) if parts == 1 else -(-self.steps(choice) // parts)
         if products.chained:
-            groups = min(together * -(-sizes[products.rows] // _WARPGROUP_ROWS), _HIDING_WARPGROUPS)
-            between = together * elements(products.dots[0].result, sizes) / rates.chained_elements
-            computing += between / groups**2 + rates.chain_cycles
-        step = _overlapped(computing, together * self._fetched(products, choice) / rates.l2_bytes)
+            groups = min(together * choice.warps / GROUP_WARPS, _HIDING_WARPGROUPS)
+            exposed = 1 / (rates.chained_elements * max(groups, 1) ** 2) + 1 / rates.hidden_elements
+            computing += together * elements(products.dots[0].result, sizes) * exposed
+            computing += rates.chain_cycles
+            steps += 1  # Nothing overlaps the first step's start or the last one's end.
+        step = _overlapped(computing, together * self._loading(products, choice, parts))
         if products.unit == "wgmma" and not products.chained:
             step += rates.barrier_cycles * choice.warps / GROUP_WARPS
-        steps = self.steps(choice) if parts == 1 else -(-self.steps(choice) // parts)
 
         overhead = together * (rates.tile_cycles + products.nested * rates.search_cycles)
         operations = sum(n * prod(sizes[a] for a in axes) for axes, n in self._epilogue.items())
-        epilogue = together * operations / rates.operations
-        hidden = rates.hidden_tile * overhead + rates.hidden_epilogue * epilogue
+        sums = sum(elements(dot.result, sizes) for dot in products.dots if dot.accumulator)
+        epilogue = together * (operations / rates.operations + sums / rates.stored_elements)
         tile = steps * step + self._edges(products, sizes, together) + overhead + epilogue
-        return tile, hidden if choice.teams > 1 else 0
+        if not products.stages_epilogue(sizes, choice.teams * choice.warps):
+            awaited = sum(loaded_bytes(load, sizes) for load in products.epilogue_loads)
+            tile += together * awaited / rates.memory_bytes
+        return tile, overhead + rates.hidden_epilogue * epilogue if choice.teams > 1 else 0
 
     def _multiplying(self, products: Products, choice: Choice) -> float:
         """The cycles of one step's dots."""
         rates, instruction, sizes = self.rates, products.instruction, self._padded(choice)
-        operands = (dot.a.tile.sizes | dot.b.tile.sizes for dot in products.dots)
-        work = sum(prod(sizes[axis] for axis in axes) for axes in operands)
-        if not instruction:
-            reads = _READS_PER_SIDE * (1 / sizes[products.rows] + 1 / sizes[products.columns])
-            return work / rates.scalar_multiply_adds * (1 + reads)
-        wide = products.unit == "wgmma" and sizes[products.rows] % _WARPGROUP_ROWS == 0
-        rate = rates.wgmma_multiply_adds if wide else rates.mma_multiply_adds
-        return work * instruction.dtype.bytes / (2 * rate)
+        cycles = 0.0
+        for dot in products.dots:
+            work = prod(sizes[axis] for axis in dot.a.tile.sizes | dot.b.tile.sizes)
+            rows, columns = (sizes[self.info.main(axes)] for axes in free_axes(dot))
+            if not instruction:
+                reads = _READS_PER_SIDE * (1 / rows + 1 / columns)
+                cycles += work / rates.scalar_multiply_adds * (1 + reads)
+                continue
+            wide = products.unit == "wgmma" and rows % _WARPGROUP_ROWS == 0
+            rate = rates.wgmma_multiply_adds if wide else rates.mma_multiply_adds
+            cycles += work * instruction.dtype.bytes / (2 * rate)
+        return cycles
 
-    def _fetched(self, products: Products, choice: Choice) -> float:
-        """The bytes of a step. A cluster's blocks share each load that lacks the cluster's axis."""
-        sizes, cluster = self._sizes(choice), choice.cluster.items()
-        return sum(
-            loaded_bytes(load, sizes) / prod(n for a, n in cluster if a not in load.tile.sizes)
-            for load in products.moving
-        )
+    def _loading(self, products: Products, choice: Choice, parts: int) -> float:
+        """The cycles of one step's loads: for L2 to send them, or for the block to take them in.
+
+        L2 sends a cluster only one copy of each load that lacks the cluster's axis.
+        """
+        rates, sizes, cluster = self.rates, self._sizes(choice), choice.cluster.items()
+        sent, taken, padded = 0.0, 0.0, self._padded(choice)
+        for load in products.moving:
+            extra = rates.extra_requests * self._extra_requests(load, padded)
+            size = loaded_bytes(load, sizes) * (1 + extra)
+            sent += size / prod(n for axis, n in cluster if axis not in load.tile.sizes)
+            taken += size
+        busy = min(parts * self.info.tiles(choice.tiles) / self.target.multiprocessors, 1)
+        return max(busy * sent / rates.l2_bytes, taken / rates.intake_bytes)
+
+    def _extra_requests(self, load: ops.Load, sizes: Sizes) -> float:
+        """For each 128 bytes: a narrow panel takes several, and rows may straddle cache lines."""
+        assert self.products
+        if not (axis := contiguous_axis(load)) or self.products.unit != "wgmma":
+            return 0
+        width, info = load.tile.dtype.bytes, self.info
+        straddles = axis not in info.wholes and info.extents[axis] * width % _LINE_BYTES != 0
+        return _LINE_BYTES / gcd(sizes[axis] * width, _LINE_BYTES) - 1 + straddles
 
     def _edges(self, products: Products, sizes: Sizes, together: int) -> float:
         """What the steps on a diagonal add: masks, and a stall if one ends within its tile."""
@@ -189,7 +233,7 @@ class CostModel:
             height, width = sizes[diagonal.along], sizes[axis]
             masked = together * diagonal.crossings(height, width) * elements(first, sizes)
             cut_short = 1 - gcd(height, width) / width
-            cycles += masked * _MASK_OPERATIONS / self.rates.operations
+            cycles += masked / self.rates.masked_elements
             cycles += cut_short * self.rates.clear_cycles
         return cycles
 
