@@ -38,6 +38,8 @@ _MOST_KEPT_ADDRESSES = 16
 """Along a longer sum, ptxas computes them again."""
 _PAIRED_TILES = 2
 """A persistent block's place in the order of tiles of uneven length."""
+_CLEARING = 8
+"""For zeroing the rest of an operand, where a loop's last step often ends within its tile."""
 _PIECE, _MOST_STAGED = 16, 64
 """What a thread holds at once of a vector, and of a matrix, that it reads from shared memory."""
 _QUAD = 4
@@ -81,6 +83,8 @@ class RegisterPressure:
             needed += _PER_INSTRUCTION * min(steps, _MOST_KEPT_ADDRESSES)
         if persistent and products.info.diagonals:
             needed += _PAIRED_TILES
+        if any(sizes[x.along] % sizes[a] for a, x in products.info.diagonals.items() if x.stops):
+            needed += _CLEARING
         return Registers(tiles, needed, self._budget(sizes, warps, teams))
 
     def _budget(self, sizes: Sizes, warps: int, teams: int) -> int:
