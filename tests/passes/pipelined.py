@@ -97,6 +97,14 @@ def one_slot_in_two_stages():
     return Case(keys_as_values, arguments, {2: right}, schedules, 1e-2, {"pipeline": "oldest("})
 
 
+@case
+def rows_that_end_within_a_panel():
+    q, k = inputs = heads((140, 104), (150, 104))
+    right = softmaxed(wide(q) @ wide(k).T) @ wide(k)
+    arguments, has = (*inputs, np.zeros(right.shape, np.float32)), {"pipeline": "112], swizzle=128"}
+    return Case(keys_as_values, arguments, {2: right}, (S.tile(m=64).cluster(m=2),), 1e-2, has)
+
+
 @wl.kernel
 def biased_attention(q: T, k: T, v: T, pairs: T, keys: T, out: T, length: int):
     d = wl.whole(q.shape[1])

@@ -136,6 +136,7 @@ class Shared:
 
     With a `swizzle` of 32, 64 or 128, the last axis is cut into panels of that many bytes, each
     panel holds all rows, and the 16-byte chunks of a row are permuted as TMA and wgmma expect.
+    The last panel may be only partly used.
     """
 
     dtype: DType
@@ -165,9 +166,15 @@ class Shared:
         return 8 * self.swizzle or self.align
 
     @property
+    def filled_bytes(self) -> int:
+        """Those of one tile, in whole panels."""
+        *outer, row = [1, *(axis.size for axis in self.axes)]
+        row = row // self.blocks * self.dtype.bytes
+        return prod(outer) * (row + -row % (self.swizzle or 1))
+
+    @property
     def slot_bytes(self) -> int:
-        size = self.tile.elements // self.blocks * self.dtype.bytes
-        return -(-size // self.alignment) * self.alignment
+        return -(-self.filled_bytes // self.alignment) * self.alignment
 
     @property
     def bytes(self) -> int:

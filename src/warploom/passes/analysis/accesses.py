@@ -15,6 +15,8 @@ VECTOR_BYTES = 16
 TMA_RANK = 5
 TMA_BOX_SIDE = 256
 """The most elements that one copy takes along a dimension."""
+PANEL_BYTES = 128
+"""The widest swizzle."""
 _SMALLEST_COPY = 4
 
 
@@ -140,6 +142,22 @@ def tma_obstacle(access: ops.Access, ranges: ValueRanges) -> str | None:
         moves = ranges.divisor(index.origin) if (inner, 1) in index.steps else divisor_of(stride)
         if moves % unit or tensor.align < VECTOR_BYTES:
             return "its rows are not known to start at multiples of 16 bytes"
+    return None
+
+
+def widened_row(load: ops.Load, sizes: Mapping[str, int], ranges: ValueRanges) -> int | None:
+    """The bytes in which TMA had better fetch each row of a tile, if those are more than it has.
+
+    TMA's time goes by requests, and panels of 32 bytes or misaligned ones of 64 take too many.
+    Where a tile holds a tensor's whole rows, what the widest panels fetch beyond them is free.
+    """
+    axis, width = contiguous_axis(load), load.tile.dtype.bytes
+    for dimension, index in enumerate(load.indices):
+        length = ranges.size_fact(load.tensor, dimension).value
+        if axis and (axis, 1) in index.steps and length and length <= sizes[axis]:
+            held, half = sizes[axis] * width, PANEL_BYTES // 2
+            if held > half and held % PANEL_BYTES and length * width % half:
+                return held + -held % PANEL_BYTES
     return None
 
 

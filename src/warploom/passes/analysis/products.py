@@ -10,7 +10,12 @@ from typing import Literal
 
 from warploom.ir import Op, Value, constant_of, ops
 from warploom.ir.aliasing import read_only
-from warploom.passes.analysis.accesses import likely_engine, start_within
+from warploom.passes.analysis.accesses import (
+    contiguous_axis,
+    likely_engine,
+    start_within,
+    widened_row,
+)
 from warploom.passes.analysis.dots import free_axes, instructions_for, is_chained, loads_behind
 from warploom.passes.analysis.loop_info import LoopInfo, behind
 from warploom.targets import Target
@@ -102,6 +107,14 @@ class Products:
         others = (x for x in self.info.loop.body.find(ops.Load) if x not in self.main_loop)
         sides = {self.rows, self.columns}
         return [x for x in others if sides <= set(x.tile.sizes) and x not in self.loads]
+
+    def buffer_bytes(self, load: ops.Load, sizes: Sizes) -> int:
+        """What an operand takes of shared memory."""
+        size, axis = loaded_bytes(load, sizes), contiguous_axis(load)
+        fed = self.unit == "wgmma" and self.engines.get(load) == "tma"
+        if fed and axis and (row := widened_row(load, sizes, self.info.ranges)):
+            return size // (sizes[axis] * load.tile.dtype.bytes) * row
+        return size
 
     def stages_epilogue(self, sizes: Sizes, warps: int) -> bool:
         """Whether the `epilogue_loads` are likely to come by TMA."""

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from math import gcd, prod
 
 from warploom.ir import Digit, Layout, Tile, ops
-from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis, nearest_axis
+from warploom.passes.analysis.accesses import (
+    PANEL_BYTES,
+    VECTOR_BYTES,
+    contiguous_axis,
+    nearest_axis,
+)
 from warploom.passes.analysis.dots import free_axes, instructions_for, loads_behind
 from warploom.targets import Target
 from warploom.targets.matrix import MatrixInstruction
 
-PANEL_BYTES = 128
 _NARROWEST_WGMMA = 16
 
 

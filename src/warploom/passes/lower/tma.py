@@ -54,6 +54,7 @@ def _requests(
     """The tensor map, coordinates and shared address of each box of this block's part of a slot."""
     kind, panel = op.buffer.shared, _panel_width(op.buffer.shared)
     (outer, height), (inner, width) = (Axis("", 1), *kind.axes)[-2:]
+    width += -width % panel
     # The blocks that share a tile each fetch some of its panels, or else some of its rows.
     if width // panel % sharers:
         height //= sharers

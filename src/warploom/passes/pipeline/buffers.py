@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from warploom.ir import Block, Builder, Handle, Op, Value, ops
-from warploom.ir.rewrite import blocks_in, inputs, rewrite
+from warploom.ir.rewrite import blocks_in, inputs, rewrite, users
+from warploom.passes.analysis.accesses import PANEL_BYTES, widened_row
 from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.products import SLOTS_BESIDE_EPILOGUE
 from warploom.passes.analysis.value_ranges import ValueRanges
@@ -121,6 +122,24 @@ def plan_buffers(
         if launch.persistent and group.opens_tile and group.bytes <= room - staging:
             group.slots, room = 2, room - group.bytes
     return Plan(groups, room, growth, for_tiles)
+
+
+def widen_panels(launch: ops.Launch, plan: Plan, ranges: ValueRanges) -> bool:
+    """Give wgmma's operands the widest panels where TMA gains by that, if they all still fit."""
+    uses, wider, growth = users(launch.body), {}, 0.0
+    for group in (group for group in plan.groups if group.engine == "tma"):
+        for load, buffer in zip(group.loads, (x.buffer for x in group.writes), strict=True):
+            readers = (op for op in uses[buffer] if not isinstance(op, ops.Write))
+            multiplied = all(isinstance(op, ops.Dot) and is_wgmma(op) for op in readers)
+            if multiplied and widened_row(load, load.tile.sizes, ranges):
+                wider[buffer] = replace(buffer.shared, swizzle=PANEL_BYTES)
+                extra = wider[buffer].bytes - buffer.shared.bytes
+                growth += extra if group.repeats else extra / (launch.stages or 2)
+    if growth > plan.room_in_each_slot:
+        return False
+    for buffer, kind in wider.items():
+        buffer.type = kind
+    return bool(wider)
 
 
 def _wanted_bytes(

@@ -121,7 +121,7 @@ def _connect_by_tma(launch: ops.Launch, group: LoadGroup, ranges: ValueRanges) -
     multicast = [_can_multicast(launch, write) for write in group.writes]
     prelude, builder = (Builder(Block(), loads[0].location) for _ in range(2))
     pipeline, buffers = group.declare(prelude, any(multicast))
-    size = sum(load.tile.elements * load.tile.dtype.bytes for load in loads)
+    size = sum(buffer.shared.filled_bytes for buffer in buffers)
     number = builder.value(ops.Acquire(pipeline, size), Tile(int32))
     for load, buffer, shared in zip(loads, buffers, multicast, strict=True):
         builder.location = load.location

@@ -33,7 +33,7 @@ from warploom.passes.pipeline import loads, stores
 from warploom.passes.pipeline.assign_roles import assign_roles, compute_body
 from warploom.passes.pipeline.assign_stages import StageAssigner
 from warploom.passes.pipeline.awaits import place_awaits
-from warploom.passes.pipeline.buffers import hoist_small_buffers, plan_buffers
+from warploom.passes.pipeline.buffers import hoist_small_buffers, plan_buffers, widen_panels
 from warploom.passes.pipeline.engines import Engines
 from warploom.passes.pipeline.expand import expand
 from warploom.passes.pipeline.load_remarks import remark_on_loads
@@ -61,6 +61,8 @@ def pipeline(program: Program, context: Context) -> None:
 
 def _connect_pipelines(launch: ops.Launch, ranges: ValueRanges, context: Context) -> None:
     plan = plan_buffers(launch, ranges, context.target)
+    if widen_panels(launch, plan, ranges):
+        plan = plan_buffers(launch, ranges, context.target)
     staged, unstaged = loads.stage_register_loads(launch, plan, ranges, context)
     if staged:
         plan = plan_buffers(launch, ranges, context.target, staged)

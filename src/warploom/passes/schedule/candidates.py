@@ -68,6 +68,7 @@ _MOST_SUMS = 128
 """Registers. More would leave the epilogue too few, unless another team gives it time."""
 _UNEVEN_ROUNDS = 6
 """Where tiles' lengths come from memory, a persistent block needs many to even them out."""
+_MOST_RESIDENT = 3
 _MANY_STEPS = 64
 _BAND_ROWS = 2048
 
@@ -222,6 +223,9 @@ class _ForProducts:
         elif self.products.chained and choice.warps == GROUP_WARPS and tiles > self.chips:
             # One warpgroup hides none of its own waits, so it leaves room for other blocks.
             choice.stages, choice.persistent = 2, bool(self.info.diagonals)
+            if (self.info.wholes | choice.tiles)[self.products.rows] < 64:
+                # With so few rows it lives on those blocks' loads, so they are made to fit.
+                choice.resident = min(self.model.resident(choice), _MOST_RESIDENT)
         else:
             choice.persistent = tiles > rounds * self.chips
 

@@ -14,7 +14,7 @@ from functools import cached_property
 from math import gcd, inf, prod
 
 from warploom.ir import ops
-from warploom.passes.analysis.accesses import contiguous_axis
+from warploom.passes.analysis.accesses import contiguous_axis, widened_row
 from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.analysis.products import Products, Sizes, elements, loaded_bytes
@@ -101,8 +101,8 @@ class CostModel:
         if not (products := self.products):
             return 0
         sizes, stages = self._padded(choice), (choice.stages or 2) if self.target.async_copy else 1
-        total = stages * sum(loaded_bytes(load, sizes) for load in products.moving)
-        total += sum(loaded_bytes(load, sizes) for load in products.resting)
+        total = stages * sum(products.buffer_bytes(load, sizes) for load in products.moving)
+        total += sum(products.buffer_bytes(load, sizes) for load in products.resting)
         if products.unit == "scalar" and products.chained:
             first = products.dots[0].result
             total += first.dtype.bytes * elements(first, sizes)
@@ -222,6 +222,8 @@ class CostModel:
         if not (axis := contiguous_axis(load)) or self.products.unit != "wgmma":
             return 0
         width, info = load.tile.dtype.bytes, self.info
+        if widened := widened_row(load, sizes, info.ranges):
+            return widened / (sizes[axis] * width) - 1
         straddles = axis not in info.wholes and info.extents[axis] * width % _LINE_BYTES != 0
         return _LINE_BYTES / gcd(sizes[axis] * width, _LINE_BYTES) - 1 + straddles
 
