@@ -376,3 +376,25 @@ def a_tile_past_the_reach_of_int32():
     return Case(
         stored_far_away, arguments, {2: wide(a) @ wide(b)}, (S,), has={"pipeline": "copy_out"}
     )
+
+
+@wl.kernel
+def taking_turns(a: T, b: T, c: T, turn: T, places: T):
+    m, n = wl.whole(c.shape[1]), wl.whole(c.shape[2])
+    for g in wl.grid(a.shape[0]):
+        acc = wl.zeros((m, n))
+        for k in wl.serial(a.shape[2]):
+            acc += wl.dot(a[g, m, k], b[k, n], k)
+        while wl.atomic_load(turn, 0, order="acquire") != g:
+            pass
+        place = places[g]
+        c[place, m, n] = c[place, m, n] / 2 + acc
+        wl.atomic_store(turn, 0, g + 1, order="release")
+
+
+@case
+def an_update_under_a_lock():
+    a, b = heads((2, 64, 64), (64, 64))
+    c, right = np.zeros((1, 64, 64), np.float32), (wide(a[:1]) / 2 + wide(a[1:])) @ wide(b)
+    arguments = a, b, c, np.zeros(1, np.int32), np.zeros(2, np.int32)
+    return Case(taking_turns, arguments, {2: right})

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 
 from warploom.ir import Block, Value, ops
 from warploom.ir.aliasing import read_only, same_view
+from warploom.ir.ops.memory import RELEASING
 from warploom.passes.analysis.dots import sources
 
 
@@ -26,16 +27,26 @@ def sole_accesses(block: Block) -> list[ops.Access]:
 def updated_in_place(block: Block) -> set[ops.Access]:
     """The loads and stores of updates like `c[m, n] += x`, which each tile makes once.
 
-    Nothing else touches that memory. So the load may start early, and the store may end late.
+    Nothing else touches that memory. So the load may start early, and the store may end late,
+    unless an atomic then releases the result to another tile, as a lock does.
     """
     loops = (op for op in block.walk() if isinstance(op, ops.For | ops.While))
     serial = (loop for loop in loops if not (isinstance(loop, ops.For) and loop.unordered))
     repeated, found = {op for loop in serial for op in loop.walk()}, set[ops.Access]()
+    order = block.find(ops.Access)
+    releases = (
+        n for n, x in enumerate(order) if isinstance(x, ops.Atomic) and x.order in RELEASING
+    )
+    released = set(order[: max(releases, default=0)])
     for group in accesses_by_memory(block):
         match group:
             case [ops.Load() as load, ops.Store() as store] if repeated.isdisjoint(group):
                 alike = same_view(load.tensor, store.tensor) and load.indices == store.indices
-                if alike and _is_made_from(store.value, load.result, block):
+                if (
+                    alike
+                    and store not in released
+                    and _is_made_from(store.value, load.result, block)
+                ):
                     found.update(group)
     return found
 
