@@ -186,6 +186,46 @@ def test_a_variance_takes_one_pass_and_keeps_its_digits(parts):
 
 
 @wl.kernel
+def of_rows(x: wl.Tensor, out: wl.Tensor, formula: wl.Const):
+    n = wl.whole(x.shape[1])
+    for m in wl.parallel(x.shape[0]):
+        out[m] = formula(x[m, n], wl.max(x[m, n], n), n)
+
+
+def masked_variance(s, top, n):
+    s = wl.clamp(s, -9, 9) + 1e3
+    d = wl.where(n < 100, s - wl.sum(wl.where(n < 100, s, 0.0), n) / 100, 0.0)
+    return wl.sum(d * d, n)
+
+
+def shifted_by(shift):
+    return lambda s, top, n: wl.sum(wl.exp(s - shift(top)), n)
+
+
+@pytest.mark.parametrize(
+    ("formula", "walks"),
+    [
+        (shifted_by(lambda top: top), 1),
+        (shifted_by(lambda top: wl.where(top == -INF, 0.0, top)), 1),
+        (shifted_by(lambda top: wl.where(top > -INF, top, 0.0)), 1),
+        (shifted_by(lambda top: wl.where(abs(top) == INF, 0.0, top)), 2),
+        (shifted_by(lambda top: wl.where(top <= -1e30, 0.0, top)), 2),
+        (lambda s, top, n: wl.sum(wl.exp(s - top) * s, n), 2),
+        (masked_variance, 2),
+    ],
+)
+def test_a_walk_agrees_with_the_formula_on_masked_and_infinite_rows(formula, walks):
+    x, right, got = normal(5, 20_000), np.zeros(5, np.float32), np.zeros(5, np.float32)
+    x[1], x[2], x[3, 7000], x[4, 200:] = -INF, -1e30, INF, np.finfo(np.float32).min
+    x[4] = np.roll(x[4], -200)
+    emulator.run(traced(of_rows, x, right, formula)[0], [x, right])
+    program = chosen(of_rows, x, got, formula, schedule=S.warps(1).tile(n=2048).split(n=1))
+    emulator.run(program, [x, got])
+    np.testing.assert_allclose(got, right, 1e-4)
+    assert len(program.body.find(ops.For)) == walks
+
+
+@wl.kernel
 def linear_cross_entropy(x: wl.Tensor, w: wl.Tensor, labels: wl.Tensor, loss: wl.Tensor):
     n = wl.whole(w.shape[0])
     for m in wl.parallel(x.shape[0]):

@@ -121,7 +121,7 @@ class Formulas:
             total = b.add(total, value) if total else value
         return total or b.constant(0, dtype)
 
-    def _usual_choice(self, select: ops.Apply) -> Value | None:
+    def usual_choice(self, select: ops.Apply) -> Value | None:
         """What a select gives once a maximum is finite, if it is a guard against an empty one."""
         condition, *choices = select.arguments
         if (answer := self._usual_answer(condition)) is None:
@@ -189,7 +189,7 @@ class Formulas:
             case "select", (_, a, b) if op.result in self.dependent:
                 if (condition := op.arguments[0]) not in self.dependent:
                     return plus(b, times(self.atom(condition), minus(a, b)))
-                return self.of(usual) if (usual := self._usual_choice(op)) else None
+                return self.of(usual) if (usual := self.usual_choice(op)) else None
         if not op.result.dtype.is_float:
             return None
         match op.function, operands:

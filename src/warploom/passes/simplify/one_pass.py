@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import compress
-from math import inf
+from math import inf, nan
 
 import numpy as np
 
@@ -41,7 +41,7 @@ from warploom.ir.rewrite import (
 )
 from warploom.ir.types import labels
 from warploom.passes.analysis.comparisons import plain_comparisons
-from warploom.passes.analysis.formulas import Formula, Formulas, following, weight
+from warploom.passes.analysis.formulas import BASES, Formula, Formulas, Term, following, weight
 from warploom.passes.analysis.hidden_tiles import VisibleRange, hiding_masks
 from warploom.passes.analysis.loop_info import outer_loops
 from warploom.passes.analysis.products import LONGEST_MATRIX_SIDE
@@ -51,7 +51,7 @@ from warploom.passes.context import Context
 from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes, start_at
 from warploom.passes.simplify.cse import drop_unused, tidy
 from warploom.passes.simplify.hoist import hoist_scalars
-from warploom.passes.simplify.separate import Piece, Separator
+from warploom.passes.simplify.separate import Piece, Separator, extreme
 
 _SAMPLES = LONGEST_REPEATED
 """The positions, spread evenly along the axis, from which a pivot is estimated."""
@@ -156,6 +156,7 @@ class _Walk:
         self._copies: dict[Value, Value] = {}
         self._running: dict[Value, tuple[Value, Value]] = {}
         self._floors: dict[Value, tuple[Value, ...]] = {}
+        self._totals: dict[Value, Value] = {}
         self._pivots: dict[Value, tuple[Value, Value] | None] = {}
 
     def _find_makers(self, block: Block) -> list[Op]:
@@ -248,14 +249,38 @@ class _Walk:
             terms = [(both[0], [*sides[0], *sides[1]])]
         else:
             return None
+        if any(x.top and self.early(self.tops[x.top]) in x.inner for x, _ in terms):
+            return None  # Scores that a mask has made huge would overflow while they weigh 1.
         after, total = separator.after, extra
         for piece, parts in terms:
             pairs = zip(parts, operands, strict=True)
             tiles = tuple(b.broadcast(separator.product(x, y.dtype), y.tile) for x, y in pairs)
-            term = self._scaled(after, self._sum(op, tiles, piece), piece)
+            inner = self._sum(op, tiles, piece)
+            term = self._scaled(after, inner, piece)
+            if piece.top and piece.is_unguarded and not piece.is_masked:
+                is_plain = len(tiles) == 1 and getattr(tiles[0].op, "function", "") in BASES
+                if is_plain and piece.top not in self._floors:
+                    self._totals[piece.top] = inner
+                if not self._is_ratio(op):
+                    term = after.select(self._has_no_scores(after, piece.top), nan, term)
             total = after.add(total, term) if total else term
         assert total
         return [total]
+
+    def _has_no_scores(self, b: Builder, top: Value) -> Value:
+        """Whether a row's weights are all `exp(-inf - -inf)`. Their total tells that for free."""
+        total = self._totals.get(top)
+        is_empty = b.equal(total, 0.0) if total else b.equal(b.apply("abs", top), inf)
+        return b.apply("and", is_empty, b.less(0, self.stop))
+
+    def _is_ratio(self, op: ops.Reduce | ops.Dot) -> bool:
+        """Whether a sum only counts in quotients of weights, where 0 / 0 is NaN by itself."""
+        formulas, uses = Formulas(self.tops, self.late), users(self.block)[op.result]
+        quotients = [x for x in uses if isinstance(x, ops.Apply) and "div" in x.function]
+        return formulas.is_free(formulas.of(op.result)) or (
+            len(quotients) == len(uses)
+            and all(formulas.is_free(formulas.of(x.result)) for x in quotients)
+        )
 
     def _sum(self, op: ops.Reduce | ops.Dot, tiles: Sequence[Value], piece: Piece) -> Value:
         b, old = self.inside, Value(op.result.type)
@@ -263,7 +288,7 @@ class _Walk:
         if piece.top:
             was, now = self._running[piece.top]
             rate = self.rate(piece.rate, now.dtype)
-            shrinks = (constant_of(rate) or 0) * (1 if _extreme(piece.top) == "max" else -1) > 0
+            shrinks = (constant_of(rate) or 0) * (1 if extreme(piece.top) == "max" else -1) > 0
             kept = b.mul(old, b.cast(weight(b, b.sub(was, now), rate, not shrinks), old.dtype))
         if isinstance(op, ops.Dot):
             own = b.value(replace(op, a=tiles[0], b=tiles[1], accumulator=None), old.type)
@@ -304,7 +329,7 @@ class _Walk:
             case ops.Apply("max" | "min" as function, arguments):
                 for top, floor in arguments, arguments[::-1]:
                     fits = top in self.tops and top.type == op.result.type
-                    if fits and _extreme(top) == function and floor not in self.late:
+                    if fits and extreme(top) == function and floor not in self.late:
                         self.tops[op.result] = self.tops[top]
                         self._floors[op.result] = (*self._floors.get(top, ()), floor)
         self.formulas.references.update(self.tops)
@@ -312,7 +337,7 @@ class _Walk:
     def running(self, top: Value) -> Value:
         """It starts from a finite number, so that no tile has to test for `-inf - -inf`."""
         if top not in self._running:
-            b, before, old, kind = self.inside, self.before, Value(top.type, "top"), _extreme(top)
+            b, before, old, kind = self.inside, self.before, Value(top.type, "top"), extreme(top)
             own = b.reduce(kind, self.early(self.tops[top]), self.axis)
             self._running[top] = old, b.apply(kind, old, own)
             limits = np.finfo(top.dtype.numpy)
@@ -327,7 +352,7 @@ class _Walk:
     def pivot(self, value: Value) -> tuple[Value, Value] | None:
         if value not in self._pivots:
             self._pivots[value] = None
-            if estimate := self._estimate(value):
+            if self._is_mean(value) and (estimate := self._estimate(value)):
                 # It leaves through the loop, so that a merge of shares gets the very same bits.
                 before, old = self.before, Value(value.type, "pivot")
                 first = before.broadcast(before.constant(-inf, value.dtype), value.tile)
@@ -368,6 +393,13 @@ class _Walk:
         b.block.ops += [clone(op, known) for op in recipe if op not in sums]
         return b.select(b.less(b.apply("abs", known[value]), inf), known[value], 0.0)
 
+    def _is_mean(self, value: Value) -> bool:
+        """A sum that is divided by less than the extent has few terms, which a sample may miss."""
+        match Formulas((), set()).of(value):
+            case ((Term(((_, 1),), ()), share),):
+                return not self.whole.stop and abs(share) * self.whole.extent < 1.01
+        return False
+
     def _visible_part(self, context: Context) -> tuple[Value | None, Value]:
         """Where the loop starts, if not at 0, and where it stops."""
         b, body, ranges = self.before, self.loop.body, ValueRanges(self.program)
@@ -398,10 +430,3 @@ class _Walk:
         rename_axes(loop.body, {loop.axis or "": name})
         loop.axis, loop.step = name, self.before.value(ops.TileSize(name), Tile(int64))
         return loop.step
-
-
-def _extreme(top: Value) -> ops.Combiner:
-    function = (
-        top.op.combiner if isinstance(top.op, ops.Reduce) else getattr(top.op, "function", "")
-    )
-    return "max" if function == "max" else "min"

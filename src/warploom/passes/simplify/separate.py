@@ -14,11 +14,13 @@ Products of these multiply out. Other sums do not, since their terms might cance
 
 from __future__ import annotations
 
+from math import inf
 from typing import NamedTuple, Protocol
 
 from warploom.ir import Builder, DType, Value, constant_of, ops
-from warploom.ir.dtypes import bfloat16, float32, float64
+from warploom.ir.dtypes import bfloat16, bool_, float32, float64
 from warploom.ir.memo import Memo, Recursion
+from warploom.passes.analysis.dots import sources
 from warploom.passes.analysis.formulas import Formula, Formulas, minus, plus, times, weight
 
 _MOST_PIECES = 6
@@ -34,6 +36,8 @@ class Piece(NamedTuple):
     """It is no more than 1, but for scalars, so it fits any float."""
     is_masked: bool = False
     """It may be 0 where the outer factor is not finite."""
+    is_unguarded: bool = False
+    """It is NaN where `top` is infinite, although the loop makes it 0."""
 
 
 class Loop(Protocol):
@@ -103,7 +107,8 @@ class Separator:
             is_weight = all(z.is_weight or not any(v.axes for v in z.inner) for z in (x, y))
             is_weight &= x.is_weight or y.is_weight
             rate, is_masked = plus(x.rate, y.rate), x.is_masked or y.is_masked
-            found[inner] = Piece(inner, outer, x.top or y.top, rate, is_weight, is_masked)
+            flags = is_weight, is_masked, x.is_unguarded or y.is_unguarded
+            found[inner] = Piece(inner, outer, x.top or y.top, rate, *flags)
         return list(found.values()) if len(found) <= _MOST_PIECES else None
 
     def _find(self, key: _Key) -> Recursion[_Key, Pieces]:
@@ -191,18 +196,51 @@ class Separator:
         Only a distance from the maximum of `s` itself is sure not to overflow on the way.
         """
         loop, formulas = self.loop, self.formulas
-        ((term, _),) = formulas.of(power)
+        ((term, _),), guards = formulas.of(power), self._guards(power)
         for top, tile in loop.tops.items():
             rate = minus((), formulas.rate(term.exponent, top))
             rest = minus(term.exponent, times(rate, minus(formulas.of(tile), formulas.atom(top))))
             is_outer = not any(loop.axis in x.tile.sizes for x in formulas.values(rate + rest))
-            if rate and is_outer and formulas.is_free(rate):
+            is_exact = all(self._only_replaces_infinity(guard, top) for guard in guards)
+            if rate and is_outer and is_exact and formulas.is_free(rate):
                 distance = self.b.sub(loop.early(tile), loop.running(top))
                 inner = weight(self.b, distance, loop.rate(rate, top.dtype))
                 outer = self.after.apply("exp2", formulas.build(self.after, rest, top.dtype))
-                return [
-                    Piece(
-                        (self.b.cast(inner, power.dtype),), outer if rest else None, top, rate, True
-                    )
-                ]
+                piece = Piece(
+                    (self.b.cast(inner, power.dtype),), outer if rest else None, top, rate
+                )
+                return [piece._replace(is_weight=True, is_unguarded=not guards)]
         return None
+
+    def _guards(self, power: Value) -> list[ops.Apply]:
+        """The tests of a maximum that an exponential's formula leaves out."""
+        selects = (x.op for x in sources([power], any_rank=True) if x in self.loop.late)
+        return [
+            op
+            for op in selects
+            if isinstance(op, ops.Apply) and op.function == "select"
+            if op.arguments[0] in self.loop.late and self.formulas.usual_choice(op)
+        ]
+
+    def _only_replaces_infinity(self, guard: ops.Apply, top: Value) -> bool:
+        """Whether it gives weights of 0 to a row without scores, and leaves other rows alone."""
+        empty = -inf if extreme(top) == "max" else inf
+        tests = sources(guard.arguments[:1], any_rank=True)
+        compared = (x.op.operands for x in tests if x.op and x.dtype == bool_)
+        usual = self.formulas.usual_choice(guard)
+        return bool(usual and self.formulas.is_shift(usual)) and all(
+            x.dtype == bool_ or constant_of(x) == empty or self._grows_with(x, top)
+            for operands in compared
+            for x in operands
+        )
+
+    def _grows_with(self, value: Value, top: Value) -> bool:
+        rate = self.formulas.rate(self.formulas.of(value), top)
+        return bool(rate) and all(coefficient > 0 for _, coefficient in rate)
+
+
+def extreme(top: Value) -> ops.Combiner:
+    function = (
+        top.op.combiner if isinstance(top.op, ops.Reduce) else getattr(top.op, "function", "")
+    )
+    return "max" if function == "max" else "min"
