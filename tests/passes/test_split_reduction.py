@@ -99,6 +99,25 @@ def test_an_online_softmax_splits_however_it_is_written(step, start):
     case.check(lambda arguments: emulator.run(program, arguments[:4]))
 
 
+@wl.kernel
+def two_products(a: wl.Tensor, b: wl.Tensor, u: wl.Tensor, c: wl.Tensor, depth: wl.Const):
+    for m, n in wl.parallel(*c.shape):
+        first, second = wl.zeros((m, n)), wl.zeros((m, n))
+        for k in wl.serial(depth):
+            first += wl.dot(a[m, k], b[k, n], k)
+        for r in wl.serial(u.shape[0]):
+            second += wl.dot(u[r, m], u[r, n], r)
+        c[m, n] = first * second
+
+
+@pytest.mark.parametrize(("depth", "schedule"), [(32768, S), (256, S.split(k=2))])
+def test_a_sum_that_another_loop_follows_is_split(depth, schedule):
+    shapes = (128, depth), (depth, 128), (16, 128), (128, 128)
+    specs = [wl.spec(shape, wl.bfloat16) for shape in shapes]
+    program = stages(two_products, *specs, depth, schedule=schedule)["unroll"]
+    assert len(program.body.find(ops.Launch)) == 2
+
+
 def stale(s, top, c, n):
     new = wl.maximum(top, wl.max(s, n))
     return new, wl.exp(top - new), wl.exp(s - top)

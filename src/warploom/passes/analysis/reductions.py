@@ -15,7 +15,7 @@ In the last, `r` is a carried maximum or minimum that moves to `r'`, and `h` is 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from math import inf
@@ -169,13 +169,17 @@ class Reduction:
         return [merged[place] for place in range(len(columns))]
 
     @property
-    def merges_along_an_axis(self) -> bool:
-        """Whether `merge` takes `across`."""
+    def only_adds(self) -> bool:
+        return [*self.folds.values()] == ["add"] * len(self.loop.carried)
+
+    def merges_along_an_axis(self, around: ops.Parallel) -> bool:
+        """Whether `merge` takes `across`. The tiles of a later loop's dots have no room for it."""
         loop, chosen = self.loop, [place for places in self.selections for place in places]
         return (
             all(value.dtype.bits >= 32 for value in loop.carried)
             and set(self.folds.values()) <= {"add", "max", "min"}
             and all(constant_of(loop.initial[place]) is not None for place in chosen)
+            and not any(walk.body.find(ops.Dot) for walk in later_walks(loop, around))
         )
 
     def _outside(self, b: Builder, block: Block) -> State:
@@ -233,9 +237,10 @@ def _selections(loop: ops.For, taken: set[int], dependent: set[Value]) -> dict[P
     return found
 
 
-def shared_reduction(loop: ops.Parallel) -> Reduction | None:
-    """The serial loop of a parallel one that several blocks could share, if there is one."""
-    candidates = (op for op in reversed(loop.body.ops) if isinstance(op, ops.For) and op.axis)
+def shared_reduction(loop: ops.Parallel, wanted: Container[str | None] = ()) -> Reduction | None:
+    """The last serial loop of a parallel one that blocks could share, or one over a wanted axis."""
+    candidates = [op for op in reversed(loop.body.ops) if isinstance(op, ops.For) and op.axis]
+    candidates.sort(key=lambda op: op.axis not in wanted)
     return next((Reduction(op) for op in candidates if not why_not_shared(op, loop)), None)
 
 
@@ -263,6 +268,12 @@ def _is_short(op: Op) -> bool:
     if not isinstance(op, ops.For) or any(inner.blocks for inner in op.body.ops):
         return False
     return constant_of(op.start) == 0 and (constant_of(op.stop) or inf) <= LONGEST_REPEATED
+
+
+def later_walks(serial: ops.For, loop: ops.Parallel) -> list[ops.For]:
+    """The serial loops that follow one in a parallel loop."""
+    later = loop.body.ops[loop.body.ops.index(serial) + 1 :]
+    return [op for op in Block((), later).find(ops.For) if op.axis]
 
 
 def has_own_bounds(serial: ops.For, loop: ops.Parallel) -> bool:

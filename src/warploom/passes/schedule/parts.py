@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from math import inf
 
-from warploom.ir import Effect, ops
+from warploom.ir import Effect
 from warploom.ir.rewrite import dependencies, effects
+from warploom.ir.types import labels
 from warploom.passes.analysis.products import Products, loaded_bytes
-from warploom.passes.analysis.reductions import Reduction
+from warploom.passes.analysis.reductions import Reduction, later_walks
 from warploom.passes.context import Context
 from warploom.passes.schedule.candidates import candidates
 from warploom.passes.schedule.choice import Choice
@@ -28,15 +30,15 @@ _MOST_IN_TURN = 16
 
 
 def best_parts(model: CostModel, context: Context, reduction: Reduction) -> int:
-    body = model.info.loop.body.ops
-    later = (op for each in body[body.index(reduction.loop) + 1 :] for op in each.walk())
-    if any(isinstance(op, ops.For) and op.axis for op in later):
+    loop = model.info.loop
+    is_reread = labels(reduction.loop.axis or "")[0] in model.info.ranges.wholes
+    if (is_reread or not reduction.only_adds) and later_walks(reduction.loop, loop):
         return 1  # That walk would remain with the few blocks, and get tiles that suit the merge.
+    most = inf if reduction.merges_along_an_axis(loop) else _MOST_IN_TURN
     if not (products := model.products):
-        parts = MemoryBound(model.info, context).parts(reduction.loop.axis or "")
-        return parts if reduction.merges_along_an_axis else min(parts, _MOST_IN_TURN)
+        return int(min(MemoryBound(model.info, context).parts(reduction.loop.axis or ""), most))
     found, teams = candidates(model, context), context.schedule.team_count or 1
-    bounds = dependencies((reduction.loop.start, reduction.loop.stop), body)
+    bounds = dependencies((reduction.loop.start, reduction.loop.stop), loop.body.ops)
     is_ragged = any(Effect.READ in effects(op) for op in bounds)
 
     def cycles(choice: Choice, parts: int) -> float:
@@ -51,7 +53,7 @@ def best_parts(model: CostModel, context: Context, reduction: Reduction) -> int:
 
     options = [(x, 1) for x in found]
     options += [(x, n) for x in found if x.teams <= teams for n in _counts(model, products, x)]
-    return min((cycles(*option), option[1]) for option in options)[1]
+    return min((cycles(choice, n), n) for choice, n in options if n <= most)[1]
 
 
 def _counts(model: CostModel, products: Products, choice: Choice) -> list[int]:

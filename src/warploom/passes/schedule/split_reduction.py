@@ -56,9 +56,10 @@ def split_reduction(program: Program, context: Context) -> None:
     wanted = {
         a for a, n in defaults.given(context.schedule.splits, [*ranges.axes]).items() if n > 1
     }
+    hints = {axis: explain_refusal(outer_loops(program), axis) for axis in wanted}
     skipped = skipped_loops(program, ranges, context)
     for block, loop in [*_loops_run_once(program.body)]:
-        reduction = None if loop.streamed else shared_reduction(loop)
+        reduction = None if loop.streamed else shared_reduction(loop, wanted)
         if not reduction or not (axis := reduction.loop.axis):
             continue
         if _is_sized_on_device(loop, program):
@@ -78,7 +79,7 @@ def split_reduction(program: Program, context: Context) -> None:
     for axis in wanted:
         raise ScheduleError(
             f"split: the loop over {axis!r} cannot be shared among blocks",
-            hint=explain_refusal(outer_loops(program), axis),
+            hint=hints[axis],
         )
 
 
@@ -187,7 +188,7 @@ class _Splitter:
             ]
 
         is_heavy = parts > _MOST_UNROLLED or len(self.reduction.folds) < len(total.results)
-        if is_heavy and self.reduction.merges_along_an_axis:
+        if is_heavy and self.reduction.merges_along_an_axis(loop):
             across = fresh_axis("_part", self.taken)
             self.host.emit(ops.Whole(across, parts))
             states = [loaded(Index(b.constant(0), ((across, 1),)))]
