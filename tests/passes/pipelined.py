@@ -157,7 +157,7 @@ def additions_by_a_store_role():
     ds = p * (given @ v.T - delta[:, None])
     arguments = *inputs, lse, delta, *np.zeros((3, 300, 64), np.float32)
     eight, four = S.tile(n=128, m=64).warps(8), S.tile(n=64, m=64).warps(4)
-    schedules = eight.tile(m=128).persistent(), four, eight.stages(1), S
+    schedules = eight.tile(m=128), eight.tile(m=128).persistent(), four, eight.stages(1), S
     right, has = {6: ds @ k, 7: ds.T @ q, 8: p.T @ given}, {"pipeline": "role(store)"}
     return Case(attention_backward, arguments, right, schedules, 1e-2, has)
 
