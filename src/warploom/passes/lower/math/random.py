@@ -49,11 +49,12 @@ def uniform(bits: Term) -> Term:
 def compare_uniform(function: str, bits: Term, bound: Term, bound_first: bool) -> Term:
     """`lt` or `le` of `uniform(bits)` and a bound, in integers: only the bound is converted."""
     scaled = bound * _STEPS
-    rounds_down = (function == "lt") == bound_first
-    whole = scaled.apply("floor") if rounds_down else -(-scaled).apply("floor")
-    limit = bound.equals(bound).select(whole.cast(int32), _STEPS if bound_first else -1)
-    steps = (bits >> 8).cast(int32)
-    return limit.apply(function, steps) if bound_first else steps.apply(function, limit)
+    counts_equal = (function == "lt") == bound_first
+    lower = scaled.apply("floor") + 1 if counts_equal else -(-scaled).apply("floor")
+    lower = bound.equals(bound).select(lower.clamp(0, _STEPS), _STEPS if bound_first else 0)
+    # `lower` counts the steps on the bound's lower side. With none, `last` wraps round to all.
+    last = (lower.cast(int32).cast(uint32) << 8) - 1
+    return (last < bits) ^ (lower.equals(0) if bound_first else lower > 0)
 
 
 def normal(bits: Term) -> Term:
