@@ -7,6 +7,7 @@ not, each tile of the scan gets a block: see `grid/spread_scans.py`.
 from __future__ import annotations
 
 from math import prod
+from typing import NamedTuple
 
 from warploom.ir import ops
 from warploom.ir.aliasing import read_only
@@ -18,12 +19,20 @@ from warploom.passes.context import Context
 from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
 from warploom.targets.occupancy import occupancy
 
-_LINE_BYTES = 128
-"""Of each row of a tile. It is also what each thread loads for a tile."""
-_MOST_HELD = 32
+
+class _Shape(NamedTuple):
+    """What a block likes its tile to be."""
+
+    warps: int
+    row_bytes: int
+    held: int
+    """The elements of each thread, if it loads at most 4 bytes for each."""
+
+
+_WALKING = _Shape(warps=4, row_bytes=128, held=32)
+_SPREAD = _Shape(warps=8, row_bytes=128, held=32)
 _SHORTEST_RUN = 16
 """Along the scanned axis, before any other axis grows."""
-_WARPS, _FEW_WARPS = 8, 4
 _BUSY_CHIP = 1.25
 """With so many blocks for each multiprocessor, they need not share a scan."""
 _FEWEST_TILES = 5
@@ -50,10 +59,10 @@ class ScanTiles:
         self.loads = [x for x in self.accesses if isinstance(x, ops.Load)]
 
     def choose(self) -> Choice:
-        chip, warps = self.target.multiprocessors, self.schedule.warp_count or _FEW_WARPS
-        sizes = self.sizes(warps)
+        chip, warps = self.target.multiprocessors, self.schedule.warp_count or _WALKING.warps
+        sizes = self.sizes(_WALKING, warps)
         if self.info.tiles(sizes) < _BUSY_CHIP * chip:
-            sizes = self.sizes(warps := self.schedule.warp_count or _WARPS)
+            sizes = self.sizes(_SPREAD, warps := self.schedule.warp_count or _SPREAD.warps)
             if self.can_spread(sizes):
                 return self.spread(sizes, warps)
         together = -(-self.info.tiles(sizes) // chip)
@@ -92,12 +101,12 @@ class ScanTiles:
         counts = (prod(sizes.get(axis, 1) for axis in x.tile.sizes) for x in self.loads)
         return sum(x.tile.dtype.bytes * n for x, n in zip(self.loads, counts, strict=True))
 
-    def sizes(self, warps: int) -> dict[str, int]:
+    def sizes(self, shape: _Shape, warps: int) -> dict[str, int]:
         info, axis = self.info, self.scan.axis
         sizes = {name: padded(size) for name, size in (info.wholes | self.fixed).items()}
         widest = max(map(len, info.shapes))
         each = sum(x.tile.dtype.bytes for x in self.loads if len(x.tile.axes) == widest)
-        held = min(max(_LINE_BYTES // power_of_two_from(each), _MOST_HELD // 4), _MOST_HELD)
+        held = min(max(4 * shape.held // power_of_two_from(each), shape.held // 4), shape.held)
         room = held * warps * self.target.lanes
 
         def grow(name: str, most: int) -> None:
@@ -111,7 +120,7 @@ class ScanTiles:
         for access in self.accesses:
             if (near := nearest_axis(access)) in (*info.parallel, axis):
                 assert near
-                grow(near, _LINE_BYTES // access.tile.dtype.bytes // (1 if each else 2))
+                grow(near, shape.row_bytes // access.tile.dtype.bytes // (1 if each else 2))
         # Where a tile is a product of smaller loads, its rows share those that lack their axis.
         for name in [] if each else info.parallel[::-1][:1]:
             grow(name, self.target.lanes)
