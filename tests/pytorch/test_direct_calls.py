@@ -388,13 +388,22 @@ def test_a_whole_graph_is_refused_with_the_way_to_get_one(name):
         torch.compile(lambda x: function(x), backend="eager", fullgraph=True)(torch.ones(4))
 
 
+@wl.kernel
+def reversed_through_a_temporary(x: wl.Tensor, y: wl.Tensor):
+    kept = wl.temporary(x.shape, x.dtype)
+    for i in wl.parallel(x.shape[0]):
+        kept[i] = x[i]
+    for i in wl.parallel(x.shape[0]):
+        y[i] = kept[x.shape[0] - 1 - i]
+
+
 @pytest.mark.gpu
 def test_temporaries_come_from_pytorchs_allocator(cuda):
     with torch.cuda.stream(torch.cuda.Stream()):
-        x = torch.ones(1 << 20, device=cuda)
+        x = torch.randn(1 << 20, device=cuda)
         y, held = torch.empty_like(x), torch.cuda.memory_allocated()
         for _ in range(2):
             torch.cuda.reset_peak_memory_stats()
-            kernels.scan(x, out=y)
+            reversed_through_a_temporary(x, y)
             assert torch.cuda.max_memory_allocated() > held >= torch.cuda.memory_allocated()
-        assert torch.equal(y, x.cumsum(0))
+        assert torch.equal(y, x.flip(0))

@@ -100,6 +100,8 @@ class _ForProducts:
         self.schedule, self.chips = context.schedule, context.target.multiprocessors
         self.fixed = given(self.schedule.tiles, self.info.parallel + self.info.serial)
         self.menu, self.wgmma = _MENUS[products.unit], products.unit == "wgmma"
+        self.has_few_rows = (self.info.wholes | self.fixed).get(products.rows, 64) < 64
+        """As in decoding. Too few for a wgmma, so the warps share out the columns."""
 
     def all(self) -> list[Choice]:
         """Each shape in its first form that does not spill, or else the one that spills least."""
@@ -121,6 +123,8 @@ class _ForProducts:
             return
         teamed = [_Shape(*x, 2) for x in _IN_TEAMS] if self.can_have_teams() else []
         alone = _CHAINED if self.wgmma and self.products.chained else self.menu.shapes
+        if alone is _CHAINED and self.has_few_rows:
+            alone = _SMALL
         yield from (_Shape(*x) for x in alone)
         yield from (x for x in teamed if self.info.tiles(self.tiles(x)) > self.chips)
 
@@ -223,8 +227,8 @@ class _ForProducts:
         elif self.products.chained and choice.warps == GROUP_WARPS and tiles > self.chips:
             # One warpgroup hides none of its own waits, so it leaves room for other blocks.
             choice.stages, choice.persistent = 2, bool(self.info.diagonals)
-            if (self.info.wholes | choice.tiles)[self.products.rows] < 64:
-                # With so few rows it lives on those blocks' loads, so they are made to fit.
+            if self.has_few_rows:  # It lives on its loads, so those blocks are made to fit.
+                choice.stages = 3
                 choice.resident = min(self.model.resident(choice), _MOST_RESIDENT)
         else:
             choice.persistent = tiles > rounds * self.chips

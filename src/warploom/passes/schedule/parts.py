@@ -21,7 +21,7 @@ _SPLIT_WAVES = 2
 """With more tiles, a split sum gains little, and its workspace is larger than the result."""
 _CHAINED_WAVES = (1, 2, 3, 6, 12)
 """Blocks for each multiprocessor. Up to three of a chain of products are resident at once."""
-_LONE_SHARE = 1.1
+_LONE_SHARE = 1.35
 """A chain's block reads at most this many times a multiprocessor's share of the bandwidth."""
 _MARGIN = 1.03
 """A chain is split only if that seems this much faster."""

@@ -29,8 +29,10 @@ class _Shape(NamedTuple):
     """The elements of each thread, if it loads at most 4 bytes for each."""
 
 
-_WALKING = _Shape(warps=4, row_bytes=128, held=32)
-_SPREAD = _Shape(warps=8, row_bytes=128, held=32)
+_WALKING = _Shape(warps=8, row_bytes=128, held=32)
+_SPREAD = _Shape(warps=8, row_bytes=64, held=32)
+_LED_WARPS = 16
+"""A scan that is summed ahead gains from fewer tiles, whose totals pass on sooner."""
 _SHORTEST_RUN = 16
 """Along the scanned axis, before any other axis grows."""
 _BUSY_CHIP = 1.25
@@ -41,7 +43,7 @@ _BYTES_IN_FLIGHT = 96 << 10
 _MOST_STAGES = 6
 _MANY_WARPS = 24
 """On a multiprocessor. So many keep memory busy while some of them wait."""
-_LEAD_BYTES = 6 << 20
+_LEAD_BYTES = 4 << 20
 """So much is summed ahead of its scan. It takes a few microseconds to load, and stays in L2."""
 _MANY_ROWS = 96
 """With so many scans side by side, a tile starts long enough after the one before it."""
@@ -64,7 +66,10 @@ class ScanTiles:
         if self.info.tiles(sizes) < _BUSY_CHIP * chip:
             sizes = self.sizes(_SPREAD, warps := self.schedule.warp_count or _SPREAD.warps)
             if self.can_spread(sizes):
-                return self.spread(sizes, warps)
+                choice = self.spread(sizes, warps)
+                if choice.spread_scan and choice.spread_scan[1] and not self.schedule.warp_count:
+                    return self.spread(self.sizes(_SPREAD, _LED_WARPS), _LED_WARPS)
+                return choice
         together = -(-self.info.tiles(sizes) // chip)
         resident = min(together, self.resident(sizes, warps, _LOOP_REGISTERS))
         stages = self.stages(sizes, together)
