@@ -139,7 +139,8 @@ def assert_same(result, wanted, what):
 def test_functions_at_the_edges(dtype):
     a, b = (grid.ravel() for grid in np.meshgrid(edges(dtype), edges(dtype)))
     names = [name for name, function in FUNCTIONS.items() if dtype.kind in function.kinds]
-    names = [name for name in names if name not in ("select", "cast", "bitcast")]
+    expanded = "philox", "uniform", "normal"  # A pass writes them in terms of the others.
+    names = [name for name in names if name not in ("select", "cast", "bitcast", *expanded)]
     for name in EXACT_FLOAT_FUNCTIONS.split() if dtype.is_float else names:
         arity, result = FUNCTIONS[name].arity, FUNCTIONS[name].result_dtype(dtype)
         formula = f"%y = {name}({', '.join(['%a', '%b'][:arity])}) : {result.short}"

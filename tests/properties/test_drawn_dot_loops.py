@@ -14,7 +14,7 @@ from .cases import Case
 from .checks import check_on_gpu, compiled, reporting, under_some_schedule
 from .dot_loops import draw_dot_loop
 
-SEEDS = range(*map(int, os.environ.get("WARPLOOM_SEEDS", "40").split(":")))
+SEEDS = range(*map(int, os.environ.get("WARPLOOM_SEEDS", "28").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

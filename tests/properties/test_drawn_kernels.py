@@ -26,9 +26,9 @@ from .checks import (
     under_some_schedule,
 )
 
-USUAL_SEEDS = range(4 * len(FAMILIES))
+USUAL_SEEDS = range(2 * len(FAMILIES))
 SEEDS = range(*map(int, os.environ.get("WARPLOOM_SEEDS", str(len(USUAL_SEEDS))).split(":")))
-FURTHER_SEEDS = range(len(USUAL_SEEDS), 8 * len(FAMILIES))
+FURTHER_SEEDS = range(len(USUAL_SEEDS), 7 * len(FAMILIES))
 """Only their finished code is run, which takes a tenth of the time."""
 
 

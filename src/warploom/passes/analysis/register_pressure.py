@@ -40,8 +40,8 @@ _PAIRED_TILES = 2
 """A persistent block's place in the order of tiles of uneven length."""
 _CLEARING = 8
 """For zeroing the rest of an operand, where a loop's last step often ends within its tile."""
-_PIECE, _MOST_STAGED = 16, 64
-"""What a thread holds at once of a vector, and of a matrix, that it reads from shared memory."""
+_PIECE = 16
+"""What a thread holds at once of a vector that it reads from shared memory."""
 _QUAD = 4
 """The lanes that share a row of a wgmma's result. Each holds a quarter of the columns."""
 
@@ -73,9 +73,6 @@ class RegisterPressure:
         """For tiles of these padded sizes, each shared among `warps`."""
         products, first = self.products, self.products.dots[0]
         each = {x: self._of_tile(x, sizes, warps) for x in set[Value]().union(*self._peaks)}
-        if products.stages_epilogue(sizes, teams * warps):
-            staged = each.keys() & {load.result for load in products.epilogue_loads}
-            each |= {tile: min(each[tile], _MOST_STAGED) for tile in staged}
         tiles = int(max(sum(each[x] for x in peak) for peak in self._peaks))
         needed = tiles + _SCALARS
         if products.instruction:
