@@ -1,7 +1,7 @@
 """Rewrites the tables and charts of docs/performance.md from the results in docs/performance/.
 
 Each table follows its heading. One whose rows are in none of the CSV files stays as it is.
-The results in docs/performance/h100/ make the tables for that card.
+The results in h100/ make the tables for that card, and suites/variants.csv that of the variants.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ PEERS = {
     "flash-attention-2": "FlashAttention-2",
     "histc": "`torch.histc`",
     "pytorch": "PyTorch",
+    "philox by hand": "Philox, written out",
     "triton": "Triton",
     "cuda-naive": "CUDA C++",
     "cuda-vectorised": "CUDA C++",
@@ -135,6 +136,28 @@ def h100_tables(rows: Sequence[bench.Row]) -> dict[str, str]:
     return {"On an H100": summary(rows), "Its losses": cases(losses)}
 
 
+def variants(rows: Sequence[bench.Row]) -> str:
+    """The head sizes take one row for each mask."""
+    groups: defaultdict[str, list[Match]] = defaultdict(list)
+    for match in matches_in(rows):
+        groups[re.sub(r"/d\d+$", "/d*", match.row.kernel)].append(match)
+
+    def span(numbers: Iterable[float], style: str) -> str:
+        ordered = sorted(numbers)
+        return " to ".join(dict.fromkeys(format(x, style) for x in (ordered[0], ordered[-1])))
+
+    lines = [
+        [
+            f"`{name}`",
+            span((match.row.rate for match in own), ",.0f"),
+            PEERS.get(peer := own[0].peer.contender.removesuffix(", unchecked"), peer),
+            span((match.speedup for match in own), ".3f"),
+        ]
+        for name, own in groups.items()
+    ]
+    return table(["Case", "TFLOP/s", "Fastest peer", "Speed"], "lrlr", lines)
+
+
 def results_in(directory: Path) -> list[bench.Row]:
     rows = [row for path in sorted(directory.glob("*.csv")) for row in bench.read_csv(path)]
     if bad := next((row for row in rows if row.status != "ok" and not row.peer), None):
@@ -158,7 +181,8 @@ def main() -> None:
     options = parser.parse_args()
     directory, text = options.page.with_suffix(""), options.page.read_text("utf-8")
     rows = results_in(directory)
-    new = rewritten(text, tables(rows) | h100_tables(results_in(directory / "h100")))
+    others = {"Variants": variants(bench.read_csv(directory / "suites/variants.csv"))}
+    new = rewritten(text, tables(rows) | others | h100_tables(results_in(directory / "h100")))
     if options.check:
         sys.exit(f"{options.page} differs from its results" if new != text else 0)
     report = make_report([row for row in rows if row.kernel in (*LIBRARY, *CEILINGS)])

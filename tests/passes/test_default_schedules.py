@@ -10,6 +10,7 @@ from warploom.jit.arguments import Call
 from warploom.jit.tuning.space import Space
 from warploom.kernels.attention import attention_kernel
 from warploom.kernels.gemm import gemm_kernel
+from warploom.kernels.scan import scan_kernel
 from warploom.passes.analysis.register_budget import register_split
 from warploom.targets import get_target
 
@@ -210,3 +211,13 @@ def test_a_tile_leaves_room_for_the_stages_that_are_asked_for():
         *halves(*[(4096, 4096)] * 3), target="sm_90a"
     )
     assert built.resources.shared_bytes <= HOPPER.shared_per_block
+
+
+def test_the_tuner_can_weigh_tiles_of_a_scan_that_no_block_could_hold():
+    arguments = [wl.spec((10**6,), "float32")] * 2
+    call = Call(scan_kernel._source.parameters, arguments, specs=True)
+    program = scan_kernel._source.variant(call).traced.program
+    space = Space(program, passes.Context(HOPPER, ANY, call.sizes))
+    seeds = space.seeds()
+    assert seeds
+    assert all(space.cost(x) > 0 for seed in seeds[:3] for x in space.neighbours(seed))

@@ -150,7 +150,8 @@ class ScanTiles:
         threads, scans = warps * self.target.lanes, self.scan.loop.body.find(ops.Scan)
         tiles = [value.tile for op in scans for value in op.tiles]
         words = sum(-(-x.dtype.bytes // 4) * prod(sizes.get(a, 1) for a in x.sizes) for x in tiles)
-        return occupancy(self.target, threads, min(words // threads + spare, 2**16), 0).blocks
+        registers = min(words // threads + spare, 2**16)
+        return max(occupancy(self.target, threads, registers, 0).blocks, 1)
 
     def stages(self, sizes: dict[str, int], together: int) -> int:
         """Load ahead if so many blocks fit a multiprocessor with the slots that this takes."""
