@@ -3,6 +3,7 @@
 import fcntl
 import shutil
 import sys
+import zlib
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from functools import cache
@@ -18,13 +19,22 @@ from .runtime import stand_in
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--update-golden", action="store_true", help="rewrite the golden IR files")
+    parser.addoption("--all", action="store_true", help="run every case of the `sampled` tests")
 
 
 def _runs_alone(item: pytest.Item) -> bool:
     return any(marker.kwargs.get("alone") for marker in item.iter_markers("gpu"))
 
 
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+def _is_left_out(item: pytest.Item) -> bool:
+    sampled = item.get_closest_marker("sampled") and not item.get_closest_marker("gpu")
+    return bool(sampled) and zlib.crc32(item.name.encode()) % 2 == 1
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=list(filter(_is_left_out, items)))
+        items[:] = [item for item in items if not _is_left_out(item)]
     items.sort(key=_runs_alone)  # Last, so that the other workers need not wait for each.
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if marked and not runtime.devices():

@@ -30,6 +30,7 @@ def relocatable(built):
 
 
 @each_case
+@pytest.mark.sampled
 def test_no_kernel_spills(name, chip):
     assert {launch.stack_bytes for launch in library_kernel(name, chip).launches} == {0}
 

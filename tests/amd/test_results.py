@@ -33,6 +33,7 @@ def verify(kernel, shape, dtype, chip, schedule=None):
 
 @each_chip
 @pytest.mark.parametrize("name", ON_EVERY_TARGET)
+@pytest.mark.sampled
 def test_the_library(name, chip):
     shapes = {"gemm": "m=128,n=128,k=96", "attention": "heads=1,length=128"}
     verify(name, shapes.get(name, ""), "bfloat16", chip)
@@ -54,6 +55,7 @@ def test_ragged_products_use_the_matrix_units(name, shape, chip):
 
 @each_chip
 @pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.sampled
 def test_the_examples_are_right_and_compile(name, chip):
     dtype = "float32" if name in ("stencil", "two_pass_scan") else "bfloat16"
     built = verify(f"{EXAMPLES / name}.py:{name}", SHAPES[name][-1], dtype, chip)

@@ -26,6 +26,7 @@ def _emulate(monkeypatch):
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[REFUSED] if x.startswith("fp8") else []) for x in SMALL_CASES]
 )
+@pytest.mark.sampled
 def test_a_workload_is_right(name):
     torch.manual_seed(0)
     work = SMALL_CASES[name].make("cpu", **SMALL_CASES[name].sizes)

@@ -26,6 +26,7 @@ COSTLY = r"\b(?:w?gmma\.mma|mma\.|cp\.async|ldmatrix|ex2|shfl|v_mfma|v_wmma|v_ex
 
 @needs_mlir
 @pytest.mark.parametrize(("name", "chip"), CASES)
+@pytest.mark.sampled
 def test_the_library_compiles_to_the_same_work(name, chip):
     direct, built = (library_kernel(name, chip, via=via) for via in ("llvm", "mlir"))
     assert built.notices == ()

@@ -100,6 +100,7 @@ def verify(examples, name, shape, dtype, build):
 
 
 @pytest.mark.parametrize(("name", "shape"), [(x, shape) for x in SHAPES for shape in SHAPES[x]])
+@pytest.mark.sampled
 def test_matches_float64(examples, name, shape, build):
     dtype = "float32" if name in ("stencil", "two_pass_scan") else "bfloat16"
     verify(examples, name, shape, dtype, build)

@@ -37,6 +37,7 @@ def assert_clean(built):
 
 @pytest.mark.parametrize("target", NVIDIA)
 @pytest.mark.parametrize("name", ON_EVERY_TARGET)
+@pytest.mark.sampled
 def test_no_notices_and_no_spills_on_any_target(name, target):
     assert_clean(build(name, target=target))
 

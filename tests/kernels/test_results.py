@@ -38,12 +38,14 @@ def test_memory_bound_kernels(case, dtype, anywhere):
 
 
 @each_dtype
+@pytest.mark.sampled
 def test_gemm(dtype, on_each_matrix_path):
     check_case(("gemm", 136, 144, 200), dtype)
 
 
 @each_dtype
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.sampled
 def test_attention(dtype, causal, on_each_matrix_path):
     check_case(("attention", 1, 2, 150, 150, 64), dtype, causal=causal)
 

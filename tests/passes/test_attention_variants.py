@@ -25,6 +25,7 @@ def attention(score, queries=100, keys=230, w=110):
 
 
 @pytest.mark.parametrize("name", SCORES)
+@pytest.mark.sampled
 def test_a_variant_is_right(name):
     case = attention(SCORES[name], queries=230, w=130)
     program = stages(forward, *case.arguments, schedule=SMALL)["unroll"]
@@ -76,6 +77,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("name", MASKS)
+@pytest.mark.sampled
 def test_a_split_loop_hides_just_what_its_mask_does(name):
     a, b = (integers(3, length, 16).astype(np.float16) + 1 for length in (128, 250))
     y, (i, j) = np.zeros(128, np.float32), np.ogrid[:128, :250]

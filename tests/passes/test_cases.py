@@ -32,6 +32,7 @@ def test_on_hopper(name):
 
 
 @each_case
+@pytest.mark.sampled
 def test_on_older_chips(name):
     case, target = CASES[name](), ["sm_80", "sm_80", "sm_75"][list(CASES).index(name) % 3]
     for schedule in schedules_for(case, target)[:1]:

@@ -124,6 +124,7 @@ def scaled_first(q: T, k: T, v: T, out: T, scale: float, causal: bool):
     ],
     ids=lambda x: getattr(x, "__name__", None),
 )
+@pytest.mark.sampled
 def test_attention_spills_nothing(kernel, size, causal):
     assert_clean(kernel, *attention_arguments(64, 4096, size, causal))
 

@@ -67,6 +67,7 @@ each_case = pytest.mark.parametrize("name", CASES)
 
 
 @each_case
+@pytest.mark.sampled
 def test_on_the_emulator(name):
     case = CASES[name]()
     (schedule,) = case.schedules

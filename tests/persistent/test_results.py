@@ -20,6 +20,7 @@ def shuffled(built, stage, seed, arguments):
 
 
 @each_case
+@pytest.mark.sampled
 def test_on_hopper(name):
     case = CASES[name]()
     texts = case.check_every_stage(case.schedules[0], "sm_90a")
@@ -34,6 +35,7 @@ def test_on_hopper(name):
 
 
 @each_case
+@pytest.mark.sampled
 def test_on_other_chips(name):
     case = CASES[name]()
     target = ["sm_80", "gfx942", "sm_75", "gfx1101"][list(CASES).index(name) % 4]

@@ -18,6 +18,7 @@ SEEDS = range(*map(int, os.environ.get("WARPLOOM_SEEDS", "28").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sampled
 def test_the_emulator_gives_the_result(seed):
     def check(case: Case) -> None:
         built = compiled(case)

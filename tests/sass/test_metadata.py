@@ -60,6 +60,7 @@ def test_a_kernel_with_an_mbarrier_can_move(from_ptx, target):
 
 
 @pytest.mark.parametrize("code", SITE_LISTS, ids=hex)
+@pytest.mark.sampled
 def test_offsets_in_attributes_follow_their_instructions(kernel, code, tmp_path):
     if not named_offsets(listing_of(kernel("NOP").cubin, tmp_path)):
         pytest.skip("this nvdisasm is too old to show which words are offsets")
