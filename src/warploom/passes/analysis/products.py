@@ -24,6 +24,7 @@ Sizes = Mapping[str, int]
 Unit = Literal["wgmma", "mma", "scalar"]
 """What multiplies: a warpgroup's instruction, a single warp's, or each thread's multiply-adds."""
 LONGEST_MATRIX_SIDE = 256
+WARPGROUP_ROWS = 64
 SLOTS_BESIDE_EPILOGUE = 4
 """An epilogue's loads go through shared memory only if the operands keep so many slots."""
 _STAGING_BYTES = 4096

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from warploom.ir import ops
 from warploom.passes.analysis.dots import free_axes
-from warploom.passes.analysis.products import Products, Unit, elements
+from warploom.passes.analysis.products import WARPGROUP_ROWS, Products, Unit, elements
 from warploom.passes.analysis.register_budget import GROUP_WARPS
 from warploom.passes.analysis.work import computed_on
 from warploom.passes.context import Context
@@ -100,7 +100,8 @@ class _ForProducts:
         self.schedule, self.chips = context.schedule, context.target.multiprocessors
         self.fixed = given(self.schedule.tiles, self.info.parallel + self.info.serial)
         self.menu, self.wgmma = _MENUS[products.unit], products.unit == "wgmma"
-        self.has_few_rows = (self.info.wholes | self.fixed).get(products.rows, 64) < 64
+        rows = (self.info.wholes | self.fixed).get(products.rows, inf)
+        self.has_few_rows = rows < WARPGROUP_ROWS
         """As in decoding. Too few for a wgmma, so the warps share out the columns."""
 
     def all(self) -> list[Choice]:

@@ -17,7 +17,13 @@ from warploom.ir import ops
 from warploom.passes.analysis.accesses import contiguous_axis, widened_row
 from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.loop_info import LoopInfo
-from warploom.passes.analysis.products import Products, Sizes, elements, loaded_bytes
+from warploom.passes.analysis.products import (
+    WARPGROUP_ROWS,
+    Products,
+    Sizes,
+    elements,
+    loaded_bytes,
+)
 from warploom.passes.analysis.register_budget import GROUP_WARPS, loader_warps, registers_per_thread
 from warploom.passes.analysis.register_pressure import RegisterPressure, Registers
 from warploom.passes.analysis.work import computed_on, work_of
@@ -31,7 +37,6 @@ _EXPOSED_TO_MEMORY = 1 / 4
 """The same for all work on the chip, where memory is the limit."""
 _HIDING_WARPGROUPS = 3
 """More than these hide no more of one another's work between chained dots."""
-_WARPGROUP_ROWS = 64
 _LINE_BYTES = 128
 _READS_PER_SIDE = 8
 """Multiply-adds read their operands from shared memory, which a small tile does more often."""
@@ -196,7 +201,7 @@ class CostModel:
                 reads = _READS_PER_SIDE * (1 / rows + 1 / columns)
                 cycles += work / rates.scalar_multiply_adds * (1 + reads)
                 continue
-            wide = products.unit == "wgmma" and rows % _WARPGROUP_ROWS == 0
+            wide = products.unit == "wgmma" and rows % WARPGROUP_ROWS == 0
             rate = rates.wgmma_multiply_adds if wide else rates.mma_multiply_adds
             cycles += work * instruction.dtype.bytes / (2 * rate)
         return cycles

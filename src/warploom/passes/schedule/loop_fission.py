@@ -26,7 +26,6 @@ from warploom.ir.rewrite import (
     captures,
     clone,
     dependencies,
-    rewrite,
     substitute,
     values_in,
     written_tensors,
@@ -34,7 +33,7 @@ from warploom.ir.rewrite import (
 from warploom.passes.analysis import trip_counts
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.value_ranges import ValueRanges
-from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes
+from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes, start_at
 
 
 class Rows(NamedTuple):
@@ -134,21 +133,9 @@ class Fission:
         extent, counter = self.ranges.wholes[axis], Value(Tile(int64), axis.rstrip("'"))
         rows = self.rows(tile.hint or "elements", tile.tile.without(axis), extent)
         mapping: dict[Value, Value] = {}
-
-        def from_counter(b: Builder, op: Op) -> Value | None:
-            if isinstance(op, ops.Load):
-                op.indices = tuple(
-                    Index(b.add(origin, b.mul(counter, dict(steps).get(axis, 0))), steps)
-                    for origin, steps in op.indices
-                )
-            elif isinstance(op, ops.Iota) and axis in op.result.tile.sizes:
-                dtype = op.result.dtype
-                return b.add(b.iota(Axis(axis), dtype), b.cast(counter, dtype))
-            return None
-
         body = Block((*self.loop.body.arguments, counter), [clone(op, mapping) for op in recipe])
-        rows.store(Builder(body, self.location), mapping[tile], Axis(axis), counter)
-        rewrite(body, from_counter)
+        rows.store(Builder(body, self.location), mapping[tile], Axis(axis))
+        start_at(body, axis, counter)
         self.emit(body, extent, axis)
         b = Builder(Block(), self.location)
         substitute(self.loop.body, {tile: rows.load(b, Axis(axis))})
