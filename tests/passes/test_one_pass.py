@@ -211,6 +211,9 @@ def shifted_by(shift):
         (shifted_by(lambda top: wl.where(abs(top) == INF, 0.0, top)), 2),
         (shifted_by(lambda top: wl.where(top <= -1e30, 0.0, top)), 2),
         (lambda s, top, n: wl.sum(wl.exp(s - top) * s, n), 2),
+        (lambda s, top, n: wl.sum(wl.where(n < 100, wl.exp(s - top), 0.0), n), 1),
+        (lambda s, top, n: wl.sum(wl.where(n < 0, wl.exp(s - top), 0.0), n), 1),
+        (lambda s, top, n: wl.sum(wl.exp((s - top) * -1e-38), n), 1),
         (masked_variance, 2),
     ],
 )
@@ -250,6 +253,12 @@ def test_a_linear_layer_and_its_cross_entropy_compute_each_logit_once():
     assert len(program.body.find(ops.Dot)) == 1
     assert all(constant_of(x.shape[0]) == 2 for x in program.body.find(ops.Temporary))
     run(case, program)
+
+
+def test_a_linear_layer_and_its_cross_entropy_spill_nothing():
+    x, w = wl.spec((8192, 4096), wl.bfloat16), wl.spec((128256, 4096), wl.bfloat16)
+    rows = wl.spec((8192,), wl.int64), wl.spec((8192,), wl.float32)
+    assert linear_cross_entropy.compile(x, w, *rows, target="sm_90a").resources.spill_bytes == 0
 
 
 @pytest.mark.gpu

@@ -354,8 +354,31 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
 /* A test tells captures apart by the number that it sets `capturing` to. */
 CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
                                    CUgraph *graph, const CUgraphNode **after, size_t *count) {
-  *id = capturing;
+  *id = capturing, *graph = (CUgraph)(uintptr_t)capturing;
   return cuStreamIsCapturing(stream, status);
+}
+
+static struct CUuserObject_st { void *data; CUhostFn destroy; CUgraph graph; } objects[256];
+static int object_count;
+
+CUresult cuUserObjectCreate(CUuserObject *object, void *data, CUhostFn destroy, unsigned count,
+                            unsigned flags) {
+  REQUIRE(count == 1 && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, INVALID_VALUE);
+  *object = &objects[object_count++ % 256];
+  **object = (struct CUuserObject_st){data, destroy, NULL};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned count, unsigned flags) {
+  REQUIRE(graph && count == 1 && flags == CU_GRAPH_USER_OBJECT_MOVE, INVALID_VALUE);
+  object->graph = graph;
+  return CUDA_SUCCESS;
+}
+
+/* A test calls this to end the graph of a capture. */
+void end_graph(int capture) {
+  for (CUuserObject object = objects; object < objects + 256; object++)
+    if (object->graph == (CUgraph)(uintptr_t)capture) object->graph = NULL, object->destroy(object->data);
 }
 
 CUresult cuStreamGetId(CUstream stream, unsigned long long *id) {

@@ -211,6 +211,14 @@ def test_stamped_memory_is_cleared_once_for_each_stream_and_each_graph(driver):
     assert larger not in addresses and launch(STREAM) == larger
 
 
+def test_a_graph_that_has_ended_leaves_its_stamped_memory_to_the_next(driver):
+    launch = stamping(driver, 100)
+    first, second = launch(STREAM, capture=1), launch(STREAM, capture=2)
+    driver.library.end_graph(1)
+    assert launch(STREAM, capture=3) == first
+    assert launch(STREAM, capture=4) not in (first, second)
+
+
 def test_a_stream_gets_stamped_memory_while_another_is_captured(driver):
     launch, driver["capturing_elsewhere"] = stamping(driver, 100), 1
     assert string_at(launch(STREAM), 800) == bytes(800)

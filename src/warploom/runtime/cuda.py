@@ -17,7 +17,7 @@ from warploom.runtime.contexts import LAST_DEFAULT_STREAM, Contexts, Current
 from warploom.runtime.device import BlockShape, Device
 from warploom.runtime.libcuda import Attribute, Driver, LaunchAttribute, LaunchConfig
 from warploom.runtime.modules import Modules
-from warploom.runtime.stamped import StampedMemory
+from warploom.runtime.stamped import GraphLifetime, StampedMemory
 from warploom.targets import TARGETS, Target
 from warploom.targets.table import chips_up_to
 
@@ -252,7 +252,7 @@ class CudaDevice(Device):
         self.driver.call("cuMemFreeAsync", address, stream)
 
     def stamped_on(self, stream: int, size: int) -> int | None:
-        status, number, aside = c_int(), c_uint64(), libcuda.STREAM_PER_THREAD
+        status, number, graph, aside = c_int(), c_uint64(), c_void_p(), libcuda.STREAM_PER_THREAD
 
         def zeros(on: int, size: int) -> int:
             # A capture on any other stream, even another thread's, would forbid these calls.
@@ -262,14 +262,15 @@ class CudaDevice(Device):
                     self.synchronize(on)
             return address
 
-        self.driver.call("cuStreamGetCaptureInfo_v2", stream, status, number, None, None, None)
+        self.driver.call("cuStreamGetCaptureInfo_v2", stream, status, number, graph, None, None)
         if not status.value:
             # A new stream may get an old one's handle, but never its number.
             self.driver.call("cuStreamGetId", stream, number)
             return self._of_streams.of(number.value, size, partial(zeros, stream))
         if self.is_capturing(aside):
             return None
-        return self._of_graphs.of((number.value, stream), size, partial(zeros, aside))
+        watch = partial(GraphLifetime, self.driver, graph)
+        return self._of_graphs.of((number.value, stream), size, partial(zeros, aside), watch)
 
     def fill(self, stream: int, address: int, size: int, byte: int = 0) -> None:
         self.driver.call("cuMemsetD8Async", address, byte, size, stream)

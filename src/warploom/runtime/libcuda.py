@@ -32,6 +32,8 @@ LOCATION_DEVICE = 1
 EVENT_DISABLE_TIMING = 2
 CAPTURE_MODE_RELAXED = 2
 STREAM_PER_THREAD = 2
+USER_OBJECT_NO_DESTRUCTOR_SYNC = 1
+GRAPH_USER_OBJECT_MOVE = 1
 MAP_TYPE_BY_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}
 MAP_FLOAT32 = 7
 MAP_SWIZZLE_BY_BYTES = {0: 0, 32: 1, 64: 2, 128: 3}
@@ -145,7 +147,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemcpyDtoH_v2": (c_void_p, _ADDRESS, c_size_t),
     "cuStreamSynchronize": (_HANDLE,),
     "cuStreamIsCapturing": (_HANDLE, _INT_OUT),
-    "cuStreamGetCaptureInfo_v2": (_HANDLE, _INT_OUT, POINTER(c_uint64), *[c_void_p] * 3),
+    "cuStreamGetCaptureInfo_v2": (_HANDLE, _INT_OUT, _ADDRESS_OUT, _HANDLE_OUT, *[c_void_p] * 2),
+    "cuUserObjectCreate": (_HANDLE_OUT, c_void_p, c_void_p, c_uint, c_uint),
+    "cuGraphRetainUserObject": (_HANDLE, _HANDLE, c_uint, c_uint),
     "cuStreamGetId": (_HANDLE, POINTER(c_uint64)),
     "cuStreamGetCtx": (_HANDLE, _HANDLE_OUT),
     "cuCtxGetDevResource": (_HANDLE, POINTER(Group), c_int),

@@ -23,7 +23,7 @@ def narrowed(b: Threads, op: ops.Apply) -> Value | None:
     """Just what an op on positions gives, without int64 work for each element, if possible."""
     if op.function == "cast" and (op.arguments[0].dtype, op.result.dtype) == (int64, float32):
         return _as_float(b, op.arguments[0])
-    return _compared(b, op)
+    return _matched(b, op) if op.function in ("eq", "ne") else _compared(b, op)
 
 
 def _as_float(b: Threads, value: Value) -> Value | None:
@@ -54,6 +54,20 @@ def _steps(b: Threads, sum_: Affine, tile: Tile, base: Value, function: str) -> 
         base = b.apply(function, base, b.mul(b.origin(tile.layout, axis), step))
         offsets = b.add(offsets, b.mul(b.offsets(tile, axis), step))
     return base, offsets
+
+
+def _matched(b: Threads, op: ops.Apply) -> Value | None:
+    """Positions and a number, as in `n == label`. Wrapping around keeps equal things equal."""
+    if op.arguments[0].dtype != int64:
+        return None
+    tile, (left, right) = op.result.tile, map(b.ranges.affine, op.arguments)
+    sum_ = left - right
+    rest = Tile.of(int64, (axis for term in sum_.terms for axis in term.axes), tile.layout)
+    if not 0 < _reach(sum_) < _NEAR or held(tile).elements < _FEWEST_SHARERS * held(rest).elements:
+        return None
+    wanted = Affine(-sum_.constant, {}, {b.get(x): -f for x, f in sum_.terms.items()}).build(b)
+    own, offsets = _steps(b, sum_, tile, b.cast(b.clamp(wanted, -_NEAR, _NEAR), int32), "sub")
+    return b.broadcast(b.apply(op.function, offsets, own), held(tile))
 
 
 def _compared(b: Threads, op: ops.Apply) -> Value | None:

@@ -25,7 +25,7 @@ from warploom.errors import LimitError
 from warploom.ir import Axis, Block, Builder, DType, Op, Program, Tile, Value, constant_of, ops
 from warploom.ir.aliasing import read_only
 from warploom.ir.arithmetic import Number
-from warploom.ir.dtypes import int64
+from warploom.ir.dtypes import float32, int64
 from warploom.ir.rewrite import (
     blocks_in,
     captures,
@@ -122,6 +122,21 @@ def _positions(block: Block, axis: str) -> list[Op]:
     return [op for op in found if op]
 
 
+def _weigh_last(body: Block) -> None:
+    """Start with the reductions that need no weights, which can then replace their scores."""
+    powers = [op.result for op in body.ops if getattr(op, "function", "") in BASES]
+    weighted = following(powers, body.ops)
+    plain = [x for op in body.ops if isinstance(op, ops.Reduce) for x in op.results]
+    first = dependencies([x for x in plain if x not in weighted], body.ops)
+    body.ops = [*dict.fromkeys(first + body.ops)]
+
+
+def _far(top: Value) -> float:
+    """The finite number that a maximum or a minimum is least likely to be."""
+    limits = np.finfo(top.dtype.numpy)
+    return float(limits.min if extreme(top) == "max" else limits.max)
+
+
 def _drop_idle_values(loop: ops.For, around: Block) -> None:
     uses, kept = users(around), [False] * len(loop.results)
     needed = {result for result in loop.results if uses[result]}
@@ -156,7 +171,9 @@ class _Walk:
         self._copies: dict[Value, Value] = {}
         self._running: dict[Value, tuple[Value, Value]] = {}
         self._floors: dict[Value, tuple[Value, ...]] = {}
-        self._totals: dict[Value, Value] = {}
+        self._totals: dict[Value, tuple[Value, bool]] = {}
+        """For a top, the sum of its weights, and whether those are known to shrink."""
+        self._lasts: dict[Value, Value] = {}
         self._pivots: dict[Value, tuple[Value, Value] | None] = {}
 
     def _find_makers(self, block: Block) -> list[Op]:
@@ -257,21 +274,45 @@ class _Walk:
             tiles = tuple(b.broadcast(separator.product(x, y.dtype), y.tile) for x, y in pairs)
             inner = self._sum(op, tiles, piece)
             term = self._scaled(after, inner, piece)
-            if piece.top and piece.is_unguarded and not piece.is_masked:
+            if piece.top and piece.is_unguarded:
                 is_plain = len(tiles) == 1 and getattr(tiles[0].op, "function", "") in BASES
                 if is_plain and piece.top not in self._floors:
-                    self._totals[piece.top] = inner
+                    self._totals[piece.top] = inner, self._shrinks(piece)
                 if not self._is_ratio(op):
-                    term = after.select(self._has_no_scores(after, piece.top), nan, term)
+                    is_empty = self._has_no_scores(after, piece.top)
+                    term = after.select(
+                        after.apply("and", is_empty, self._has_terms(piece, after)), nan, term
+                    )
             total = after.add(total, term) if total else term
         assert total
         return [total]
 
     def _has_no_scores(self, b: Builder, top: Value) -> Value:
         """Whether a row's weights are all `exp(-inf - -inf)`. Their total tells that for free."""
-        total = self._totals.get(top)
-        is_empty = b.equal(total, 0.0) if total else b.equal(b.apply("abs", top), inf)
-        return b.apply("and", is_empty, b.less(0, self.stop))
+        if top not in self._totals:
+            return b.equal(top, -inf if extreme(top) == "max" else inf)
+        total, shrinks = self._totals[top]
+        overflowed = b.apply("and", b.equal(total, inf), b.equal(self._lasts[top], _far(top)))
+        return b.equal(total, 0.0) if shrinks else b.apply("or", b.equal(total, 0.0), overflowed)
+
+    def _has_terms(self, piece: Piece, after: Builder) -> Value:
+        """Whether a row has any position that a piece's masks leave."""
+        b, before = self.inside, self.before
+        if not (mask := b.all_of(piece.masks)):
+            return after.less(0, self.stop)
+        like = Tile.of(float32, (*mask.axes, Axis(self.axis)))
+        shown = b.select(b.broadcast(mask, like), b.constant(1, float32), 0)
+        self.identities[shown] = 0
+        old = Value(like.without(self.axis))
+        new = b.apply("max", old, b.reduce("max", shown, self.axis))
+        none = before.broadcast(before.constant(0, float32), old.tile)
+        return after.less(0, self._carry(none, old, new))
+
+    def _shrinks(self, piece: Piece) -> bool:
+        """Whether its weights are known to fall with their distance from its top."""
+        assert piece.top
+        rate = constant_of(self.rate(piece.rate, piece.top.dtype)) or 0
+        return rate > 0 if extreme(piece.top) == "max" else rate < 0
 
     def _is_ratio(self, op: ops.Reduce | ops.Dot) -> bool:
         """Whether a sum only counts in quotients of weights, where 0 / 0 is NaN by itself."""
@@ -287,9 +328,11 @@ class _Walk:
         kept = old
         if piece.top:
             was, now = self._running[piece.top]
-            rate = self.rate(piece.rate, now.dtype)
-            shrinks = (constant_of(rate) or 0) * (1 if extreme(piece.top) == "max" else -1) > 0
-            kept = b.mul(old, b.cast(weight(b, b.sub(was, now), rate, not shrinks), old.dtype))
+            rate, may_grow = self.rate(piece.rate, now.dtype), not self._shrinks(piece)
+            moved = b.sub(was, now)
+            if piece.masks:  # They may hide the infinite score that the top has reached.
+                moved = b.select(b.equal(was, now), 0.0, moved)
+            kept = b.mul(old, b.cast(weight(b, moved, rate, may_grow), old.dtype))
         if isinstance(op, ops.Dot):
             own = b.value(replace(op, a=tiles[0], b=tiles[1], accumulator=None), old.type)
             new = b.value(replace(op, a=tiles[0], b=tiles[1], accumulator=kept), old.type)
@@ -304,7 +347,7 @@ class _Walk:
         if not piece.outer:
             return total
         outer = after.cast(piece.outer, total.dtype)
-        if piece.is_masked:
+        if piece.masks:
             return after.select(after.equal(total, 0.0), total, after.mul(total, outer))
         return after.mul(total, after.select(after.less(0, self.stop), outer, 0.0))
 
@@ -340,10 +383,9 @@ class _Walk:
             b, before, old, kind = self.inside, self.before, Value(top.type, "top"), extreme(top)
             own = b.reduce(kind, self.early(self.tops[top]), self.axis)
             self._running[top] = old, b.apply(kind, old, own)
-            limits = np.finfo(top.dtype.numpy)
-            far = before.constant(float(limits.min if kind == "max" else limits.max), top.dtype)
+            far = before.constant(_far(top), top.dtype)
             first = reduce(partial(before.apply, kind), self._floors.get(top, ()), far)
-            self._carry(before.broadcast(first, top.tile), *self._running[top])
+            self._lasts[top] = self._carry(before.broadcast(first, top.tile), *self._running[top])
         return self._running[top][1]
 
     def rate(self, formula: Formula, dtype: DType) -> Value:
@@ -417,6 +459,7 @@ class _Walk:
 
     def _finish(self, loop: ops.For, start: Value, stop: Value) -> None:
         loop.start, loop.stop = start, stop
+        _weigh_last(loop.body)
         start_at(loop.body, self.axis, loop.counter)
         for inner in loop.body.find(ops.For):
             if inner.axis:

@@ -34,8 +34,8 @@ class Piece(NamedTuple):
     """The inner product is proportional to `2 ** (-rate * top)`, at the running value of `top`."""
     is_weight: bool = False
     """It is no more than 1, but for scalars, so it fits any float."""
-    is_masked: bool = False
-    """It may be 0 where the outer factor is not finite."""
+    masks: tuple[Value, ...] = ()
+    """Where one of these is false it is 0, even if the outer factor is not finite."""
     is_unguarded: bool = False
     """It is NaN where `top` is infinite, although the loop makes it 0."""
 
@@ -106,9 +106,8 @@ class Separator:
                 outer = self.outer("add", found[inner].outer, outer)
             is_weight = all(z.is_weight or not any(v.axes for v in z.inner) for z in (x, y))
             is_weight &= x.is_weight or y.is_weight
-            rate, is_masked = plus(x.rate, y.rate), x.is_masked or y.is_masked
-            flags = is_weight, is_masked, x.is_unguarded or y.is_unguarded
-            found[inner] = Piece(inner, outer, x.top or y.top, rate, *flags)
+            flags = is_weight, x.masks + y.masks, x.is_unguarded or y.is_unguarded
+            found[inner] = Piece(inner, outer, x.top or y.top, plus(x.rate, y.rate), *flags)
         return list(found.values()) if len(found) <= _MOST_PIECES else None
 
     def _find(self, key: _Key) -> Recursion[_Key, Pieces]:
@@ -158,7 +157,9 @@ class Separator:
 
     def _masked(self, pieces: Pieces, mask: Value, dtype: DType) -> Pieces:
         return pieces and [
-            x._replace(inner=(self.b.select(mask, self.product(x, dtype), 0),), is_masked=True)
+            x._replace(
+                inner=(self.b.select(mask, self.product(x, dtype), 0),), masks=(*x.masks, mask)
+            )
             for x in pieces
         ]
 
