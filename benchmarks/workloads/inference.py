@@ -728,24 +728,30 @@ def int4_kernel(
         out[m, n] = acc
 
 
-@case(small=dict(n=96, k=256, group=128), gemv=dict(n=14336, k=4096, group=128))
-def int4_gemv(device: str, n: int, k: int, group: int) -> Work:
+@case(
+    small=dict(m=2, n=96, k=256, group=128),
+    gemv=dict(m=1, n=14336, k=4096, group=128),
+    **{f"m{m}": dict(m=m, n=14336, k=4096, group=128) for m in (2, 4, 8, 16)},
+    down=dict(m=1, n=4096, k=14336, group=128),
+    square=dict(m=1, n=4096, k=4096, group=128),
+)
+def int4_gemv(device: str, m: int, n: int, k: int, group: int) -> Work:
     x, packed = (
-        randn(device, 1, k),
+        randn(device, m, k),
         torch.randint(256, (n, k // 2), dtype=torch.uint8, device=device),
     )
     scales = (torch.rand(k // group, n, device=device) * 0.01 + 0.005).to(BF16)
-    out = x.new_empty(1, n)
+    out = x.new_empty(m, n)
 
     def plain(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
         bytes_, pairs = (
             packed.view(n, k // group, group // 2),
-            x.float().view(k // group, group // 2, 2),
+            x.float().view(m, 1, k // group, group // 2, 2),
         )
         terms = ((bytes_ >> 4).float() - 8) * pairs[..., 0] + ((bytes_ & 15).float() - 8) * pairs[
             ..., 1
         ]
-        return (terms * scales.float().T[..., None]).sum((1, 2))
+        return (terms * scales.float().T[..., None]).sum((2, 3))
 
     def tinygemm() -> Call:
         w, both = (

@@ -12,10 +12,9 @@ torch = pytest.importorskip("torch")
 
 from benchmarks import __main__ as command  # noqa: E402
 from benchmarks.workloads import CASES, SMALL_CASES  # noqa: E402
-from benchmarks.workloads.cases import Refused, Work  # noqa: E402
+from benchmarks.workloads.cases import Work  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:kernels run on the")
-REFUSED = pytest.mark.xfail(raises=Refused, strict=True, reason="the compiler refuses fp8")
 
 
 @pytest.fixture(autouse=True)
@@ -23,9 +22,7 @@ def _emulate(monkeypatch):
     monkeypatch.setenv("WARPLOOM_EMULATE", "1")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[REFUSED] if x.startswith("fp8") else []) for x in SMALL_CASES]
-)
+@pytest.mark.parametrize("name", SMALL_CASES)
 @pytest.mark.sampled
 def test_a_workload_is_right(name):
     torch.manual_seed(0)
@@ -53,6 +50,7 @@ def test_the_command_reports_a_refusal_and_times_the_rest(monkeypatch, tmp_path)
     names = "fp8_gemm/square", "adamw_step/layer", "dropout_philox/activations"
     for name in names:
         monkeypatch.setitem(CASES, name, SMALL_CASES[name.partition("/")[0]])
+    monkeypatch.setattr("benchmarks.workloads.fp8.f8", torch.float8_e4m3fnuz)
     assert command.main(["workloads", *names, "--no-compile", f"--out={tmp_path}/rows.csv"]) == 1
     refused, _, *others = bench.read_csv(tmp_path / "rows.csv")
     assert (refused.contender, refused.status, refused.median_us) == ("warploom", "failed", None)

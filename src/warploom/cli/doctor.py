@@ -46,7 +46,7 @@ def command(as_json: JsonOption = False) -> None:
     findings = [
         Finding("python", "ok", f"{platform.python_version()} at {sys.executable}"),
         _package("numpy", "hold arrays"),
-        _package("ml-dtypes", "hold bfloat16 arrays"),
+        _package("ml-dtypes", "hold bfloat16 and fp8 arrays"),
         _package("charset-normalizer", "read text files"),
         _llvmlite(),
         _ptxas(),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from warploom.codegen import amd, mlir, nvidia, worker
@@ -100,6 +100,8 @@ def _to_llvm_via(program: Program, target: Target, backend: Backend, via: Route)
 
 def _cubin(program: Program, target: Target, stages: dict[str, str]) -> Binary:
     chip = nvidia.ptx_target(target)
+    if any(op.a.dtype.is_narrow for op in program.body.find(ops.Mma)):
+        chip = replace(chip, ptx_version=max(chip.ptx_version, nvidia.PTX_FOR_FP8_MMA))
     machine = nvidia.BACKEND.triple, chip.name, nvidia.BACKEND.features(chip)
     ptx, _ = worker.compile_llvm(stages["llvm"], *machine, optimise=_needs_optimiser(program))
     ptx = with_callers(ptx)

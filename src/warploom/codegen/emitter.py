@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from warploom.codegen.fields import Fields
 from warploom.codegen.function import GLOBAL, Function, Operand, llvm_type
 from warploom.codegen.pairs import Pairs
 from warploom.codegen.registers import Register, Registers, pack, read, tile_of, unpack
@@ -53,6 +54,8 @@ class Backend:
     """The block's number and the number of blocks."""
     approximations: Mapping[str, str]
     """The float32 functions that the chip approximates: an intrinsic's name, or else assembly."""
+    permute: Callable[[Function, Operand, Operand, Sequence[int]], Operand]
+    """Four of the eight bytes of two words, which are numbered from the first's lowest."""
     rules: Mapping[type[Op], Rule]
 
 
@@ -63,7 +66,7 @@ class Emitter:
         self, launch: ops.Launch, target: Target, backend: Backend, code: Function
     ) -> None:
         self.launch, self.target, self.backend, self.code = launch, target, backend, code
-        self.pairs = Pairs(launch.body)
+        self.pairs, self.fields = Pairs(launch.body), Fields(code)
         self.pointers: dict[Value, Operand] = {}
         """Where each tensor, tensor map and variable is."""
         self._tiles: dict[Value, Registers] = {}
@@ -72,6 +75,14 @@ class Emitter:
     def used(self) -> set[Value]:
         """The values that some op takes or some block yields."""
         return set(users(self.launch.body))
+
+    @cached_property
+    def unpacks(self) -> bool:
+        """Whether integers become floats of up to 16 bits anywhere, so that `fields` matter."""
+        changes = (
+            (x.arguments[-1].dtype, x.result.dtype) for x in self.launch.body.find(ops.Apply)
+        )
+        return any(old.is_integer and new.is_float and new.bytes <= 2 for old, new in changes)
 
     def kernel(self, fallback: Location) -> dict[Value, Operand]:
         """Write the launch's body, and give its parameters, which are `ir.rewrite.parameters`.
@@ -139,7 +150,7 @@ class Emitter:
     def words(self, values: Sequence[Value], like: Sequence[Value]) -> list[Operand]:
         """Tiles as the LLVM values that carry them through a phi or an instruction.
 
-        16-bit floats go in the pairs that the tiles `like` have, which receive them.
+        Narrow registers go in the groups that the tiles `like` have, which receive them.
         """
         words = []
         for value, receiver in zip(values, like, strict=True):

@@ -33,7 +33,7 @@ Counting = tuple[Operand, Operand, Operand]
 
 
 def llvm_type(dtype: DType) -> str:
-    """The type of a register. A 16-bit float is only ever moved or converted, so it is bits."""
+    """The type of a register. A shorter float is only ever moved or converted, so it is bits."""
     if dtype.kind == "bool":
         return "i1"
     if dtype.is_float and dtype.bytes > 2:

@@ -1,60 +1,66 @@
-"""Which registers of a 16-bit float tile share a 32-bit word.
+"""Which registers of a tile of narrow elements share a 32-bit word.
 
-Vector accesses and matrix instructions take such registers in pairs. If a cast makes the same
-pairs, and loops and fences carry them whole, no instruction is spent on repacking. So each use
-says how far apart its partners are in the tile's row-major order, and that distance spreads to
-wherever the tile comes from.
+Vector accesses and matrix instructions take 16-bit floats in pairs, and bytes in pairs of pairs. If
+a cast makes the same groups, and loops and fences carry them whole, no instruction is spent on
+repacking. So each use says how far apart its partners are in the tile's row-major order, and those
+distances spread to wherever the tile comes from.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warploom.ir import Block, Op, Tile, Value, ops
+from warploom.ir.dtypes import int8, uint8
+from warploom.ir.layout import expand
+
+Distances = tuple[int, ...]
+"""From a register to its partner, and then from that pair to the next."""
 
 
 class Pairs:
     """The pairs of every tile in a kernel."""
 
     def __init__(self, body: Block) -> None:
-        self._distances: dict[Value, int] = {}
-        self._quads = {op.a for op in body.find(ops.Wgmma) if op.a.dtype.bytes == 1}
-        """Fragments of bytes, which must be packed before the fence that they come from."""
+        self._distances: dict[Value, Distances] = {}
         relevant = [op for op in body.walk() if any(map(_pairable, (*op.results, *op.operands)))]
         # What a use needs counts for more than what a load happens to bring.
         for wishes in (_needed, _brought):
             for op in relevant:
-                for value, distance in wishes(op):
-                    self._settle(value, distance)
+                for value, distances in wishes(op):
+                    self._settle(value, distances)
             while sum(self._spread(op) for op in reversed(relevant)):
                 pass
 
     def groups(self, value: Value) -> NDArray[np.int64]:
         """The numbers of a tile's registers, in one row for each word."""
-        numbers = np.arange(value.tile.elements)
-        if not _pairable(value):
-            return numbers.reshape(-1, 4 if value in self._quads else 1)
-        distance = self._distances.get(value, 1)
-        return numbers.reshape(-1, 2, distance).transpose(0, 2, 1).reshape(-1, 2)
+        distances = self._distances.get(value, (1,) * (_pairable(value) and value.dtype.is_float))
+        firsts = np.arange(value.tile.elements)
+        for distance in distances:
+            firsts = firsts[firsts // distance % 2 == 0]
+        return firsts[:, None] + expand(tuple((2, distance) for distance in distances))
 
-    def _settle(self, value: Value, distance: int) -> bool:
+    def _settle(self, value: Value, distances: Distances) -> bool:
         if value in self._distances or not _pairable(value):
             return False
-        if distance <= 0 or value.tile.elements % (2 * distance):
+        distances = distances[: 2 // value.dtype.bytes]
+        steps = pairwise([*sorted(distances), value.tile.elements])
+        if min(distances) <= 0 or any(longer % (2 * shorter) for shorter, longer in steps):
             return False
-        self._distances[value] = distance
+        self._distances[value] = distances
         return True
 
     def _spread(self, op: Op) -> int:
         """Pass distances through an op, and count those that are new."""
         if isinstance(op, ops.Pick) and op.result in self._distances:
             numbers = op.numbers
-            distance = int(numbers[self._distances[op.result]] - numbers[0])
-            return sum(self._settle(source, distance) for source in op.sources)
+            distances = tuple(int(numbers[x] - numbers[0]) for x in self._distances[op.result])
+            return sum(self._settle(source, distances) for source in op.sources)
         changes = 0
         for family in _families(op):
             if decided := [value for value in family if value in self._distances]:
@@ -63,24 +69,27 @@ class Pairs:
 
 
 def _pairable(value: Value) -> bool:
-    tile = value.type
-    halves = isinstance(tile, Tile) and tile.dtype.is_float and tile.dtype.bytes == 2
-    return halves and value.tile.elements % 2 == 0
+    if not isinstance(tile := value.type, Tile) or tile.elements % 2:
+        return False
+    return tile.dtype.bytes <= 2 if tile.dtype.is_float else tile.dtype in (int8, uint8)
 
 
-def _along(value: Value, vector: ops.Vector | None) -> Iterator[tuple[Value, int]]:
-    if vector and vector[1] > 1:
-        yield value, prod(axis.size for axis in value.axes if axis.name > vector[0])
+def _along(value: Value, vector: ops.Vector | None) -> Iterator[tuple[Value, Distances]]:
+    if vector and vector[1] > 1 and value.dtype.is_float:
+        distance = prod(axis.size for axis in value.axes if axis.name > vector[0])
+        yield value, (distance, 2 * distance)[: vector[1] // 2]
 
 
-def _needed(op: Op) -> Iterator[tuple[Value, int]]:
+def _needed(op: Op) -> Iterator[tuple[Value, Distances]]:
     if isinstance(op, ops.Mma | ops.Wgmma | ops.StoreMatrix | ops.Wmma | ops.Mfma):
-        yield from ((fragment, 1) for fragment in op.operands)
+        yield from ((fragment, (1, 2)) for fragment in op.operands)
+    elif isinstance(op, ops.Shuffle) and op.tile.dtype.bytes == 1:
+        yield op.tile, (1, 2)
     elif isinstance(op, ops.StoreGlobal | ops.StoreShared | ops.AtomicGlobal) and op.value:
         yield from _along(op.value, op.vector)
 
 
-def _brought(op: Op) -> Iterator[tuple[Value, int]]:
+def _brought(op: Op) -> Iterator[tuple[Value, Distances]]:
     if isinstance(op, ops.LoadGlobal | ops.LoadShared):
         yield from _along(op.result, op.vector)
 

@@ -58,7 +58,7 @@ def constant(number: Number, dtype: DType) -> Register:
     if dtype.is_float and dtype.bytes > 2:
         return Operand(type_, f"0x{struct.pack('>d', number).hex().upper()}")
     if dtype.is_float:
-        number = int(np.asarray(number, dtype.numpy).view(np.int16))
+        number = int(np.asarray(number, dtype.numpy).view(f"i{dtype.bytes}"))
     return Sum(type_, None, wrapped(int(number), type_))
 
 
@@ -96,7 +96,20 @@ def pack(code: Function, registers: Sequence[Register]) -> Operand:
     numbers = [number for number in map(known, registers) if number is not None]
     if len(numbers) == len(registers):
         return integer(sum(n % (1 << bits) << (i * bits) for i, n in enumerate(numbers)), type_)
-    return code.convert("bitcast", code.vector([read(code, each) for each in registers]), type_)
+    pieces = [read(code, each) for each in _in_halves(registers)]
+    return code.convert("bitcast", code.vector(pieces), type_)
+
+
+def _in_halves(registers: Sequence[Register]) -> Sequence[Register]:
+    """Bytes as half as many 16-bit registers, if they lie in words in such pairs."""
+    halves: list[Register] = []
+    for low, high in zip(registers[::2], registers[1::2], strict=False):
+        if not isinstance(low, Part) or low.type != "i8" or low.index % 2:
+            return registers
+        if high != Part("i8", low.word, low.index + 1):
+            return registers
+        halves.append(unpack(low.word, "i16")[low.index // 2])
+    return halves
 
 
 def unpack(word: Operand, type_: str) -> list[Register]:

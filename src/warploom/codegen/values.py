@@ -10,12 +10,13 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
-from warploom.codegen import casts, floats, integers
+from warploom.codegen import casts, fields, floats, integers, unpacking
+from warploom.codegen.conversions import convert
 from warploom.codegen.emitter import Emitter, Rules
 from warploom.codegen.function import Function, Operand, llvm_type
 from warploom.codegen.registers import Register, Registers, constant, each, known, pack, read
 from warploom.errors import IRError
-from warploom.ir import DType, Op, arithmetic, ops
+from warploom.ir import DType, Op, arithmetic, constant_of, ops
 from warploom.ir.layout import expand
 
 RULES = Rules()
@@ -65,26 +66,29 @@ def _pick(emitter: Emitter, op: ops.Pick) -> None:
 def _apply(emitter: Emitter, op: ops.Apply) -> None:
     code, result = emitter.code, op.result
     source, dtype = op.arguments[-1].dtype, result.dtype
-    if (numbers := _folded(emitter, op)) is not None:
+    if not dtype.is_narrow and (numbers := _folded(emitter, op)) is not None:
         emitter.define(result, [constant(number, dtype) for number in numbers])
         return
 
     tiles = [emitter.spread(value, result.axes) for value in op.arguments]
-    if op.function == "select":
+    if op.function == "select" and all(known(x) is not None for x in tiles[0].flat):
+        emitter.define(result, each(lambda condition, a, b: a if known(condition) else b, *tiles))
+    elif op.function == "select":
         groups = [tile.ravel()[emitter.pairs.groups(result)].tolist() for tile in tiles]
         emitter.define_words([result], map(partial(_select, code), *groups))
-    elif op.function == "cast" and dtype in casts.HALVES:
-        pairs = tiles[0].ravel()[emitter.pairs.groups(result)].tolist()
-        emitter.define_words([result], [casts.narrow(code, pair, source, dtype) for pair in pairs])
     elif op.function in ("add", "sub", "mul") and dtype in emitter.target.paired_floats:
         groups = [tile.ravel()[emitter.pairs.groups(result)].tolist() for tile in tiles]
-        emitter.define_words([result], map(partial(_paired, code, op.function, dtype), *groups))
+        emitter.define_words([result], map(partial(_paired, emitter, op), *groups))
     elif op.function == "cast":
-        emitter.define(result, each(lambda x: casts.cast(code, x, source, dtype), *tiles))
+        emitter.define(result, convert(emitter, op.arguments[0], result))
     elif op.function == "bitcast":
         emitter.define(result, each(partial(_bitcast, code, llvm_type(dtype)), *tiles))
     else:
         emitter.define(result, compute(emitter, op, op.function, source, *tiles))
+    keeps_bits = dtype.is_integer or (dtype.is_narrow and op.function == "bitcast")
+    if op.function in fields.FOLLOWED and source.is_integer and keeps_bits and emitter.unpacks:
+        for *operands, made in np.broadcast(*tiles, emitter.tile(result)):
+            emitter.fields.follow(op.function, source, operands, dtype, made)
 
 
 def _folded(emitter: Emitter, op: ops.Apply) -> list[arithmetic.Number] | None:
@@ -109,12 +113,17 @@ def _select(
 
 
 def _paired(
-    code: Function, function: str, dtype: DType, a: Sequence[Register], b: Sequence[Register]
+    emitter: Emitter, op: ops.Apply, a: Sequence[Register], b: Sequence[Register]
 ) -> Operand:
-    """Arithmetic on the 16-bit floats of one word. It never fuses, so each step rounds."""
-    type_ = casts.HALVES[dtype] if len(a) == 1 else f"<2 x {casts.HALVES[dtype]}>"
-    x, y = (code.convert("bitcast", pack(code, each), type_) for each in (a, b))
-    return code.convert("bitcast", code.binary(f"f{function}", x, y), f"i{16 * len(a)}")
+    """Arithmetic on one word. Integers that were just unpacked take a constant as they are made."""
+    code, dtype, number = emitter.code, op.result.dtype, constant_of(op.arguments[1])
+    found = [field for x in a if (field := emitter.fields.get(x, dtype))]
+    if len(found) == 2 and op.function != "mul" and number and float(number).is_integer():
+        change = int(number if op.function == "add" else -number)
+        moved = [field._replace(offset=field.offset + change) for field in found]
+        if unpacking.are_exact(moved, dtype):
+            return unpacking.from_integers(emitter, moved, dtype)
+    return casts.paired(code, op.function, dtype, pack(code, a), pack(code, b))
 
 
 def _bitcast(code: Function, type_: str, register: Register) -> Register:

@@ -21,7 +21,8 @@ from warploom.ir.arithmetic import Array
 LANES = 32
 _GROUP, _MEMBER = np.divmod(np.arange(LANES)[:, None], 4)
 """The manual's groupID and threadID_in_group."""
-_DEPTHS = {"f16": (8, 16), "bf16": (8, 16), "f32": (4, 8), "i8": (16, 32), "u8": (16, 32)}
+_DEPTHS = {"f16": [8, 16], "bf16": [8, 16], "f32": [4, 8], "i8": [16, 32], "u8": [16, 32]}
+_DEPTHS |= {"e4m3": [32], "e5m2": [32]}
 
 
 @cache

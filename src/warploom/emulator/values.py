@@ -96,7 +96,7 @@ def _product(a: tuple[Axis, ...], b: tuple[Axis, ...], contracted: str) -> _Prod
     )
 
 
-@handles(ops.Dot)
+@handles(ops.Dot, ops.ScaledDot)
 def _dot(frame: Frame, op: ops.Dot) -> None:
     stack, order_a, order_b, order = _product(op.a.tile.axes, op.b.tile.axes, op.axis)
     dtype = op.result.dtype.numpy
@@ -108,4 +108,6 @@ def _dot(frame: Frame, op: ops.Dot) -> None:
     b = b.astype(dtype).reshape(*b.shape[:stack], depth, prod(columns))
     product = a @ b
     result = product.reshape(*product.shape[:stack], *rows, *columns).transpose(order)
+    for scale in op.scales if isinstance(op, ops.ScaledDot) else ():
+        result = result * frame.aligned(scale, op.result.axes)
     frame.give(result + frame[op.accumulator] if op.accumulator else result)

@@ -17,8 +17,9 @@ from warploom.emulator.interpreter import Fault, handles
 from warploom.emulator.machine import WARPGROUP, Warpgroup
 from warploom.emulator.registers import FENCED, PLAIN, Claimed, claimed
 from warploom.emulator.shared import CHUNK, Access, swizzled
+from warploom.emulator.short_sums import short_sums
 from warploom.emulator.values import to_tf32
-from warploom.ir import Value, ops
+from warploom.ir import DType, Value, ops
 from warploom.ir.arithmetic import Array
 
 _ROWS, _DEPTH_BYTES = 64, 32
@@ -67,19 +68,23 @@ def _queue(frame: Warpgroup) -> int:
 
 
 def _operand(
-    frame: Warpgroup, op: ops.Wgmma, chunks: _Chunks, readers: Array, transposed: bool
+    frame: Warpgroup, dtype: DType, chunks: _Chunks, readers: Array, transposed: bool
 ) -> Array:
     """An operand in shared memory, with a row for each m or n."""
     addresses, swizzle = chunks
     access = Access(addresses, CHUNK, readers, _queue(frame), frame.clocks.now, True, swizzle)
-    elements = frame.block.shared.read(access).view(op.element.numpy)
+    elements = frame.block.shared.read(access).view(dtype.numpy)
     if transposed:
         elements = elements.reshape(-1, _DEPTH, 8).transpose(0, 2, 1)
-    return _widened(op, elements.reshape(-1, _DEPTH_BYTES // op.element.bytes))
+    return elements.reshape(-1, _DEPTH_BYTES // dtype.bytes)
 
 
-def _widened(op: ops.Wgmma, elements: Array) -> Array:
-    return to_tf32(elements) if op.dtype == "f32" else elements.astype(op.result.dtype.numpy)
+def _multiply_add(op: ops.Wgmma, a: Array, b: Array, c: Array) -> Array:
+    """`a @ b.T + c`."""
+    if op.element.is_narrow:
+        return short_sums(a, b, c)
+    a, b = (to_tf32(x) if op.dtype == "f32" else x.astype(c.dtype) for x in (a, b))
+    return np.asarray(a @ b.T + c)
 
 
 def _fenced(frame: Warpgroup, value: Value, what: str) -> Claimed:
@@ -97,10 +102,10 @@ def _a(frame: Warpgroup, op: ops.Wgmma) -> Array:
         _fenced(frame, op.a, "A operand")
         places = a_places(_DEPTH_BYTES // op.element.bytes, 4 // op.element.bytes)
         rows = assemble(frame.each(op.a), places, _ROWS // WARPGROUP)
-        return _widened(op, rows.reshape(_ROWS, -1))
+        return rows.reshape(_ROWS, -1)
     chunks = _chunks(frame.uniform(op.a, "a descriptor"), _ROWS, op.transpose_a)
     readers = frame.threads[::LANES].repeat(len(chunks.addresses) // WARPGROUP)
-    return _operand(frame, op, chunks, readers, op.transpose_a)
+    return _operand(frame, op.element, chunks, readers, op.transpose_a)
 
 
 @handles(ops.Wgmma)
@@ -114,10 +119,14 @@ def _wgmma(frame: Warpgroup, op: ops.Wgmma) -> None:
     if not frame.fenced:
         raise Fault("its registers were not fenced: no wgmma_fence comes before the first wgmma")
     chunks = _chunks(frame.uniform(op.b, "a descriptor"), width, op.transpose_b)
-    a, b = _a(frame, op), _operand(frame, op, chunks, frame.threads[::LANES, None], op.transpose_b)
-    result = distribute(a @ b.T, accumulator_places(width))
+    a, places = _a(frame, op), accumulator_places(width)
+    b = _operand(frame, op.element_b, chunks, frame.threads[::LANES, None], op.transpose_b)
+    c = np.zeros((len(frame.threads), registers), op.result.dtype.numpy)
     if op.accumulator:
-        result += _fenced(frame, op.accumulator, "accumulator").array
+        held = _fenced(frame, op.accumulator, "accumulator").array
+        c[:] = 0 if op.overwrites else held
+    c = assemble(c, places, _ROWS // WARPGROUP).reshape(_ROWS, width)
+    result = distribute(_multiply_add(op, a, b, c), places)
     frame.give(Claimed(result, np.full(registers, stamp), frame.clocks.ops))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warploom.ir import philox
-from warploom.ir.dtypes import DType, bool_, float32, uint32
+from warploom.ir.dtypes import FP8_LARGEST, FP8_NAN, DType, bool_, float32, uint32
 
 Array = NDArray[Any]
 Number = bool | int | float
@@ -122,15 +122,22 @@ FUNCTIONS = {
     "philox": Function(2, INTEGER, philox.random_bits, uint32),
     "uniform": Function(1, ("uint",), lambda bits: (bits >> 8) / 2**24, float32),
     "normal": Function(1, ("uint",), _normal, float32),
-    # A float becomes an integer by truncation, saturates, and gives 0 for NaN.
+    # A float becomes an integer by truncation, saturates, and gives 0 for NaN. Anything becomes
+    # fp8 by way of float32, and saturates.
     "cast": Function(1, ALL, _identity, "any"),
     "bitcast": Function(1, NUMBER, _identity, "any"),
 }
 
 
 def _widened(x: Array) -> Array:
-    """16-bit floats compute in float32 and round once."""
-    return x.astype(np.float32) if x.dtype.itemsize == 2 and x.dtype.kind not in "iu" else x
+    """Floats of up to 16 bits compute in float32 and round once."""
+    return x.astype(np.float32) if x.dtype.itemsize <= 2 and x.dtype.kind not in "iub" else x
+
+
+def _saturated(x: Array, dtype: DType) -> Array:
+    largest = FP8_LARGEST[dtype]
+    rounded = np.asarray(np.clip(x.astype(np.float32), -largest, largest)).astype(dtype.numpy)
+    return np.where(x == x, rounded.view(np.uint8), np.uint8(FP8_NAN)).view(dtype.numpy)
 
 
 def _truncated(x: Array, dtype: DType) -> Array:
@@ -143,15 +150,22 @@ def apply(function: str, operands: Sequence[Array], dtype: DType) -> Array:
     """A function's result, in `dtype`. The operands broadcast as NumPy's do."""
     if function == "bitcast":
         return operands[0].view(dtype.numpy)
+    if function == "select" and dtype.is_narrow:  # Rounding again would lose an infinity.
+        condition, a, b = operands
+        return np.where(condition, a.view(np.uint8), b.view(np.uint8)).view(dtype.numpy)
     with np.errstate(all="ignore"):
         result = np.asarray(FUNCTIONS[function].compute(*map(_widened, operands)))
         if result.dtype.kind == "f" and dtype.is_integer:
             return _truncated(result, dtype)
+        if dtype in FP8_LARGEST:
+            return _saturated(result, dtype)
         return result.astype(dtype.numpy, copy=False)
 
 
 def exact(number: Number, dtype: DType) -> Number:
     """The Python number that `number` becomes in a dtype."""
+    if dtype in FP8_LARGEST:
+        return float(apply("cast", [np.asarray(float(number))], dtype))
     if dtype.is_float:
         with np.errstate(all="ignore"):
             return float(np.asarray(float(number)).astype(dtype.numpy))

@@ -102,7 +102,7 @@ class Builder:
     def simplified(self, function: str, values: list[Value], dtype: DType) -> Value | None:
         """A cheaper value that broadcasts to exactly the function's result, if there is one."""
         known = [constant_of(value) for value in values]
-        if None not in known:
+        if None not in known and not (function == "bitcast" and dtype.is_narrow):
             arrays = [np.asarray(k, v.dtype.numpy) for k, v in zip(known, values, strict=True)]
             return self.constant(arithmetic.apply(function, arrays, dtype).item(), dtype)
         if function in ("cast", "bitcast") and values[0].dtype == dtype:

@@ -16,12 +16,13 @@ from warploom import emulator
 from warploom.errors import KernelError, WarploomError
 from warploom.ir import Builder, Fact, Op, Program, Tensor, Tile, Value, ops
 from warploom.ir.arithmetic import Array
-from warploom.ir.dtypes import bfloat16, float16, float32
+from warploom.ir.dtypes import FP8_LARGEST, bfloat16, float16, float32
 from warploom.ir.rewrite import clone_program, rewrite, users, values_in, written_tensors
 from warploom.jit.samples import Sample, Sampler
 from warploom.language import Traced
 from warploom.language.meaning import Doubt
 
+_ROUNDED = {float16, bfloat16, *FP8_LARGEST}
 _SCALES = 1, 3, 20
 """One sample has floats up to each, so as to cross the thresholds that a kernel may have."""
 _MOST_TRIPS = 2000
@@ -58,14 +59,14 @@ def _is_repeatable(program: Program) -> bool:
 
 
 def _simplified(program: Program) -> Program:
-    """A copy that prints nothing, takes any strides, and has no 16-bit floats to round."""
+    """A copy that prints nothing, takes any strides, and has no short floats to round."""
     program = clone_program(program)
     rewrite(program.body, lambda _, op: [] if getattr(op, "kind", "") == "print" else None)
     bitcasts = (op for op in program.body.find(ops.Apply) if op.function == "bitcast")
     kept = {value.dtype for op in bitcasts for value in (op.result, *op.arguments)}
     for value in values_in(program.body):
         kind = value.type
-        if isinstance(kind, Tile | Tensor) and kind.dtype in {float16, bfloat16} - kept:
+        if isinstance(kind, Tile | Tensor) and kind.dtype in _ROUNDED - kept:
             value.type = replace(kind, dtype=float32)
     for value in program.body.arguments:
         if isinstance(value.type, Tensor):

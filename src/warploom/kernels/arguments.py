@@ -11,7 +11,7 @@ import numpy as np
 
 from warploom import runtime
 from warploom.errors import ArgumentError
-from warploom.ir.dtypes import DTYPES, DType
+from warploom.ir.dtypes import DTYPES, FP8_LARGEST, DType, bfloat16
 from warploom.runtime import frameworks
 
 Array = Any
@@ -37,10 +37,10 @@ def describe(function: str, name: str, array: Array) -> tuple[Shape, DType]:
     return view.shape, view.dtype
 
 
-def floats(function: str, name: str, array: Array) -> tuple[Shape, DType]:
-    """The shape and dtype of an argument that must be of one of the library's three dtypes."""
+def floats(function: str, name: str, array: Array, fp8: bool = False) -> tuple[Shape, DType]:
+    """The shape and dtype of an argument of one of the library's three dtypes, or perhaps of fp8."""
     shape, dtype = describe(function, name, array)
-    if dtype.name not in FLOATS:
+    if dtype.name not in FLOATS and not (fp8 and dtype in FP8_LARGEST):
         hint = "convert it to float32, float16 or bfloat16"
         raise ArgumentError(f"{function}: {name} is {dtype}", hint=hint)
     return shape, dtype
@@ -87,6 +87,14 @@ def output(function: str, out: Array | None, like: Array, shape: Shape, dtype: D
         return runtime.empty_like(like, tuple(shape), dtype)
     expect(function, "out", out, shape, dtype)
     return out
+
+
+def float_output(function: str, out: Array | None, like: Array, shape: Shape) -> Array:
+    """The same where `out` may be of any float. A new one has `like`'s dtype, but fp8 gives bfloat16."""
+    _, dtype = floats(function, "out", like if out is None else out, fp8=True)
+    return output(
+        function, out, like, shape, bfloat16 if out is None and dtype.is_narrow else dtype
+    )
 
 
 def _is_contiguous(array: Array) -> bool | None:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import reprlib
 import sys
+from collections.abc import Iterator
+from functools import partial
 from numbers import Integral, Real
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 import warploom as wl
+from warploom.ir.dtypes import FP8_LARGEST
 from warploom.ir.types import LONGEST_DIMENSION
 from warploom.jit.shortcuts import Decision, shortcut
 from warploom.kernels import arguments
@@ -19,6 +22,9 @@ from warploom.kernels.samples import Host, normal, widened
 
 LOWEST = float(np.finfo(np.float32).min)
 """Where the running maximum starts. From -inf, each tile would have to test it."""
+_FP8_WEIGHT = 256.0
+"""What the greatest weight becomes in fp8, so that small ones keep their digits."""
+_EXPONENT = 0x7F800000
 _BOOLS = bool, np.bool_
 
 
@@ -46,12 +52,15 @@ def attention_kernel(
         out[b, h, m, e] = acc / wl.where(total == 0, 1.0, total)
 
 
-def _weighted_mean(s: wl.Tile, values: wl.Tile, n: wl.Axis, scale: float) -> wl.Tile:
+def _weighted_mean(
+    s: wl.Tile, values: wl.Tile, n: wl.Axis, scale: float, dtype: wl.DType
+) -> wl.Tile:
     """The softmax of scores along a whole axis, times values. The compiler makes it online."""
     top = wl.max(s, n)
     p = wl.exp2((s - wl.where(top == -wl.inf, 0.0, top)) * scale)
+    p = p * _FP8_WEIGHT if dtype.is_narrow else p
     total = wl.sum(p, n)
-    return wl.dot(p.astype(values.dtype), values, n) / wl.where(total == 0, 1.0, total)
+    return wl.dot(p.astype(dtype), values, n) / wl.where(total == 0, 1.0, total)
 
 
 @wl.kernel
@@ -61,6 +70,7 @@ def grouped_attention_kernel(
     v: wl.Tensor,
     out: wl.Tensor,
     scale: float,
+    v_scale: float,
     causal: bool,
     windowed: bool,
     window: int,
@@ -74,19 +84,40 @@ def grouped_attention_kernel(
             s = wl.where(n <= m, s, -wl.inf)
         if windowed:
             s = wl.where(m - n < window if causal else abs(m - n) < window, s, -wl.inf)
-        out[b, h, m, e] = _weighted_mean(s, v[b, h // group, n, e], n, scale)
+        weights = wl.float8_e4m3fn if q.dtype.is_narrow else q.dtype
+        out[b, h, m, e] = _weighted_mean(s, v[b, h // group, n, e], n, scale, weights) * v_scale
 
 
 @wl.kernel
 def grouped_decode_kernel(
-    q: wl.Tensor, k: wl.Tensor, v: wl.Tensor, out: wl.Tensor, scale: float
+    q: wl.Tensor, k: wl.Tensor, v: wl.Tensor, out: wl.Tensor, scale: float, v_scale: float
 ) -> None:
     """For one query, the heads of a group are the rows of a tile, so that keys are read once."""
     group = q.shape[1] // k.shape[1]
-    n, d, e = wl.whole(k.shape[2]), wl.whole(q.shape[3]), wl.whole(v.shape[3])
-    for b, h, m in wl.parallel(k.shape[0], k.shape[1], group):
-        s = wl.dot(q[b, h * group + m, 0, d], k[b, h, n, d], d)
-        out[b, h * group + m, 0, e] = _weighted_mean(s, v[b, h, n, e], n, scale)
+    g, n, d, e = wl.whole(group), wl.whole(k.shape[2]), wl.whole(q.shape[3]), wl.whole(v.shape[3])
+    for b, h in wl.grid(k.shape[0], k.shape[1]):
+        queries, unit = queries_for(k, q[b, h * group + g, 0, d], d)
+        s = wl.dot(queries, k[b, h, n, d], d) * unit
+        mean = _weighted_mean(s, v[b, h, n, e], n, scale, weights_for(v))
+        out[b, h * group + g, 0, e] = mean * v_scale
+
+
+def queries_for(keys: wl.Tensor, q: wl.Tile, d: wl.Axis) -> tuple[wl.Tile, wl.Scalar]:
+    """A few queries in the dtype that meets the keys, and the factor that their scores then lack.
+
+    fp8 widens to float16 in a quarter of the instructions that bfloat16 takes. A power of two for
+    each row brings the queries into its range.
+    """
+    if not keys.dtype.is_narrow or q.dtype.bits != 16:
+        return q, 1.0
+    exponent = wl.max(abs(q), d).astype(wl.float32).bitcast(wl.int32) & _EXPONENT
+    unit = wl.clamp(exponent.bitcast(wl.float32), 2.0**-100, 2.0**100)
+    return (q.astype(wl.float32) * (1 / unit)).astype(wl.float16), unit
+
+
+def weights_for(values: wl.Tensor) -> wl.DType:
+    """The dtype in which a few queries' weights meet the values."""
+    return wl.float16 if values.dtype.is_narrow else values.dtype
 
 
 def base2_scale(size: int, scale: float | None = None) -> float:
@@ -94,13 +125,24 @@ def base2_scale(size: int, scale: float | None = None) -> float:
     return math.log2(math.e) / math.sqrt(size or 1) if scale is None else math.log2(math.e) * scale
 
 
-def checked_scale(function: str, scale: float | None) -> float | None:
+def _checked_scale(function: str, name: str, scale: float | None) -> float | None:
     if scale is None:
         return None
     if isinstance(scale, _BOOLS) or not isinstance(scale, Real) or not 0 < float(scale) < math.inf:
-        message = f"{function}: scale must be a positive number, not {reprlib.repr(scale)}"
-        raise wl.ArgumentError(message, hint="leave it out for 1 / sqrt(size)")
+        message = f"{function}: {name} must be a positive number, not {reprlib.repr(scale)}"
+        default = "1 / sqrt(size)" if name == "scale" else "1"
+        raise wl.ArgumentError(message, hint=f"leave it out for {default}")
     return float(scale)
+
+
+def checked_scales(function: str, *scales: float | None) -> Iterator[float | None]:
+    return map(partial(_checked_scale, function), ("scale", "k_scale", "v_scale"), scales)
+
+
+def cache_dtype(function: str, name: str, array: Array, queries: wl.DType) -> wl.DType:
+    """What keys or values must be: fp8, or else what the queries are."""
+    _, own = arguments.describe(function, name, array)
+    return own if own in FP8_LARGEST else queries
 
 
 def check_groups(function: str, heads: int, shared: int) -> None:
@@ -119,6 +161,8 @@ def attention(
     *,
     scale: float | None = None,
     window: int | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
     out: Array | None = None,
 ) -> Array:
     """`softmax(q @ k.T * scale) @ v` for arrays of (batch, heads, length, size).
@@ -126,6 +170,9 @@ def attention(
     `scale` is `1 / sqrt(size)` by default. There may be more or fewer keys than queries, `v` may
     have another size, and equal groups of `q`'s heads may share one of `k` and `v`. With `causal`,
     query i sees keys 0 to i. With `window`, it sees only keys less than that far from i.
+
+    `k` and `v` may be fp8, and then stand for `k * k_scale` and `v * v_scale`. If `q` is fp8 too, so
+    are the softmax's weights, and the result is bfloat16 unless `out` is given.
     """
     if not isinstance(causal, _BOOLS):
         raise wl.ArgumentError(
@@ -139,7 +186,8 @@ def attention(
                 hint="a window of 1 holds only the key at the query's own position",
             )
         window = min(int(window), LONGEST_DIMENSION)
-    return _attention((q, k, v), out, bool(causal), checked_scale("attention", scale), window)
+    scales = checked_scales("attention", scale, k_scale, v_scale)
+    return _attention((q, k, v), out, bool(causal), window, *scales)
 
 
 @shortcut
@@ -149,25 +197,33 @@ def _attention(
     v: Array,
     out: Array | None,
     causal: bool,
-    scale: float | None,
     window: int | None,
+    scale: float | None,
+    k_scale: float | None,
+    v_scale: float | None,
 ) -> Decision:
-    q_shape, dtype = arguments.floats("attention", "q", q)
+    q_shape, dtype = arguments.floats("attention", "q", q, fp8=True)
     v_shape, _ = arguments.describe("attention", "v", v)
     arguments.expect_rank("attention", "q", q_shape, "batch", "heads", "queries", "size")
     arguments.expect_rank("attention", "v", v_shape, "batch", "heads", "keys", "size")
     batch, heads, queries, size = q_shape
     _, shared, keys, value_size = v_shape
     check_groups("attention", heads, shared)
-    arguments.expect("attention", "v", v, (batch, shared, keys, value_size), dtype)
-    arguments.expect("attention", "k", k, (batch, shared, keys, size), dtype)
-    out = arguments.output("attention", out, q, (batch, heads, queries, value_size), dtype)
-    common = q, k, v, out, base2_scale(size, scale)
-    if heads == shared and not window:
+    k_dtype, v_dtype = (cache_dtype("attention", *each, dtype) for each in (("k", k), ("v", v)))
+    arguments.expect("attention", "v", v, (batch, shared, keys, value_size), v_dtype)
+    arguments.expect("attention", "k", k, (batch, shared, keys, size), k_dtype)
+    shape = batch, heads, queries, value_size
+    if dtype.is_narrow:
+        out = arguments.float_output("attention", out, q, shape)
+    else:
+        out = arguments.output("attention", out, q, shape, dtype)
+    common = q, k, v, out, base2_scale(size, scale) * (k_scale or 1)
+    if heads == shared and not (window or v_scale or k_dtype.is_narrow or v_dtype.is_narrow):
         return out, attention_kernel, (*common, causal)
     if queries == 1 and not causal and not window:
-        return out, grouped_decode_kernel, common
-    return out, grouped_attention_kernel, (*common, causal, bool(window), window or 0)
+        return out, grouped_decode_kernel, (*common, v_scale or 1.0)
+    options = v_scale or 1.0, causal, bool(window), window or 0
+    return out, grouped_attention_kernel, (*common, *options)
 
 
 @attention_kernel.inputs

@@ -9,7 +9,15 @@ import warploom as wl
 from warploom.jit.shortcuts import Decision, shortcut
 from warploom.kernels import arguments
 from warploom.kernels.arguments import Array
-from warploom.kernels.attention import LOWEST, base2_scale, check_groups, checked_scale
+from warploom.kernels.attention import (
+    LOWEST,
+    base2_scale,
+    cache_dtype,
+    check_groups,
+    checked_scales,
+    queries_for,
+    weights_for,
+)
 from warploom.kernels.attention import reference as contiguous_reference
 from warploom.kernels.samples import Host, normal
 
@@ -26,20 +34,22 @@ def paged_attention_kernel(
     out: wl.Tensor,
     scale: float,
     page: wl.Const,
+    v_scale: float = 1.0,
 ) -> None:
     """The heads that share their keys are the rows of a tile. `scale` is for base 2."""
     group = q.shape[1] // k.shape[2]
     g, d, e = wl.whole(group), wl.whole(q.shape[2]), wl.whole(v.shape[3])
     for b, h in wl.grid(q.shape[0], k.shape[2]):
         top, total, acc = wl.full(g, LOWEST), wl.zeros(g), wl.zeros((g, e))
+        queries, unit = queries_for(k, q[b, h * group + g, d], d)
         for n in wl.serial(wl.minimum(lengths[b].astype(wl.int64), table.shape[1] * page)):
             where = table[b, n // page], n % page, h
-            s = wl.dot(q[b, h * group + g, d], k[*where, d], d)
+            s = wl.dot(queries, k[*where, d], d) * unit
             old, top = top, wl.maximum(top, wl.max(s, n))
             p, shrink = wl.exp2((s - top) * scale), wl.exp2((old - top) * scale)
             total = total * shrink + wl.sum(p, n)
-            acc = acc * shrink + wl.dot(p.astype(v.dtype), v[*where, e], n)
-        out[b, h * group + g, e] = acc / wl.where(total == 0, 1.0, total)
+            acc = acc * shrink + wl.dot(p.astype(weights_for(v)), v[*where, e], n)
+        out[b, h * group + g, e] = acc * (v_scale / wl.where(total == 0, 1.0, total))
 
 
 def paged_attention(
@@ -50,14 +60,18 @@ def paged_attention(
     lengths: Array,
     *,
     scale: float | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
     out: Array | None = None,
 ) -> Array:
     """Attention of `q`, which is (batch, heads, size), over each sequence's own keys.
 
     `k` and `v` are (pages, page size, shared heads, size). Sequence b has `lengths[b]` keys, which
-    fill the pages `table[b, 0]`, `table[b, 1]` and so on.
+    fill the pages `table[b, 0]`, `table[b, 1]` and so on. They may be fp8, and then stand for
+    `k * k_scale` and `v * v_scale`.
     """
-    return _paged_attention((q, k, v, table, lengths), out, checked_scale(_NAME, scale))
+    scales = checked_scales(_NAME, scale, k_scale, v_scale)
+    return _paged_attention((q, k, v, table, lengths), out, *scales)
 
 
 @shortcut
@@ -69,6 +83,8 @@ def _paged_attention(
     lengths: Array,
     out: Array | None,
     scale: float | None,
+    k_scale: float | None,
+    v_scale: float | None,
 ) -> Decision:
     q_shape, dtype = arguments.floats(_NAME, "q", q)
     v_shape, _ = arguments.describe(_NAME, "v", v)
@@ -78,12 +94,12 @@ def _paged_attention(
     arguments.expect_rank(_NAME, "table", table_shape, "batch", "pages")
     (batch, heads, size), (pages, page, shared, value_size) = q_shape, v_shape
     check_groups(_NAME, heads, shared)
-    arguments.expect(_NAME, "v", v, v_shape, dtype)
-    arguments.expect(_NAME, "k", k, (pages, page, shared, size), dtype)
+    arguments.expect(_NAME, "v", v, v_shape, cache_dtype(_NAME, "v", v, dtype))
+    arguments.expect(_NAME, "k", k, (pages, page, shared, size), cache_dtype(_NAME, "k", k, dtype))
     arguments.integers(_NAME, "table", table, (batch, table_shape[1]))
     arguments.integers(_NAME, "lengths", lengths, (batch,))
     out = arguments.output(_NAME, out, q, (batch, heads, value_size), dtype)
-    options = base2_scale(size, scale), page
+    options = base2_scale(size, scale) * (k_scale or 1), page, v_scale or 1.0
     return out, paged_attention_kernel, (q, k, v, table, lengths, out, *options)
 
 
@@ -108,7 +124,15 @@ def inputs(
 
 @paged_attention_kernel.reference
 def reference(
-    q: Host, k: Host, v: Host, table: Host, lengths: Host, out: Host, scale: float, page: int
+    q: Host,
+    k: Host,
+    v: Host,
+    table: Host,
+    lengths: Host,
+    out: Host,
+    scale: float,
+    page: int,
+    v_scale: float = 1.0,
 ) -> Host:
     result = np.zeros(out.shape)
     for b, length in enumerate(lengths):
@@ -116,4 +140,4 @@ def reference(
         keys, values = (x[table[b, n // page], n % page].swapaxes(0, 1)[None] for x in (k, v))
         row = result[b, None, :, None]
         row[...] = contiguous_reference(q[b, None, :, None], keys, values, row, scale, False)
-    return result
+    return result * v_scale

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from warploom.ir.dtypes import bfloat16
+
 Host = NDArray[Any]
 
 
@@ -19,3 +21,8 @@ def normal(dtype: DTypeLike, *shapes: tuple[int, ...]) -> tuple[Host, ...]:
 def widened(*arrays: Host) -> tuple[Host, ...]:
     """The arrays in float64, in which references compute."""
     return tuple(array.astype(np.float64) for array in arrays)
+
+
+def result_dtype(dtype: DTypeLike) -> DTypeLike:
+    """That of a product of such operands. fp8 gives bfloat16."""
+    return bfloat16.numpy if np.dtype(dtype).itemsize == 1 else dtype

@@ -137,6 +137,8 @@ def _atomic(
             f"use {' or '.join(map(repr, orders))}",
         )
     dtype = tensor.dtype
+    if dtype.is_narrow:
+        refuse(f"atomic_{function} does not take {dtype}", "use a tensor of a wider float")
     needs_bits, needs_numbers = function in ("and", "or"), function in ("add", "min", "max")
     if (needs_bits and dtype.is_float) or (needs_numbers and dtype.kind == "bool"):
         refuse(f"atomic_{function} does not take {dtype}", "use a tensor of integers")

@@ -107,7 +107,8 @@ def _widened(form: object, new: Varying, place: str) -> Varying:
                 f"gets the axis {axis.name} in {place}, and cannot keep it beyond one pass",
                 f"reduce over {axis.name} first, as with wl.sum(x, {axis.name})",
             )
-    merged = Varying(promote(old.element, new.element), old.axes | new.axes)
+    element = old.element if old.element == new.element else promote(old.element, new.element)
+    merged = Varying(element, old.axes | new.axes)
     return old if merged == old else merged
 
 

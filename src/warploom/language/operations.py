@@ -7,7 +7,7 @@ from typing import Literal
 
 from warploom import ir
 from warploom.ir import DType, Value, ops
-from warploom.ir.dtypes import bool_, float32, int32, int64
+from warploom.ir.dtypes import FP8_LARGEST, bfloat16, bool_, float32, int32, int64
 from warploom.language.promotion import promote
 from warploom.language.tiles import (
     Axis,
@@ -50,6 +50,9 @@ def index(axis: Axis) -> Tile:
 def where(condition: Operand, a: Operand, b: Operand) -> Tile:
     """`a` where the condition holds, and `b` elsewhere. Both are computed."""
     mask, element = as_mask(condition), promote(element_of(a), element_of(b))
+    chosen_from = {element_of(x) for x in (a, b) if isinstance(x, Tile) or x != 0}
+    if len(chosen_from) == 1 and (only := chosen_from.pop()).dtype in FP8_LARGEST:
+        element = only  # A masked operand of a dot stays fp8.
     if not element_of(condition).weak:
         element = element.strong
     chosen = active().builder.select(mask, convert(a, element.dtype), convert(b, element.dtype))
@@ -98,7 +101,7 @@ def round(tile: Operand) -> Tile:
 
 def isnan(tile: Operand) -> Tile:
     """Whether each element is NaN."""
-    return compute("ne", element_of(tile), tile, tile)
+    return compute("ne", promote(element_of(tile)), tile, tile)
 
 
 def exp(tile: Operand) -> Tile:
@@ -175,14 +178,15 @@ def atan2(y: Operand, x: Operand) -> Tile:
     return compute("atan2", promote(element_of(y), element_of(x)).floating, y, x)
 
 
-def dot(a: Tile, b: Tile, axis: Axis, precision: Literal["full", "tf32"] = "full") -> Tile:
+def dot(a: Tile, b: Tile, axis: Axis, precision: Literal["full", "tf32", "fast"] = "full") -> Tile:
     """The sum of `a * b` along `axis`. Other axes that both have are batch axes.
 
     It gives float32, but int32 for 8-bit integers and float64 for float64. With `"tf32"`,
-    float32 operands may be rounded to 10 bits of mantissa, for the sake of tensor cores.
+    float32 operands may be rounded to 10 bits of mantissa, for the sake of tensor cores. With
+    `"fast"`, sums of fp8 products may stay in the tensor cores' accumulator of about 14 bits.
     """
     contracted, dtype = as_axis(axis), promote(element_of(a), element_of(b)).dtype
-    _require_precision(precision, "tf32")
+    _require_precision(precision, "tf32", "fast")
     for side, operand in ("first", a), ("second", b):
         if contracted not in axes_of(operand):
             refuse(
@@ -191,8 +195,12 @@ def dot(a: Tile, b: Tile, axis: Axis, precision: Literal["full", "tf32"] = "full
             )
     if dtype == bool_:
         refuse("dot does not take bool", "convert the operands with .astype(wl.int8)")
-    op = ops.Dot(convert(a, dtype), convert(b, dtype), contracted.name)
-    if dtype == float32:
+    are_fp8 = a.dtype in FP8_LARGEST and b.dtype in FP8_LARGEST
+    if a.dtype.is_narrow and b.dtype.is_narrow:
+        dtype = bfloat16  # It holds them all.
+    first, second = (convert(x, x.dtype if are_fp8 else dtype) for x in (a, b))
+    op = ops.Dot(first, second, contracted.name)
+    if (precision == "tf32" and dtype == float32) or (precision == "fast" and are_fp8):
         op.precision = precision
     narrow = float32 if dtype.is_float else int32
     result = ir.Tile.of(narrow if dtype.bits < 32 else dtype, axes_of(a) + axes_of(b))
@@ -205,13 +213,14 @@ def as_mask(condition: object) -> Value:
     return convert(condition, bool_)
 
 
-def _require_precision(precision: object, other: str) -> None:
-    if not isinstance(precision, str) or precision not in ("full", other):
-        refuse(f"there is no precision {describe(precision)}", f'use "full" or "{other}"')
+def _require_precision(precision: object, *others: str) -> None:
+    if not isinstance(precision, str) or precision not in ("full", *others):
+        choices = " or ".join(f'"{name}"' for name in ("full", *others))
+        refuse(f"there is no precision {describe(precision)}", f"use {choices}")
 
 
 def _rounded(function: str, tile: Operand) -> Tile:
-    element = element_of(tile)
+    element = promote(element_of(tile))
     if element.dtype.is_float:
         return compute(function, element, tile)
     return Tile(convert(tile, element.dtype), element.weak)

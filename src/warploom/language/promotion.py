@@ -5,7 +5,17 @@ from __future__ import annotations
 from functools import reduce
 from typing import NamedTuple
 
-from warploom.ir.dtypes import DTYPES, DType, bool_, float32, float64, int64, uint64
+from warploom.ir.dtypes import (
+    DTYPES,
+    DType,
+    bool_,
+    float8_e8m0fnu,
+    float16,
+    float32,
+    float64,
+    int64,
+    uint64,
+)
 from warploom.language.tracer import refuse
 
 
@@ -26,7 +36,7 @@ class Element(NamedTuple):
     @property
     def floating(self) -> Element:
         """What it becomes in true division and functions such as `exp`."""
-        if self.dtype.is_float:
+        if self.dtype.is_float and not self.dtype.is_narrow:
             return self
         return WEAK_FLOAT if self.weak else Element(float32)
 
@@ -39,6 +49,12 @@ def is_half(dtype: DType) -> bool:
 
 
 def promote(*elements: Element) -> Element:
+    """A narrow float widens: to the float that it meets, if that holds it, and else to float32."""
+    if any(element.dtype.is_narrow for element in elements):
+        wide = {x.dtype for x in elements if x.dtype.is_float and not (x.weak or x.dtype.is_narrow)}
+        if not wide or (float16 in wide and Element(float8_e8m0fnu) in elements):
+            wide.add(float32)
+        return Element(reduce(_common_dtype, wide))
     highest = max(elements, key=lambda element: _category(element.dtype))
     strong = [element.dtype for element in elements if not element.weak]
     if not strong:

@@ -11,7 +11,7 @@ from warploom.ir import DType, Value, ops
 from warploom.ir.dtypes import bool_, float32, float64, int32, int64
 from warploom.language.combiners import trace_combiner
 from warploom.language.operations import Axes, as_axes, index, where
-from warploom.language.promotion import is_half
+from warploom.language.promotion import is_half, promote
 from warploom.language.tiles import Axis, Tile, as_axis, axes_of, convert, describe, element_of
 from warploom.language.tracer import active, refuse
 
@@ -135,13 +135,13 @@ def _sum_dtype(tile: Tile) -> DType:
 
 
 def _comparison_dtype(tile: Tile) -> DType:
-    dtype = element_of(tile).dtype
+    dtype = promote(element_of(tile)).dtype
     return int32 if dtype == bool_ else float32 if is_half(dtype) else dtype
 
 
 def _extreme(combiner: ops.Combiner, tile: Tile, axes: Axes) -> Tile:
     value = _reduce(combiner, convert(tile, _comparison_dtype(tile)), _present(tile, axes))
-    return Tile(active().builder.cast(value, element_of(tile).dtype))
+    return Tile(active().builder.cast(value, promote(element_of(tile)).dtype))
 
 
 def _reduce(combiner: ops.Combiner, value: Value, axes: list[ir.Axis]) -> Value:

@@ -7,6 +7,7 @@ from warploom.ir import ops
 from warploom.ir.dtypes import bool_, int32, int64, uint8, uint64
 from warploom.language.operations import index as positions_of
 from warploom.language.operations import minimum
+from warploom.language.promotion import promote
 from warploom.language.tiles import (
     Axis,
     Operand,
@@ -70,12 +71,13 @@ def _sorted(
     tile: Tile, axis: Axis, places: Axis, extent: int, descending: bool
 ) -> tuple[Tile, Tile]:
     builder, name, along = active().builder, as_axis(axis).name, as_axis(places)
-    value = convert(tile, uint8 if tile.dtype == bool_ else tile.dtype)
+    dtype = promote(element_of(tile)).dtype
+    value = convert(tile, uint8 if tile.dtype == bool_ else dtype)
     labels = builder.cast(positions_of(axis)._read(), int32)
     op = ops.Sort(value, name, along.name, descending, labels, max(extent, 1))
     axes = *value.tile.without(name).axes, along
     values, found = builder.emit(op, ir.Tile.of(value.dtype, axes), ir.Tile.of(int32, axes))
-    return Tile(values).astype(tile.dtype), Tile(found).astype(int64)
+    return Tile(values).astype(dtype), Tile(found).astype(int64)
 
 
 def _extent_along(function: str, tile: Tile, axis: Axis) -> int:

@@ -14,7 +14,17 @@ import numpy as np
 from warploom import ir
 from warploom.ir import DType, Value, ops
 from warploom.ir.arithmetic import FUNCTIONS, Number
-from warploom.ir.dtypes import bool_, float16, float32, float64, int64, uint8, uint64
+from warploom.ir.dtypes import (
+    FP8_LARGEST,
+    bool_,
+    float4_e2m1fn,
+    float16,
+    float32,
+    float64,
+    int64,
+    uint8,
+    uint64,
+)
 from warploom.language.narrowing import is_known_before_launch, narrowed
 from warploom.language.promotion import WEAK_BOOL, WEAK_FLOAT, WEAK_INT, Element, is_half, promote
 from warploom.language.tracer import Dimension, active, refuse
@@ -53,17 +63,21 @@ class Tile:
         return self._element.dtype
 
     def astype(self, dtype: DType) -> Tile:
-        """Convert each element. A float becomes an integer by truncation, and saturates."""
-        return Tile(active().builder.cast(self._read(), as_dtype(dtype)))
+        """Convert each element. A float becomes an integer by truncation. That saturates, as does
+        rounding to fp8."""
+        return Tile(_cast(self._read(), as_dtype(dtype)))
 
     def bitcast(self, dtype: DType) -> Tile:
-        """Read each element's bits as another dtype of the same width."""
+        """Read each element's bits as another dtype of the same width. fp4 takes the low four."""
         if bool_ in (self.dtype, as_dtype(dtype)) or self.dtype.bits != dtype.bits:
             refuse(
                 f"cannot bitcast {self.dtype} to {dtype}",
                 "both must be numbers of one width; .astype() converts values",
             )
-        return Tile(active().builder.apply("bitcast", self._read(), dtype=dtype))
+        builder, bits = active().builder, self._read()
+        if dtype == float4_e2m1fn:
+            bits = builder.apply("and", builder.apply("bitcast", bits, dtype=uint8), 15)
+        return Tile(builder.apply("bitcast", bits, dtype=dtype))
 
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("sub")
@@ -290,8 +304,21 @@ def convert(thing: object, dtype: DType, limits: tuple[float, float] | None = No
             refuse(f"{describe(operand)} does not fit 64 bits", "write it as a float, or mask it")
         return narrowed(int(operand), dtype, limits)
     if isinstance(operand, Tile):
-        return builder.cast(operand._read(), dtype)
+        return _cast(operand._read(), dtype)
+    if ir.arithmetic.exact(operand, dtype) != operand:
+        _require_rounding(dtype)
     return builder.constant(operand, dtype)
+
+
+def _cast(value: Value, dtype: DType) -> Value:
+    if value.dtype != dtype:
+        _require_rounding(dtype)
+    return active().builder.cast(value, dtype)
+
+
+def _require_rounding(dtype: DType) -> None:
+    if dtype.is_narrow and dtype not in FP8_LARGEST:
+        refuse(f"nothing is rounded to {dtype}", "work out its bits as uint8, and use .bitcast()")
 
 
 def compute(function: str, element: Element, *operands: object) -> Tile:

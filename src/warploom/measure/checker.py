@@ -17,8 +17,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warploom.errors import ArgumentError
+from warploom.ir.dtypes import DTYPES, FP8_LARGEST
 
 TOLERANCES = {
+    # Two roundings: a value beside a tie may go either way. The MX types are never rounded to.
+    "float8_e4m3fn": 2.0**-3,
+    "float8_e5m2": 2.0**-2,
+    "float4_e2m1fn": 0.0,
+    "float8_e8m0fnu": 0.0,
     # Four roundings to the dtype. Attention needs more than one, as it narrows its weights too.
     "bfloat16": 2.0**-6,
     "float16": 2.0**-9,
@@ -90,12 +96,15 @@ class Reference:
     def _float_errors(self, got: Any, wanted: Any, typical: Any) -> Any:
         library, result, exact = self._library, self._widened(got), self._widened(wanted)
         # Below the least normal number, a dtype's spacing stops shrinking.
-        name = _dtype_name(got)
-        least = float(np.finfo("float32" if name == "bfloat16" else name).smallest_normal)
+        dtype = DTYPES[_dtype_name(got)]
+        least = float(dtype.info.smallest_normal)
+        if dtype in FP8_LARGEST:
+            exact = exact.clip(-FP8_LARGEST[dtype], FP8_LARGEST[dtype])
         errors = abs(result - exact) / (abs(exact) + typical.clip(min=least))
         if not library.isfinite(errors).all():
             errors[library.isnan(errors)] = math.inf
-            same_infinity = library.isinf(result) & (got == _converted(exact, got.dtype))
+            rounded = self._widened(_converted(self._widened(wanted), got.dtype))
+            same_infinity = library.isinf(result) & (result == rounded)
             errors[same_infinity | (library.isnan(result) & library.isnan(exact))] = 0
         return errors
 

@@ -36,7 +36,7 @@ PREPARE = (
 
 CHOOSE = (
     *_passes("schedule", "split-topk", "persist", "cover", "walk-scans", "reread"),
-    *_passes("schedule", "orient", "split-reduction"),
+    *_passes("schedule", "prepare-operands", "orient", "split-reduction"),
     *_passes("simplify", "extremes-first"),
     *_passes("schedule", "tile"),
 )
@@ -46,7 +46,9 @@ LOWER = (
     *_passes("schedule", "coarsen", "mask-edges", "reverse-loops"),
     *_passes("grid", "spread-scans", "distribute", "log-reports", "privatize"),
     *_passes("simplify", "share-totals", "defer-reductions", "hoist"),
-    *_passes("layout", "infer-layouts", "promote-shared"),
+    *_passes("layout", "infer-layouts"),
+    *_passes("pipeline", "promote-sums"),
+    *_passes("layout", "promote-shared"),
     *_passes("pipeline", "pipeline"),
     *_passes("simplify", "fold-scales"),
     *_passes("grid", "dynamic-scheduler"),

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warploom.errors import ArgumentError
-from warploom.ir.dtypes import DTYPES, DType, bfloat16
+from warploom.ir.dtypes import DTYPES, DType, float4_e2m1fn
 from warploom.runtime.arrays import View, row_major, unsupported
 from warploom.runtime.device import Device
 
@@ -23,7 +23,9 @@ DEFAULT_STREAM = 1
 _VERSION = (1, 0)
 _READ_ONLY, _COPIED = 1, 2
 _CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
-_CODE_OF = {dtype: 4 if dtype is bfloat16 else _CODES[dtype.kind] for dtype in DTYPES.values()}
+_CODES |= {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12, "float8_e8m0fnu": 14}
+_CODE_OF = {x: _CODES.get(x.name, _CODES[x.kind]) for x in DTYPES.values() if x != float4_e2m1fn}
+"""DLPack's fp4 is packed, where ours takes a byte."""
 _DTYPE_OF = {(code, dtype.bits, 1): dtype for dtype, code in _CODE_OF.items()}
 
 
@@ -139,6 +141,8 @@ class DeviceArray:
         """No stream has to wait: a call that writes this array ends before it returns."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a DeviceArray is shared where it is, and never copied")
+        if self.dtype not in _CODE_OF:
+            raise BufferError(f"DLPack has no code for {self.dtype} in whole bytes")
         # NumPy makes the capsule, since a deleter must be C code. Only the labels are ours.
         bits = DTYPES[f"uint{self.dtype.bits}"]
         view = View(self.address, self.shape, row_major(self.shape), bits, None, owner=self)

@@ -6,11 +6,11 @@ AMD's follow its matrix instruction calculator.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from warploom.ir import Digit, DType
-from warploom.ir.dtypes import bfloat16, float16, float32, int8, uint8
+from warploom.ir.dtypes import FP8_LARGEST, bfloat16, float16, float32, int8, uint8
 
 
 class Fragment(NamedTuple):
@@ -22,7 +22,10 @@ class Fragment(NamedTuple):
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """One warp's share of `c += a @ b`. Operands of float32 are read as tf32."""
+    """One warp's share of `c += a @ b`. Operands of float32 are read as tf32.
+
+    `dtype` is `a`'s. If that is fp8, `b` may be of either kind.
+    """
 
     family: Literal["mma", "wgmma", "wmma", "mfma"]
     dtype: DType
@@ -36,6 +39,8 @@ class MatrixInstruction:
     """The warps that issue it together, one above the other along `m`."""
     widest: int = 0
     """It comes in every multiple of `n` up to this one."""
+    sums_short: bool = False
+    """Its accumulator keeps about 14 bits, whatever its dtype."""
 
     @property
     def transposes(self) -> bool:
@@ -47,16 +52,14 @@ class MatrixInstruction:
         return f"{self.family}_{self.dtype.short}"
 
 
-def _nvidia(
-    family: Literal["mma", "wgmma"], dtype: DType, k: int, warps: int = 1, widest: int = 0
-) -> MatrixInstruction:
+def _nvidia(dtype: DType, k: int) -> MatrixInstruction:
     packed = 4 // dtype.bytes
     word, quad = Digit("k", packed, 1), Digit("k", 4, packed)
     words = Digit("k", k // (4 * packed), 4 * packed)
     a = Fragment((quad, Digit("m", 8, 1)), (word, Digit("m", 2, 8), words))
     b = Fragment((quad, Digit("n", 8, 1)), (word, words))
     c = Fragment((Digit("n", 4, 2), Digit("m", 8, 1)), (Digit("n", 2, 1), Digit("m", 2, 8)))
-    return MatrixInstruction(family, dtype, 16, 8, k, a, b, c, warps, widest)
+    return MatrixInstruction("mma", dtype, 16, 8, k, a, b, c)
 
 
 def _rdna3(dtype: DType) -> MatrixInstruction:
@@ -72,8 +75,10 @@ def _cdna(dtype: DType) -> MatrixInstruction:
 
 
 _HALVES = (float16, bfloat16)
-TURING = (_nvidia("mma", float16, 8),)
-AMPERE = tuple(_nvidia("mma", d, 32 // d.bytes) for d in (*_HALVES, float32, int8, uint8))
-HOPPER = (*(_nvidia("wgmma", x.dtype, x.k, warps=4, widest=256) for x in AMPERE), *AMPERE)
+TURING = (_nvidia(float16, 8),)
+AMPERE = tuple(_nvidia(d, 32 // d.bytes) for d in (*_HALVES, float32, int8, uint8))
+WITH_FP8 = (*AMPERE, *(_nvidia(dtype, 32) for dtype in FP8_LARGEST))
+ADA = tuple(replace(x, sums_short=x.dtype.is_narrow) for x in WITH_FP8)
+HOPPER = (*(replace(x, family="wgmma", warps=4, widest=256) for x in ADA), *WITH_FP8)
 RDNA3 = tuple(map(_rdna3, _HALVES))
 CDNA = tuple(map(_cdna, _HALVES))

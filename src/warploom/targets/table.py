@@ -54,6 +54,8 @@ class Target:
     async_copy: bool = False
     paired_floats: tuple[DType, ...] = ()
     """The 16-bit floats that it adds and multiplies two at a time, as they are."""
+    converts_fp8: bool = False
+    """It has instructions that round to fp8, and widen it."""
     fast_float64: bool = False
     """It computes in float64 at half the rate of float32, and not at a small fraction of it."""
     shared_atomics: bool = False
@@ -99,6 +101,8 @@ def _clustered(chip: Target, barriers: int = 64) -> Target:
         blocks_per_cluster=8,
         barriers_per_multiprocessor=barriers,
         paired_floats=(float16, bfloat16),
+        matrix=matrix.WITH_FP8,
+        converts_fp8=True,
         vector_atomics=True,
         stmatrix=True,
         early_launch=True,
@@ -144,7 +148,7 @@ TARGETS = {
         _nvidia("sm_86", 84, 100, 1536, 16),
         _nvidia("sm_87", 16, 164, 1536, 16),
         replace(_nvidia("sm_88", 12, 100, 1536, 16), ptx_version=(9, 0)),
-        _nvidia("sm_89", 128, 100, 1536, 24),
+        replace(_nvidia("sm_89", 128, 100, 1536, 24), matrix=matrix.ADA, converts_fp8=True),
         _HOPPER,
         replace(_HOPPER, name="sm_90a", matrix=matrix.HOPPER, tma=True, rates=HOPPER),
         *_blackwell(

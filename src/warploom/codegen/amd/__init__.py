@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from warploom.codegen.amd import accesses, matrix, threads
@@ -34,6 +35,11 @@ def _block_arguments(code: Function) -> list[Operand]:
     return [code.intrinsic("i32", "amdgcn.workgroup.id.x"), blocks]
 
 
+def _permute(code: Function, a: Operand, b: Operand, choices: Sequence[int]) -> Operand:
+    selector = sum(choice << 8 * place for place, choice in enumerate(choices))
+    return code.intrinsic("i32", "amdgcn.perm", b, a, integer(selector))
+
+
 BACKEND = Backend(
     triple="amdgcn-amd-amdhsa",
     features=_features,
@@ -48,6 +54,7 @@ BACKEND = Backend(
     block_arguments=_block_arguments,
     # The chip's own reciprocal and root flush subnormals, so `fastdiv` and `rsqrt` stay exact.
     approximations={"exp2": "amdgcn.exp2", "fastlog2": "amdgcn.log", "fastrcp": "amdgcn.rcp"},
+    permute=_permute,
     rules=all_rules(accesses, matrix, threads),
 )
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from warploom.codegen.common import all_rules, plain_name
 from warploom.codegen.emitter import Backend
-from warploom.codegen.function import Function, Operand
+from warploom.codegen.function import Function, Operand, integer
 from warploom.codegen.nvidia import (
     accesses,
     atomics,
@@ -21,6 +22,8 @@ from warploom.ir import ops
 from warploom.targets import TARGETS, Target
 from warploom.targets.table import chips_up_to
 
+PTX_FOR_FP8_MMA = (8, 4)
+"""Only kernels that use it ask for so late a version, which older drivers lack."""
 _NEWEST_IN_LLVM = (9, 0)
 _RESERVED = re.compile(r"[\d_].*|A7|WARP_SZ|function_name|inlined_at|")
 """Names that PTX does not allow for a kernel, or that ptxas keeps for its own."""
@@ -55,6 +58,11 @@ def _block_arguments(code: Function) -> list[Operand]:
     return [code.intrinsic("i32", f"nvvm.read.ptx.sreg.{name}.x") for name in ("ctaid", "nctaid")]
 
 
+def _permute(code: Function, a: Operand, b: Operand, choices: Sequence[int]) -> Operand:
+    selector = sum(choice << 4 * place for place, choice in enumerate(choices))
+    return code.intrinsic("i32", "nvvm.prmt", a, b, integer(selector))
+
+
 BACKEND = Backend(
     triple="nvptx64-nvidia-cuda",
     features=_features,
@@ -74,5 +82,6 @@ BACKEND = Backend(
         "fastrcp": "nvvm.rcp.approx.ftz.f",
         "fasttanh": "tanh.approx.f32 $0, $1;",
     },
+    permute=_permute,
     rules=all_rules(accesses, atomics, copies, inline, matrix, probes, threads),
 )

@@ -9,11 +9,16 @@ from warploom.codegen.function import Operand, llvm_type
 from warploom.codegen.nvidia.inline import Inline, braces
 from warploom.codegen.nvidia.threads import local_address
 from warploom.codegen.registers import from_words, to_words
-from warploom.ir import Value, ops
+from warploom.ir import DType, Value, ops
 
 RULES = Rules()
 
-_PTX_TYPES = {"f16": "f16", "bf16": "bf16", "f32": "tf32", "i8": "s8", "u8": "u8"}
+_PTX_TYPES = {"f32": "tf32", "i8": "s8"}
+"""Where they are not the IR's."""
+
+
+def _operand_types(*dtypes: DType) -> str:
+    return ".".join(_PTX_TYPES.get(dtype.short, dtype.short) for dtype in dtypes)
 
 
 def _fragment(emitter: Emitter, value: Value) -> list[Operand]:
@@ -51,7 +56,7 @@ def _store_matrix(emitter: Emitter, op: ops.StoreMatrix) -> None:
 def _mma(emitter: Emitter, op: ops.Mma) -> None:
     ptx = Inline(emitter.code, tied=emitter.words([op.accumulator], op.results))
     total = _total(op)
-    types = f"{total}.{_PTX_TYPES[op.a.dtype.short]}.{_PTX_TYPES[op.b.dtype.short]}.{total}"
+    types = f"{total}.{_operand_types(op.a.dtype, op.b.dtype)}.{total}"
     a, b = (ptx.vector(_fragment(emitter, value)) for value in (op.a, op.b))
     c = braces(ptx.outputs)
     text = f"mma.sync.aligned.m16n8k{op.k}.row.col.{types} {c}, {a}, {b}, {c};"
@@ -67,12 +72,16 @@ def _wgmma(emitter: Emitter, op: ops.Wgmma) -> None:
         a, transposes = ptx.vector(_fragment(emitter, op.a)), [op.transpose_b]
     else:
         a, transposes = ptx.use(emitter.scalar(op.a)), [op.transpose_a, op.transpose_b]
-    kind, bits = _PTX_TYPES[op.dtype], op.element.bits
+    bits = op.element.bits
     signs = [1, 1] if op.result.dtype.is_float else []  # Of a and b.
-    flags = [bool(op.accumulator), *signs, *(transposes if bits == 16 else [])]
+    flags = [
+        bool(op.accumulator) and not op.overwrites,
+        *signs,
+        *(transposes if bits == 16 else []),
+    ]
     operands = [braces(ptx.outputs), a, ptx.use(emitter.scalar(op.b))]
     operands += [str(int(flag)) for flag in flags]
-    types = f"{_total(op)}.{kind}.{kind}"
+    types = f"{_total(op)}.{_operand_types(op.element, op.element_b)}"
     opcode = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{256 // bits}.{types}"
     emitter.define(op.result, ptx.emit(f"{opcode} {', '.join(operands)};"))
 

@@ -94,6 +94,7 @@ from warploom.ir.ops.values import (
     Iota,
     Measure,
     Repeat,
+    ScaledDot,
     Size,
     Stride,
 )
@@ -167,6 +168,7 @@ __all__ = [
     "RoleKind",
     "Roles",
     "SameSize",
+    "ScaledDot",
     "Scan",
     "Set",
     "SetRegisters",

@@ -20,7 +20,7 @@ from warploom.ir.core import (
 from warploom.ir.dtypes import BY_SHORT_NAME, DType, float32, int32
 
 STATE = Effect.STATE
-WgmmaType = Literal["f16", "bf16", "f32", "i8", "u8"]
+WgmmaType = Literal["f16", "bf16", "f32", "i8", "u8", "e4m3", "e5m2"]
 Queue = Literal["copy", "bulk", "matrix"]
 """What a group is made of: `cp.async` copies, TMA stores, or wgmma."""
 
@@ -89,14 +89,24 @@ class Wgmma(Op, name="wgmma", returns="tile", effects=STATE, level="threads"):
     """M, not K, is contiguous in shared memory."""
     transpose_b: bool = False
     """N, not K, is contiguous in shared memory."""
+    dtype_b: Literal["e4m3", "e5m2"] | None = None
+    """`b`'s, where the two kinds of fp8 are mixed."""
+    overwrites: bool = False
+    """The accumulator gives only its registers, and not what they hold."""
 
     @property
     def element(self) -> DType:
         return BY_SHORT_NAME[self.dtype]
 
+    @property
+    def element_b(self) -> DType:
+        return BY_SHORT_NAME[self.dtype_b or self.dtype]
+
     def check(self) -> str | None:
         if self.result.dtype != (float32 if self.element.is_float else int32):
             return f"products of {self.dtype} do not sum to {self.result.dtype.short}"
+        if self.dtype_b and not self.element.is_narrow:
+            return "only fp8 operands can differ in dtype"
         if self.element.bits != 16 and (self.transpose_a or self.transpose_b):
             return "only 16-bit operands can be transposed"
         return None

@@ -7,7 +7,7 @@ from typing import Literal
 
 from warploom.ir.arithmetic import FUNCTIONS
 from warploom.ir.core import MatrixValue, Op, TensorValue, TileValue, Value
-from warploom.ir.dtypes import bool_
+from warploom.ir.dtypes import FP8_LARGEST, bool_
 from warploom.ir.layout import Pattern
 from warploom.ir.types import Tile
 
@@ -87,6 +87,10 @@ class Apply(Op, name="apply", returns="tile"):
             return f"it does not take {', '.join(map(str, dtypes))}"
         if self.function == "bitcast" and dtypes[0].bytes != result.dtype.bytes:
             return f"{dtypes[0]} and {result.dtype} differ in width"
+        if dtypes[0].is_narrow and self.function not in ("cast", "bitcast", "select"):
+            return f"it does not take {dtypes[0]}, which must be widened first"
+        if self.function == "cast" and result.dtype.is_narrow and result.dtype not in FP8_LARGEST:
+            return f"nothing is rounded to {result.dtype}"
         if function.result_dtype(dtypes[0]) not in (None, result.dtype):
             return f"it does not give {result.dtype}"
         if {axis for value in self.arguments for axis in value.axes} != set(result.axes):
@@ -153,20 +157,38 @@ class Dot(Op, name="dot", returns="tile"):
     b: MatrixValue
     axis: str
     accumulator: TileValue | None = None
-    precision: Literal["full", "tf32"] = "full"
+    precision: Literal["full", "tf32", "fast"] = "full"
+    """`tf32` may round float32 operands. `fast` may keep fp8 sums in a short accumulator."""
     instruction: str = ""
     """The name of the target's matrix instruction, or nothing for fused multiply-adds."""
     asynchronous: bool = False
 
     def check(self) -> str | None:
         a, b = self.a.tile, self.b.tile
-        if self.axis not in a.sizes or self.axis not in b.sizes or a.dtype != b.dtype:
-            return f"both operands need the axis {self.axis} and the same dtype"
+        alike = a.dtype == b.dtype or {a.dtype, b.dtype} == set(FP8_LARGEST)
+        if self.axis not in a.sizes or self.axis not in b.sizes or not alike:
+            return f"both operands need the axis {self.axis}, and one dtype unless both are fp8"
         if {axis for axis in a.axes + b.axes if axis.name != self.axis} != set(self.result.axes):
             return f"the result must have the operands' axes but for {self.axis}"
         if self.accumulator and self.accumulator.type != self.result.type:
             return "the accumulator must have the result's type"
         return None
+
+
+class ScaledDot(Dot, name="scaled_dot", returns="tile", level="tiles"):
+    """`accumulator + sum(a * b, axis) * scales[0] * scales[1] …`, which is never asynchronous.
+
+    The sums start from zero, and become the result's dtype before they are scaled. They are formed
+    a piece at a time, so only one piece needs registers beside the accumulator.
+    """
+
+    scales: tuple[TileValue, ...] = ()
+
+    def check(self) -> str | None:
+        if self.asynchronous or any(x.dtype != self.result.dtype for x in self.scales):
+            return "it cannot be asynchronous, and its scales must have the result's dtype"
+        misfits = (misfit(scale, self.result.tile) for scale in self.scales)
+        return next(filter(None, misfits), None) or super().check()
 
 
 class Convert(Op, name="convert", returns="tile", level="tiles"):

@@ -48,7 +48,9 @@ def add_contributions(nest: Nest, statements: Mapping[ops.Store, ops.Load]) -> b
             shared = not owners[tensor] or _repeats_within_a_tile(site)
             if not (update := _parsed(store, statements[store], shared)):
                 continue
-            if is_half(tensor.dtype) and (shared or _repeats_in_a_loop(site)):
+            if (is_half(tensor.dtype) or tensor.dtype.is_narrow) and (
+                shared or _repeats_in_a_loop(site)
+            ):
                 updates[store] = update
                 widened += [tensor] * (not any(same_view(tensor, x) for x in widened))
             elif shared:

@@ -35,6 +35,11 @@ def is_wgmma(op: Op) -> bool:
     return isinstance(op, ops.Dot) and op.instruction.startswith("wgmma")
 
 
+def runs_ahead(op: Op) -> bool:
+    """Whether it is a dot that threads start, and await later."""
+    return is_wgmma(op) and not isinstance(op, ops.ScaledDot)
+
+
 def distinct_dots(dots: list[ops.Dot]) -> list[ops.Dot]:
     """One dot for each set of registers that holds a result.
 

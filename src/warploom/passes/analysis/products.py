@@ -10,6 +10,7 @@ from typing import Literal
 
 from warploom.ir import Op, Value, constant_of, ops
 from warploom.ir.aliasing import read_only
+from warploom.ir.rewrite import users
 from warploom.passes.analysis.accesses import (
     contiguous_axis,
     likely_engine,
@@ -18,6 +19,7 @@ from warploom.passes.analysis.accesses import (
 )
 from warploom.passes.analysis.dots import free_axes, instructions_for, is_chained, loads_behind
 from warploom.passes.analysis.loop_info import LoopInfo, behind
+from warploom.passes.analysis.partial_sums import loses_bits, scaling_of
 from warploom.targets import Target
 
 Sizes = Mapping[str, int]
@@ -56,6 +58,22 @@ class Products:
     @cached_property
     def chained(self) -> bool:
         return is_chained(self.info.loop.body)
+
+    @cached_property
+    def scaled(self) -> list[ops.Dot]:
+        """The wgmma dots whose results are only scaled, and added to a loop's sum."""
+        if self.unit != "wgmma" or self.chained:
+            return []
+        uses = users(self.info.loop.body)
+        homes = (
+            (dot, loop.body) for loop in self.loops for dot in self.dots if dot in loop.body.ops
+        )
+        return [dot for dot, body in homes if scaling_of(dot, body, uses)]
+
+    @cached_property
+    def promoted(self) -> list[ops.Dot]:
+        """The dots that accumulate by way of a partial sum, since their accumulator is short."""
+        return [x for x, how in self.instructions.items() if x.accumulator and loses_bits(x, how)]
 
     @cached_property
     def nested(self) -> bool:

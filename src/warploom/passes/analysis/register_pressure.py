@@ -20,7 +20,14 @@ from warploom.ir.rewrite import inputs, users
 from warploom.passes.analysis.accesses import contiguous_axis
 from warploom.passes.analysis.dots import distinct_dots, loads_behind
 from warploom.passes.analysis.loop_info import behind
-from warploom.passes.analysis.products import Products, Sizes, elements, loaded_bytes
+from warploom.passes.analysis.partial_sums import piece_width
+from warploom.passes.analysis.products import (
+    WARPGROUP_ROWS,
+    Products,
+    Sizes,
+    elements,
+    loaded_bytes,
+)
 from warploom.passes.analysis.register_budget import (
     GROUP_WARPS,
     ROOMY_RESULTS,
@@ -73,7 +80,11 @@ class RegisterPressure:
         """For tiles of these padded sizes, each shared among `warps`."""
         products, first = self.products, self.products.dots[0]
         each = {x: self._of_tile(x, sizes, warps) for x in set[Value]().union(*self._peaks)}
+        each |= {dot.result: 0 for dot in products.scaled}
         tiles = int(max(sum(each[x] for x in peak) for peak in self._peaks))
+        partial = products.scaled + products.promoted
+        piece = max((self._of_partial_sum(dot, sizes, warps) for dot in partial), default=0)
+        tiles += piece
         needed = tiles + _SCALARS
         if products.instruction:
             steps = sizes[first.axis] // products.instruction.k
@@ -82,13 +93,21 @@ class RegisterPressure:
             needed += _PAIRED_TILES
         if any(sizes[x.along] % sizes[a] for a, x in products.info.diagonals.items() if x.stops):
             needed += _CLEARING
-        return Registers(tiles, needed, self._budget(sizes, warps, teams))
+        return Registers(tiles, needed, self._budget(sizes, warps, teams, piece))
 
-    def _budget(self, sizes: Sizes, warps: int, teams: int) -> int:
+    def _of_partial_sum(self, dot: ops.Dot, sizes: Sizes, warps: int) -> int:
+        products = self.products
+        whole = int(self._of_tile(dot.result, sizes, warps))
+        if products.unit != "wgmma" or products.chained:
+            return whole
+        bands = max(sizes[products.rows] * GROUP_WARPS // (WARPGROUP_ROWS * warps), 1)
+        return piece_width(bands, 2 * whole // bands) // 2
+
+    def _budget(self, sizes: Sizes, warps: int, teams: int, piece: int) -> int:
         if "tma" not in self.products.engines.values() or warps % GROUP_WARPS:
             return registers_per_thread(self.target, warps)
         results = sum(elements(dot.result, sizes) for dot in distinct_dots(self.products.dots))
-        crowded = results > ROOMY_RESULTS * warps * self.target.lanes
+        crowded = results > (ROOMY_RESULTS - piece) * warps * self.target.lanes
         return register_split(self.target, teams * warps, crowded).compute
 
     def _find_held(self) -> set[Value]:

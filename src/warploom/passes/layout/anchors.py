@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd, prod
 
 from warploom.ir import Digit, Layout, Tile, ops
@@ -13,7 +13,7 @@ from warploom.passes.analysis.accesses import (
     contiguous_axis,
     nearest_axis,
 )
-from warploom.passes.analysis.dots import free_axes, instructions_for, loads_behind
+from warploom.passes.analysis.dots import free_axes, instructions_for, is_wgmma, loads_behind
 from warploom.targets import Target
 from warploom.targets.matrix import MatrixInstruction
 
@@ -127,6 +127,22 @@ def operand_layout(dot: ops.Dot, instruction: MatrixInstruction, first: bool) ->
     return Layout.of(named(fragment.lanes, dot), result.warps).project(operand.tile.sizes)
 
 
+def layout_for_b(dot: ops.Dot, target: Target) -> Layout | None:
+    """That of a second operand that is best computed in its fragments, as unpacked data is.
+
+    wgmma reads it only from shared memory. Warps that share its columns would each compute it.
+    """
+    result, is_unpacked = (
+        dot.result.tile.layout,
+        loads_behind([dot.b]) and isinstance(dot.b.op, ops.Apply),
+    )
+    if not dot.instruction or is_wgmma(dot) or not is_unpacked or not result:
+        return None
+    if any(digit.axis in dot.a.tile.sizes for digit in result.warps):
+        return None
+    return operand_layout(dot, target.instruction(dot.instruction), first=False)
+
+
 def size_obstacle(dot: ops.Dot, instruction: MatrixInstruction, warps: int) -> str | None:
     """Why a matrix instruction does not divide a dot's tiles, or the warps, if it does not."""
     (rows,), (columns,) = free_axes(dot)
@@ -203,3 +219,15 @@ def _register_tiles(dot: ops.Dot, threads: BlockThreads, chained: bool) -> Layou
 
 def _count(digits: Iterable[Digit]) -> int:
     return prod(digit.size for digit in digits)
+
+
+def doubled_run(source: Tile, result: Tile) -> Digit | None:
+    """The lanes' first digit, if a change of layout only gives each lane twice the neighbours.
+
+    Shuffles can do that. It is what makes a dot's result into an operand of bytes.
+    """
+    old, new = source.layout, result.layout
+    if not old or not new or not (first := old.lanes[0]).axis or first.size % 2:
+        return None
+    wider = replace(old, lanes=(first._replace(stride=2 * first.stride), *old.lanes[1:]))
+    return first if new == wider and old.run(first.axis, 0) == first.stride else None

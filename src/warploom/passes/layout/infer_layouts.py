@@ -27,6 +27,7 @@ from warploom.passes.layout.anchors import (
     BlockThreads,
     blocked,
     coalesces,
+    layout_for_b,
     operand_layout,
     product_layout,
     squares,
@@ -126,11 +127,14 @@ class _Inference:
             dot.result.type = replace(dot.result.tile, layout=layout)
         self.flood((dot.result, dot.result.tile.layout) for dot in dots)
         self.flood((dot.a, self.wanted_for_a(dot)) for dot in dots)
+        self.flood((dot.b, layout_for_b(dot, self.target)) for dot in dots)
         for load in self.staged:
             assert load.op
             self.flood((x, self.layouts[load]) for x in load.op.operands if x.axes)
         for dot in dots:
             self.flood(self.beside_a(dot))
+            widened = (x.result for x in loads_behind([dot.b]) if x.tile.dtype.is_narrow)
+            self.flood((dot.b, self.layouts[x]) for x in widened if x.axes == dot.b.axes)
 
         tiles = [value for value in values_in(self.body) if value.axes and value not in self.cheap]
         for value in sorted(tiles, key=lambda value: -value.tile.elements):
@@ -247,7 +251,9 @@ class _Inference:
                 return self.reconcile_collective(builder, op)
             case ops.Dot():
                 op.a = self.placed(builder, self.bring(builder, op.a, self.wanted_for_a(op)))
-                op.b = self.placed(builder, op.b)
+                op.b = self.placed(
+                    builder, self.bring(builder, op.b, layout_for_b(op, self.target))
+                )
                 if op.accumulator:
                     op.accumulator = self.bring(builder, op.accumulator, op.result.tile.layout)
             case ops.For() | ops.While() | ops.If():

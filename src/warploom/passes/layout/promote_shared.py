@@ -33,6 +33,7 @@ from warploom.passes.analysis.prefetchable import streaming_loads
 from warploom.passes.analysis.reordering import scratch_for
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
+from warploom.passes.layout.anchors import doubled_run, layout_for_b
 from warploom.passes.simplify.cse import drop_unused, tidy
 from warploom.targets import Target
 
@@ -89,7 +90,8 @@ def _promote(launch: ops.Launch, target: Target) -> None:
             dot.a = convert.tile
             in_shared.add(dot)
     drop_unused(body)
-    wanted = {dot.b for dot in dots} | {dot.a for dot in in_shared}
+    fragments = {dot for dot in dots if dot.b.tile.layout == layout_for_b(dot, target)}
+    wanted = {dot.b for dot in dots if dot not in fragments} | {dot.a for dot in in_shared}
     wanted |= {op.tile for op in body.find(ops.Convert) if isinstance(op.tile.op, ops.Load)}
     pieces = _pieces(body, wanted)
     wanted -= set(pieces)
@@ -115,8 +117,10 @@ def _promote(launch: ops.Launch, target: Target) -> None:
         match op:
             case ops.Dot():
                 op.a = operand(builder, op.a) if op in in_shared else op.a
-                op.b = operand(builder, op.b)
-            case ops.Convert():
+                op.b = op.b if op in fragments else operand(builder, op.b)
+            case ops.Convert() if op.tile in buffers or not doubled_run(
+                op.tile.tile, op.result.tile
+            ):
                 buffer = buffers.get(op.tile) or _stored(builder, op.tile)
                 return builder.value(ops.Read(buffer), op.result.type)
             case ops.Reduce() | ops.Scan():

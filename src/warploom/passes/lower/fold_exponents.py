@@ -52,9 +52,23 @@ def fold_exponents(program: Program, context: Context) -> None:
             for block in blocks_in(launch.body):
                 _advance_row_exponents(block)
             _fold_all(launch.body, context)
+            rewrite(launch.body, partial(_fold_power_of_two, users(launch.body)))
         sums = _exponent_sums(launch.body) | _distances(launch.body)
         rewrite(launch.body, partial(_keep_apart, sums))
         drop_unused(launch.body)
+
+
+def _fold_power_of_two(uses: Uses, b: Builder, op: Op) -> Value | None:
+    """Weights that are scaled up for fp8 get that from their shift."""
+    match op:
+        case ops.Apply("mul", (Value(op=ops.Apply("exp2", (exponent,))) as power, factor)):
+            fraction, places = math.frexp(constant_of(factor) or 0)
+            fused = exponent.op if len(uses[power]) == 1 else None
+            if isinstance(fused, ops.Apply) and fused.function == "fma" and fraction == 0.5:
+                x, k, shift = fused.arguments
+                if 0 < places <= math.log2(SMALL) + 1 and shift.axes != power.axes:
+                    return b.apply("exp2", b.apply("fma", x, k, b.add(shift, places - 1.0)))
+    return None
 
 
 def _advance_row_exponents(block: Block) -> None:

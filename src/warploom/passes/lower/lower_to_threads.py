@@ -28,6 +28,7 @@ from warploom.passes.lower import (
     registers,
     roles,
     shared_memory,
+    shuffles,
     sort,
     take,
     tma,
@@ -109,6 +110,8 @@ class _Lowering:
             case ops.Apply():
                 arguments = map(b.get, op.arguments)
                 return narrowed(b, op) or b.apply(op.function, *arguments, dtype=op.result.dtype)
+            case ops.Convert():
+                return shuffles.double_runs(b, op)
             case ops.Repeat():
                 return registers.repeated(b, b.get(op.tile), op)
             case ops.Update():

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import gcd, prod
 
-from warploom.ir import Tile, Value, ops
+from warploom.ir import Tile, Value, constant_of, ops
 from warploom.ir.dtypes import float32, int32, int64
 from warploom.ir.ranges import MODERATE
 from warploom.passes.analysis.affine import Affine
@@ -23,7 +23,22 @@ def narrowed(b: Threads, op: ops.Apply) -> Value | None:
     """Just what an op on positions gives, without int64 work for each element, if possible."""
     if op.function == "cast" and (op.arguments[0].dtype, op.result.dtype) == (int64, float32):
         return _as_float(b, op.arguments[0])
+    if op.function == "and":
+        return _low_bits(b, op)
     return _matched(b, op) if op.function in ("eq", "ne") else _compared(b, op)
+
+
+def _low_bits(b: Threads, op: ops.Apply) -> Value | None:
+    """Those of positions are each register's own constant, within a thread's run of neighbours."""
+    tile, mask = op.result.tile, constant_of(op.arguments[1])
+    if tile.dtype != int64 or len(tile.axes) != 1 or not tile.layout or not mask or mask < 0:
+        return None
+    (axis,), sum_, period = tile.axes, b.ranges.affine(op.arguments[0]), 1 << int(mask).bit_length()
+    if sum_.steps != {axis: 1} or not sum_.is_regular:
+        return None
+    if gcd(b.ranges.divisor(sum_), tile.layout.run(*axis)) % period:
+        return None
+    return b.apply("and", b.offsets(tile, axis.name, int64), mask)
 
 
 def _as_float(b: Threads, value: Value) -> Value | None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from functools import reduce
 from itertools import product
 from math import gcd, lcm
-from typing import cast
+from typing import Literal, cast
 
 from warploom.ir import Axis, Block, Digit, Layout, Op, Tile, Value, constant_of, ops
-from warploom.ir.dtypes import int32, uint32, uint64
+from warploom.ir.dtypes import float32, int32, uint32, uint64
 from warploom.passes.analysis.dots import free_axes
+from warploom.passes.analysis.partial_sums import SHORT_TERMS, loses_bits, piece_width
 from warploom.passes.layout.anchors import named, operand_layout
 from warploom.passes.lower import shared_memory
-from warploom.passes.lower.registers import assembled, corners, fragment, locate
+from warploom.passes.lower.registers import Numbers, assembled, corners, fragment, locate
 from warploom.passes.lower.shared_memory import SWIZZLE_ROWS, Buffer
 from warploom.passes.lower.threads import Threads, held
 from warploom.targets.matrix import MatrixInstruction
@@ -25,7 +28,10 @@ def dot(b: Threads, op: ops.Dot) -> Value:
     if not op.instruction:
         return _multiply_adds(b, op)
     instruction = b.target.instruction(op.instruction)
-    return (_wgmma if instruction.family == "wgmma" else _mma)(b, op, instruction)
+    if instruction.family != "wgmma":
+        return _mma(b, op, instruction)
+    wgmma = _Wgmma(b, op, instruction)
+    return wgmma.in_pieces(op.scales) if isinstance(op, ops.ScaledDot) else wgmma.start()
 
 
 def _initial(b: Threads, op: ops.Dot) -> Value:
@@ -82,11 +88,22 @@ def _mma(b: Threads, op: ops.Dot, instruction: MatrixInstruction) -> Value:
             values, depth = shared_memory.read(b, window, tile, rows if first else k), 0
         return {s: fragment(b, values, locate(tile, digits, {axis: s, k: depth})) for s in starts}
 
-    for depth in range(0, op.a.tile.sizes[k], instruction.k):
-        first, second = fragments(True, depth), fragments(False, depth)
-        for (top, left), total in totals.items():
-            multiply = _multiply(instruction, first[top], second[left], total)
-            totals[top, left] = b.value(multiply, total.type)
+    def summed(sums: dict[tuple[int, int], Value], depths: range) -> dict[tuple[int, int], Value]:
+        for depth in depths:
+            first, second = fragments(True, depth), fragments(False, depth)
+            for (top, left), total in sums.items():
+                multiply = _multiply(instruction, first[top], second[left], total)
+                sums[top, left] = b.value(multiply, total.type)
+        return sums
+
+    depths, step = range(0, op.a.tile.sizes[k], instruction.k), SHORT_TERMS // instruction.k
+    if loses_bits(op, instruction):
+        zero = b.broadcast(b.constant(0, result.dtype), totals[0, 0].tile)
+        for start in range(0, len(depths), step):
+            parts = summed(dict.fromkeys(totals, zero), depths[start : start + step])
+            totals = {corner: b.add(totals[corner], part) for corner, part in parts.items()}
+    else:
+        totals = summed(totals, depths)
     return assembled(b, [(totals[corner], places[corner]) for corner in places], result)
 
 
@@ -96,43 +113,98 @@ def _multiply(instruction: MatrixInstruction, a: Value, b: Value, total: Value) 
     return (ops.Wmma if instruction.family == "wmma" else ops.Mfma)(a, b, total)
 
 
-def _wgmma(b: Threads, op: ops.Dot, instruction: MatrixInstruction) -> Value:
-    (rows,), (columns,) = free_axes(op)
-    k, result = op.axis, op.result.tile
-    assert result.layout
-    tops, depths = corners(result, rows, instruction.m), range(0, op.a.tile.sizes[k], instruction.k)
-    across = Digit(columns, len(corners(result, columns, instruction.n)), instruction.n)
-    digits = [*named(instruction.c.registers, op), across]
-    places = [locate(result, digits, {rows: top, columns: 0}) for top in tops]
+class _Wgmma:
+    """One dot's instructions. A *band* is the 64 rows that each of them has."""
 
-    inputs: dict[tuple[int, int | None], Value] = {}
-    if op.accumulator and constant_of(op.accumulator) != 0:
-        for top, numbers in zip(tops, places, strict=True):
-            inputs[top, None] = fragment(b, b.get(op.accumulator), numbers)
-    for top, depth in product(tops, depths) if op.a.axes else ():
-        numbers = locate(op.a.tile, named(instruction.a.registers, op), {rows: top, k: depth})
-        inputs[top, depth] = fragment(b, b.get(op.a), numbers)
-    fenced = b.emit(ops.WgmmaFence(tuple(inputs.values())), *(x.type for x in inputs.values()))
-    inputs = dict(zip(inputs, fenced, strict=True))
+    def __init__(self, b: Threads, op: ops.Dot, instruction: MatrixInstruction) -> None:
+        self.b, self.op, self.instruction, self.result = b, op, instruction, op.result.tile
+        (self.rows,), (self.columns,) = free_axes(op)
+        self.tops = corners(self.result, self.rows, instruction.m)
+        self.width = len(corners(self.result, self.columns, instruction.n)) * instruction.n
+        self.depths = range(0, op.a.tile.sizes[op.axis], instruction.k)
 
-    warps = Layout((), result.layout.warps)
-    first_row = b.apply("and", b.origin(warps, rows), -instruction.m * instruction.warps)
-    second = _Matrix(b, op.b, k, {columns: b.origin(warps, columns)})
-    first = None if op.a.axes else _Matrix(b, op.a, k, {rows: first_row})
-    kind = Tile(result.dtype, (Axis("r", len(places[0])),))
-    for depth, top in product(depths, tops):
-        multiply = ops.Wgmma(
-            cast(ops.WgmmaType, instruction.dtype.short),
-            first.descriptor({rows: top, k: depth}) if first else inputs[top, depth],
-            second.descriptor({k: depth}),
-            inputs.get((top, None)),
-            transpose_a=bool(first and first.transposed),
-            transpose_b=second.transposed,
+    def start(self) -> Value:
+        """All bands at once, into the accumulator. The result is in flight."""
+        b, op = self.b, self.op
+        places = {top: self._registers(top, 0, self.width) for top in self.tops}
+        adds = op.accumulator and constant_of(op.accumulator) != 0
+        olds = {top: fragment(b, _initial(b, op), x) for top, x in places.items() if adds}
+        totals = self._issue(self.tops, 0, self.width, self.depths, olds)
+        return assembled(b, list(zip(totals, places.values(), strict=True)), self.result)
+
+    def in_pieces(self, scales: Sequence[Value]) -> Value:
+        """One piece after another, each awaited, scaled and added before the next starts.
+
+        Each takes the registers of the last. Otherwise ptxas would overlap them, and spill.
+        """
+        b, op, done = self.b, self.op, list[tuple[Value, Numbers]]()
+        width, count = piece_width(len(self.tops), self.width), len(self.depths)
+        step = SHORT_TERMS // self.instruction.k if loses_bits(op, self.instruction) else count
+        factors = [b.broadcast(b.get(scale), held(self.result)) for scale in scales]
+        sums: Value | None = None
+        added: Value | None = None
+        for top, left in product(self.tops, range(0, self.width, width)):
+            numbers = self._registers(top, left, width)
+            total = fragment(b, _initial(b, op), numbers)
+            for first in range(0, count, step):
+                depths, olds = self.depths[first : first + step], {top: sums} if sums else {}
+                (sums,) = self._issue([top], left, width, depths, olds, added)
+                sums = b.value(ops.Await((sums,)), sums.type)
+                scaled = (fragment(b, factor, numbers) for factor in factors)
+                total = b.add(total, reduce(b.mul, scaled, b.cast(sums, total.dtype)))
+                added = total
+            done.append((total, numbers))
+        return assembled(b, done, self.result)
+
+    def _registers(self, top: int, left: int, width: int) -> Numbers:
+        across = Digit(self.columns, width // self.instruction.n, self.instruction.n)
+        digits = [*named(self.instruction.c.registers, self.op), across]
+        return locate(self.result, digits, {self.rows: top, self.columns: left})
+
+    def _issue(
+        self,
+        tops: Sequence[int],
+        left: int,
+        width: int,
+        depths: Sequence[int],
+        olds: Mapping[int, Value],
+        after: Value | None = None,
+    ) -> list[Value]:
+        """One group of instructions, for some columns of some bands.
+
+        With `after`, a tile that must be computed first, they overwrite the `olds`.
+        """
+        b, op, instruction, rows, k = self.b, self.op, self.instruction, self.rows, self.op.axis
+        inputs: dict[tuple[int, int | None], Value] = {(top, None): x for top, x in olds.items()}
+        for top, depth in product(tops, depths) if op.a.axes else ():
+            numbers = locate(op.a.tile, named(instruction.a.registers, op), {rows: top, k: depth})
+            inputs[top, depth] = fragment(b, b.get(op.a), numbers)
+        tiles = (*inputs.values(), *filter(None, [after]))
+        inputs = dict(
+            zip(inputs, b.emit(ops.WgmmaFence(tiles), *(x.type for x in tiles)), strict=False)
         )
-        inputs[top, None] = b.value(multiply, kind)
-    b.emit(ops.CommitGroup("matrix"))
-    totals = [inputs[top, None] for top in tops]
-    return assembled(b, list(zip(totals, places, strict=True)), result)
+
+        assert self.result.layout
+        warps = Layout((), self.result.layout.warps)
+        first_row = b.apply("and", b.origin(warps, rows), -instruction.m * instruction.warps)
+        second = _Matrix(b, op.b, k, {self.columns: b.origin(warps, self.columns)})
+        first = None if op.a.axes else _Matrix(b, op.a, k, {rows: first_row})
+        kind = Tile(float32 if op.a.dtype.is_float else int32, (Axis("r", width // 2),))
+        for depth, top in product(depths, tops):
+            multiply = ops.Wgmma(
+                cast(ops.WgmmaType, instruction.dtype.short),
+                first.descriptor({rows: top, k: depth}) if first else inputs[top, depth],
+                second.descriptor({k: depth, self.columns: left}),
+                inputs.get((top, None)),
+                transpose_a=bool(first and first.transposed),
+                transpose_b=second.transposed,
+                overwrites=bool(after) and depth == depths[0],
+            )
+            if op.b.dtype != op.a.dtype:
+                multiply.dtype_b = cast(Literal["e4m3", "e5m2"], op.b.dtype.short)
+            inputs[top, None] = b.value(multiply, kind)
+        b.emit(ops.CommitGroup("matrix"))
+        return [inputs[top, None] for top in tops]
 
 
 class _Matrix:

@@ -19,7 +19,9 @@ from warploom.passes.lower.threads import Threads, held
 
 def _register_split(b: Threads) -> RegisterSplit:
     dots = distinct_dots(b.launch.body.find(ops.Dot))
-    crowded = sum(held(dot.result.tile).elements for dot in dots) > ROOMY_RESULTS
+    sizes = {dot: held(dot.result.tile).elements for dot in dots}
+    partial = max((n // 2 for dot, n in sizes.items() if isinstance(dot, ops.ScaledDot)), default=0)
+    crowded = sum(sizes.values()) + partial > ROOMY_RESULTS
     return register_split(b.target, b.launch.all_warps, crowded)
 
 

@@ -19,7 +19,7 @@ from warploom.ir.dtypes import int32
 from warploom.ir.rewrite import clone, dependencies, effects, inputs, users, written_tensors
 from warploom.passes.analysis.accesses import vector_of
 from warploom.passes.analysis.buffers import pipeline_of
-from warploom.passes.analysis.dots import is_wgmma
+from warploom.passes.analysis.dots import runs_ahead
 from warploom.passes.analysis.prefetchable import prefetchable_loads
 from warploom.passes.analysis.register_budget import register_split, registers_per_thread
 from warploom.passes.analysis.value_ranges import ValueRanges
@@ -60,7 +60,7 @@ class StageAssigner:
         if len(dots) < 2 or any(isinstance(op, ops.Dot | ops.Wait) for op in nested):
             self._remark_on_branches(loop)
             return plain
-        return self._overlapped(loop, plain) if all(map(is_wgmma, dots)) else plain
+        return self._overlapped(loop, plain) if all(map(runs_ahead, dots)) else plain
 
     # Early stages
 
@@ -96,7 +96,7 @@ class StageAssigner:
     def _small_vectors(self, loop: ops.For, others: list[Prefetch]) -> list[Prefetch]:
         """Scales and the like, whose latency would stand between one dot and the next."""
         body = loop.body
-        if not loop.axis or not any(isinstance(op, ops.Dot) for op in body.ops):
+        if loop.unordered or not any(isinstance(op, ops.Dot) for op in body.ops):
             return []
         moved = {op for prefetch in others for op in prefetch.steps}
         staying = [op for op in body.ops if op not in moved]
@@ -105,7 +105,8 @@ class StageAssigner:
         loads: list[Op] = [
             op
             for op in dependencies([*needed, *body.yields], staying)
-            if isinstance(op, ops.Load) and op in early and len(op.tile.axes) == 1
+            if isinstance(op, ops.Load) and op in early
+            if len(op.tile.axes) == 1 and not _is_uniform(op.tile)
             if op.tile.registers <= SMALL_VECTOR_REGISTERS
         ]
         return [Prefetch(loads[:MOST_VECTORS], 1)] if loads else []
@@ -149,7 +150,7 @@ class StageAssigner:
     def _remark_on_branches(self, loop: ops.For) -> None:
         branches = [op for op in loop.body.ops if isinstance(op, ops.If)]
         dots = [dot for op in branches for block in op.blocks for dot in block.find(ops.Dot)]
-        if loop.axis and len(loop.body.find(ops.Dot)) > 1 and any(map(is_wgmma, dots)):
+        if loop.axis and len(loop.body.find(ops.Dot)) > 1 and any(map(runs_ahead, dots)):
             text = "the loop's dots are not deferred or reordered, as this one is in a branch"
             self._context.remark(dots[0].location, "overlap", text)
 
@@ -158,6 +159,11 @@ class StageAssigner:
         if needed <= self._registers:
             return None
         return f"that would take about {needed} registers, and a thread has {self._registers}"
+
+
+def _is_uniform(tile: Tile) -> bool:
+    """ptxas would carry such a tile in uniform registers, and wait for it to put it there."""
+    return not tile.layout or not any(digit.axis for digit in tile.layout.digits)
 
 
 def _copies(loop: ops.For) -> list[Prefetch]:

@@ -19,11 +19,11 @@ from dataclasses import dataclass, field
 from warploom.ir import Block, Builder, Op, Value, ops
 from warploom.ir.rewrite import Mapping, inputs, substitute, users
 from warploom.passes.analysis.buffers import allocation_of, pipeline_of
-from warploom.passes.analysis.dots import is_wgmma
+from warploom.passes.analysis.dots import runs_ahead
 
 
 def place_awaits(body: Block) -> None:
-    if any(map(is_wgmma, body.walk())):
+    if any(map(runs_ahead, body.walk())):
         _AwaitPlacer(body).run()
 
 
@@ -47,7 +47,7 @@ def _interrupts(op: Op, dots: Iterable[ops.Dot]) -> bool:
         writes |= isinstance(inner, ops.CopyIn)
         if exposed and (writes or getattr(inner, "scratch", None)):
             return True
-        if isinstance(inner, ops.Drain) or (
+        if isinstance(inner, ops.Drain | ops.ScaledDot) or (
             inner is not op and isinstance(inner, ops.Dot | ops.Wait)
         ):
             return True
@@ -77,7 +77,7 @@ class _AwaitPlacer:
 
     def place(self, op: Op) -> None:
         needed = set(inputs(op))
-        if isinstance(op, ops.Dot) and is_wgmma(op) and self.uses.get(op.accumulator) == [op]:
+        if isinstance(op, ops.Dot) and runs_ahead(op) and self.uses.get(op.accumulator) == [op]:
             needed.discard(op.accumulator)
         used = [
             place + 1
@@ -104,7 +104,7 @@ class _AwaitPlacer:
             self.place_loop(op)
             return
         self.block.ops.append(op)
-        if isinstance(op, ops.Dot) and is_wgmma(op):
+        if isinstance(op, ops.Dot) and runs_ahead(op):
             op.asynchronous = True
             self.flights.append(_Flight(op))
         for inner in op.blocks:

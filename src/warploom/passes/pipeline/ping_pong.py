@@ -21,7 +21,7 @@ from typing import Literal
 from warploom.errors import Location
 from warploom.ir import Block, Builder, Effect, Op, ops
 from warploom.ir.rewrite import effects
-from warploom.passes.analysis.dots import is_wgmma
+from warploom.passes.analysis.dots import runs_ahead
 from warploom.passes.analysis.register_budget import GROUP_WARPS
 from warploom.passes.context import Context
 from warploom.passes.pipeline.assign_roles import compute_body
@@ -53,7 +53,7 @@ def _step(action: Literal["open", "take", "pass", "close"], location: Location) 
 def _alternate_dots(loop: ops.For, context: Context, has_loader: bool) -> None:
     """It pays where the threads compute an operand in each iteration."""
     dots, body = loop.body.find(ops.Dot), loop.body.ops
-    if not all(dot in body and is_wgmma(dot) for dot in dots):
+    if not all(dot in body and runs_ahead(dot) for dot in dots):
         return
     if not any(dot.a.axes and (dot.a.op in body or dot.a in loop.carried) for dot in dots):
         return

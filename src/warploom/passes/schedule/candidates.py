@@ -140,7 +140,7 @@ class _ForProducts:
             return False
         fed = all(products.engines.get(x.op) == "tma" for x in products.operands)
         sums = all(dot.accumulator and dot in products.main_loop for dot in products.dots)
-        sums &= not any(map(computed_on, products.main_loop))
+        sums &= not products.promoted and not any(map(computed_on, products.main_loop))
         tiled = {products.rows, products.columns} <= set(info.parallel)
         return fed and sums and tiled and info.even and not info.loop.body.find(ops.While)
 
@@ -170,7 +170,7 @@ class _ForProducts:
         sums = sum(
             dot.result.dtype.bytes * elements(dot.result, sizes)
             for dot in self.products.dots
-            if dot.accumulator
+            if dot.accumulator or dot in self.products.scaled
         )
         threads = choice.warps * self.model.target.lanes
         return (

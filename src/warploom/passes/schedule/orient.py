@@ -9,7 +9,7 @@ should be, in this order of weight, the operand:
 2. whose rows are those of the dot that it adds to;
 3. whose rows no other dot contracts;
 4. that is computed rather than loaded;
-5. that has more than a handful of rows;
+5. that has more than a handful of rows, and best of all comes from another dot;
 6. whose rows stay put while a serial loop walks the other's.
 """
 
@@ -18,7 +18,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from warploom.ir import Program, ops
-from warploom.passes.analysis.dots import free_axes, instructions_for
+from warploom.passes.analysis.dots import free_axes, instructions_for, sources
 from warploom.passes.analysis.loop_info import LoopInfo, loop_info, outer_loops
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
@@ -40,10 +40,11 @@ def _orient(info: LoopInfo, context: Context) -> None:
         rows = free_axes(dot)[0]
         step = max((x.m * x.warps for x in instructions_for(dot, context.target)), default=1)
         computed, long = not isinstance(dot.a.op, ops.Load), 2 * lengths[info.main(rows)] > step
+        is_result = long and any(isinstance(x.op, ops.Dot) for x in sources([dot.a]))
         stays = info.main(rows) not in info.serial
         first = dot.accumulator.op if dot.accumulator else None
         agrees = isinstance(first, ops.Dot) and free_axes(first)[0] == rows
-        return step, agrees, contracted.isdisjoint(rows), computed, long, stays
+        return step, agrees, contracted.isdisjoint(rows), computed, is_result, long, stays
 
     for dot in matrix_dots(info):
         if merit(replace(dot, a=dot.b, b=dot.a)) > merit(dot):

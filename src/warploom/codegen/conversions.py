@@ -1,0 +1,59 @@
+"""The `cast` of a tile, a word at a time wherever its elements are narrow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from warploom.codegen import casts, unpacking
+from warploom.codegen.emitter import Emitter
+from warploom.codegen.function import Operand, llvm_type
+from warploom.codegen.registers import Register, Registers, each, pack, read, unpack
+from warploom.ir import DType, Value
+from warploom.ir.dtypes import float4_e2m1fn, float8_e8m0fnu, float16, float32
+
+
+def convert(emitter: Emitter, tile: Value, result: Value) -> Registers:
+    """The result's registers."""
+    source, dtype, registers = tile.dtype, result.dtype, emitter.tile(tile)
+    is_packed = dtype.is_float and dtype.bytes <= 2
+    if source.is_narrow and source != float8_e8m0fnu:
+        half = (
+            dtype if source == float4_e2m1fn and dtype in emitter.target.paired_floats else float16
+        )
+        groups = emitter.pairs.groups(result if is_packed else tile)
+        row, widened = emitter.flat(tile), np.empty(registers.size, object)
+        for pair in groups.reshape(-1, min(groups.shape[1], 2)):
+            word = unpacking.from_narrow(emitter, [row[pair[0]], row[pair[-1]]], source, half)
+            widened[pair] = unpack(word, "i16")[: len(pair)]
+        registers, source = widened.reshape(registers.shape), half
+    if source == dtype:
+        return registers
+    if not is_packed:
+        return each(lambda x: casts.cast(emitter.code, x, source, dtype), registers)
+    converted, make = np.empty(registers.size, object), _to_fp8 if dtype.is_narrow else _to_halves
+    for group in emitter.pairs.groups(result):
+        word = make(emitter, registers.ravel()[group].tolist(), source, dtype)
+        converted[group] = unpack(word, llvm_type(dtype))
+    return converted.reshape(registers.shape)
+
+
+def _to_halves(emitter: Emitter, pair: Sequence[Register], source: DType, dtype: DType) -> Operand:
+    is_short = source.bytes == 1 or all(emitter.fields.get(x, source) for x in pair)
+    if len(pair) == 2 and source.is_integer and is_short and dtype in emitter.target.paired_floats:
+        fields = [emitter.fields.of(register, source) for register in pair]
+        if unpacking.are_exact(fields, dtype):
+            return unpacking.from_integers(emitter, fields, dtype)
+    return casts.narrow(emitter.code, pair, source, dtype)
+
+
+def _to_fp8(emitter: Emitter, group: Sequence[Register], source: DType, dtype: DType) -> Operand:
+    code = emitter.code
+    wide = [read(code, casts.cast(code, register, source, float32)) for register in group]
+    if not emitter.target.converts_fp8:
+        return pack(code, [casts.to_fp8(code, x, dtype) for x in wide])
+    pairs = zip(wide[::2], wide[1::2] or wide, strict=True)
+    name = f"nvvm.ff.to.{dtype.short}x2.rn"
+    word = pack(code, [code.intrinsic("i16", name, high, low) for low, high in pairs])
+    return word if len(group) > 1 else code.convert("trunc", word, "i8")

@@ -1,0 +1,157 @@
+"""Gives a dot's operands a form that the chip's matrix instructions take.
+
+fp8 becomes float16 where the chip cannot multiply it. And an operand that many tiles would each
+have to transpose, or widen in shared memory, is copied in the right form by a launch of its own:
+
+    parallel m, n { for %k {                  parallel _k, _n { %copy[_n, _k] = %b[_k, _n] }
+      dot(%a[m, k], %b[k, n], k) } }    →     parallel m, n { for %k {
+                                                dot(%a[m, k], %copy[n, k], k) } }
+
+An operand with little reuse goes through registers instead: see `orient.py`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+from warploom.ir import (
+    Axis,
+    Block,
+    Builder,
+    DType,
+    Fact,
+    Index,
+    Op,
+    Program,
+    Tensor,
+    Tile,
+    Value,
+    ops,
+)
+from warploom.ir.aliasing import read_only
+from warploom.ir.dtypes import float16, int64
+from warploom.ir.rewrite import rewrite, written_tensors
+from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis
+from warploom.passes.analysis.dots import free_axes
+from warploom.passes.analysis.loop_info import loop_info, outer_loops, skipped_loops
+from warploom.passes.analysis.products import Products
+from warploom.passes.analysis.value_ranges import ValueRanges
+from warploom.passes.context import Context
+from warploom.passes.simplify.axes import axis_names, fresh_axis
+from warploom.passes.simplify.cse import tidy
+
+_TYPICAL_SIDE = 128
+_LEAST_REUSE = 8
+"""A loop must read a tensor so many times over for a copy to pay."""
+
+
+def prepare_operands(program: Program, context: Context) -> None:
+    operands = [x for dot in program.body.find(ops.Dot) for x in (dot.a, dot.b)]
+    if not any(_source(operand).dtype.bytes == 1 for operand in operands):
+        return
+    native = {instruction.dtype for instruction in context.target.matrix}
+
+    def widen(b: Builder, op: Op) -> None:
+        if isinstance(op, ops.Dot) and op.a.dtype.is_narrow and op.a.dtype not in native:
+            op.a, op.b, op.precision = b.cast(op.a, float16), b.cast(op.b, float16), "full"
+
+    rewrite(program.body, widen)
+    ranges = ValueRanges(program)
+    taken, skipped = axis_names(program), skipped_loops(program, ranges, context)
+    loops = [x for x in outer_loops(program) if not x.cooperative and x not in skipped]
+
+    def copy(host: Builder, op: Op) -> None:
+        if isinstance(op, ops.Parallel) and op in loops:
+            products = Products.of(loop_info(op, ranges, context), context.target)
+            if products and any(not x.transposes for x in context.target.matrix):
+                _Copier(host, products, context, taken).run()
+
+    rewrite(program.body, copy)
+    tidy(program)
+
+
+def _source(operand: Value) -> Value:
+    """An operand before it was widened."""
+    match operand.op:
+        case ops.Apply("cast", (narrow,)) if narrow.dtype.is_narrow:
+            return narrow
+    return operand
+
+
+class _Copier:
+    def __init__(
+        self, host: Builder, products: Products, context: Context, taken: set[str]
+    ) -> None:
+        self.host, self.products, self.context, self.taken = host, products, context, taken
+        self.info, self.ranges = products.info, products.info.ranges
+        self.written = written_tensors(self.info.loop.body)
+
+    def run(self) -> None:
+        wanted: dict[Op | None, tuple[ops.Load, str]] = {}
+        for dot in self.products.dots:
+            for operand in dot.a, dot.b:
+                load = _source(operand).op
+                if isinstance(load, ops.Load) and (axis := self.new_rows(dot, operand, load)):
+                    wanted[operand.op] = load, axis
+
+        def rule(b: Builder, op: Op) -> Value | None:
+            if op not in wanted:
+                return None
+            load, axis = wanted[op]
+            how = "widened" if op is not load else "transposed"
+            text = f"{load.tensor.hint}: {how} once, by a launch of its own, as many tiles read it"
+            self.context.remark(load.location, "load", text)
+            order = sorted(
+                range(len(load.indices)), key=lambda d: axis in dict(load.indices[d].steps)
+            )
+            copy = self.copy_of(load, order, op.result.dtype)
+            indices = tuple(load.indices[dimension] for dimension in order)
+            return b.value(replace(load, tensor=copy, indices=indices), op.result.type)
+
+        rewrite(self.info.loop.body, rule)
+
+    def new_rows(self, dot: ops.Dot, operand: Value, load: ops.Load) -> str | None:
+        """The axis along which an operand's copy should be contiguous, if it should have one."""
+        along = contiguous_axis(load)
+        if not along or load.tile.dtype.bytes > 1 or load.fill or load not in self.products.moving:
+            return None
+        if not read_only(load.tensor, self.written) or not self.is_reused(load):
+            return None
+        if operand is not load.result:  # A lone product widens its first operand in registers.
+            return along if self.products.chained and operand.dtype.bytes == 2 else None
+        moves = [x for x in load.indices if dot.axis in dict((*x.steps, *x.origin.axes))]
+        return (
+            dot.axis
+            if along != dot.axis and [x.steps for x in moves] == [((dot.axis, 1),)]
+            else None
+        )
+
+    def is_reused(self, load: ops.Load) -> bool:
+        info, shape = self.info, self.context.sizes.get(load.tensor.hint)
+        sides = {info.main(axes) for dot in self.products.dots for axes in free_axes(dot)}
+        others = info.tiles({axis: _TYPICAL_SIDE for axis in sides if axis not in load.tile.sizes})
+        own = prod(info.extents[axis] for axis in load.tile.sizes if axis not in info.parallel)
+        reads = others * own * self.products.trips
+        return isinstance(shape, tuple) and reads >= _LEAST_REUSE * prod(shape) > 0
+
+    def copy_of(self, load: ops.Load, order: list[int], dtype: DType) -> Value:
+        """A temporary with the dimensions of a load's tensor in another order."""
+        b, tensor = self.host, load.tensor
+        b.location = load.location
+        sizes = tuple(self.ranges.size(b, tensor, dimension) for dimension in order)
+        shape = tuple(self.ranges.size_fact(tensor, dimension) for dimension in order)
+        strides = (*[Fact(None, VECTOR_BYTES // dtype.bytes)] * (len(order) - 1), Fact(1))
+        copy = b.value(ops.Temporary(sizes), Tensor(dtype, shape, strides, VECTOR_BYTES))
+        copy.hint = f"{tensor.hint}_copy"
+        axes = tuple(fresh_axis(f"_{tensor.hint}{dimension}", self.taken) for dimension in order)
+        steps = tuple(b.value(ops.TileSize(axis), Tile(int64)) for axis in axes)
+        with b.inside(Block(tuple(Value(Tile(int64), axis) for axis in axes))) as body:
+            new = tuple(
+                Index(x, ((axis, 1),)) for x, axis in zip(body.arguments, axes, strict=True)
+            )
+            old = tuple(new[order.index(dimension)] for dimension in range(len(order)))
+            tile = b.value(ops.Load(tensor, old), Tile.of(tensor.dtype, map(Axis, axes)))
+            b.emit(ops.Store(copy, new, b.cast(tile, dtype)))
+        b.emit(ops.Parallel(axes, (b.constant(0),) * len(axes), sizes, steps, body))
+        return copy
