@@ -23,6 +23,7 @@ from warploom import kernels
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 COMPILE = "torch.compile"
+FP8 = torch.float8_e4m3fn
 SEED = 1234
 UNCAPTURABLE = {"bincount"}
 Results: TypeAlias = Tensor | tuple[Tensor, ...]
@@ -227,6 +228,57 @@ def int4_gemm_problem(data: Data, m: int, n: int, k: int, group: int) -> Problem
     return Problem((*inputs, out, group), out, answer, peers, 2 * m * n * k)
 
 
+def _widen_mxfp4_and_mm(x: Tensor, packed: Tensor, exponents: Tensor) -> Tensor:
+    q = torch.stack([packed & 15, packed >> 4], -1).view(*exponents.shape, -1)
+    size = (q & 7).to(x.dtype)
+    size = torch.where(size <= 4, size / 2, torch.where(size < 7, size - 2, 6))
+    scales = (exponents.to(x.dtype) - 127).exp2()[..., None]
+    return x @ (torch.where(q < 8, size, -size) * scales).flatten(1).T
+
+
+def mxfp4_gemm_problem(data: Data, m: int, n: int, k: int) -> Problem:
+    packed = data.integers(256, n, k // 2, dtype=torch.uint8)
+    inputs = data.normal(m, k), packed, data.integers(6, n, k // 32, dtype=torch.uint8) + 122
+    out, answer = data.empty(m, n), _in_float64(_widen_mxfp4_and_mm, *inputs)
+    peers = _in_pytorch(_widen_mxfp4_and_mm, *inputs)
+    return Problem((*inputs, out), out, answer, peers, 2 * m * n * k)
+
+
+def fp8_grouped_gemm_problem(data: Data, groups: int, m: int, n: int, k: int) -> Problem:
+    x, w = (data.normal(*shape).to(FP8) for shape in ((m, k), (groups, n, k)))
+    x_scales = torch.rand(m, k // 128, device=data.device) + 0.5
+    w_scales = torch.rand(groups, n // 128, k // 128, device=data.device) + 0.5
+    on_host = [0, *sorted(data.integers(m + 1, groups - 1, dtype=torch.int32).tolist()), m]
+    offsets, out = torch.tensor(on_host, dtype=torch.int32, device=data.device), data.empty(m, n)
+
+    def scaled(dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        squares = w_scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
+        rows = x.float() * x_scales.repeat_interleave(128, 1)
+        return rows.to(dtype), (w.float() * squares).to(dtype).mT
+
+    def answer() -> Tensor:
+        return _loop_of_mm(*scaled(torch.float64), on_host)
+
+    widened, stops = cache(partial(scaled, data.dtype)), offsets[1:].clone()
+    peers: dict[str, Callable[[], Results]] = {"pytorch": lambda: _grouped_mm(*widened(), stops)}
+    return Problem((x, x_scales, w, w_scales, offsets, out), out, answer, peers, 2 * m * n * k)
+
+
+def _norm_and_quantise(x: Tensor, weight: Tensor, block: int, dtype: torch.dtype) -> Results:
+    rows = functional.rms_norm(_widened(x), weight.shape, _widened(weight), 1e-5)
+    blocks = rows.view(len(x), -1, block)
+    scales = blocks.abs().amax(2, keepdim=True).clamp_min(1e-4) / 448
+    return (blocks / scales).view(x.shape).to(dtype), scales[..., 0]
+
+
+def rmsnorm_quantise_problem(data: Data, m: int, n: int, block: int) -> Problem:
+    inputs = data.normal(m, n), data.normal(n)
+    outputs = data.empty(m, n, dtype=FP8), data.empty(m, n // block, dtype=torch.float32)
+    answer = _in_float64(_norm_and_quantise, *inputs, block, torch.float64)
+    peers = _in_pytorch(_norm_and_quantise, *inputs, block, FP8)
+    return Problem((*inputs, *outputs, 1e-5), outputs, answer, peers)
+
+
 def _heat_step(u: Tensor, rate: float) -> Tensor:
     padded = functional.pad(u, (1, 1, 1, 1))
     around = padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]
@@ -426,6 +478,10 @@ _linear = partial(_case, "gemm_bias_gelu", gemm_bias_gelu_problem, "bfloat16")
 _attention = partial(_case, "grouped_query_attention", grouped_query_attention_problem, "bfloat16")
 _textbook = partial(_case, "textbook_attention", textbook_attention_problem, "bfloat16")
 _int4 = partial(_case, "int4_gemm", int4_gemm_problem, "bfloat16")
+_mxfp4 = partial(_case, "mxfp4_gemm", mxfp4_gemm_problem, "bfloat16")
+_quantise = partial(
+    _case, "rmsnorm_quantise", rmsnorm_quantise_problem, "bfloat16", m=16384, n=4096
+)
 _sort = partial(_case, "sort_rows", sort_rows_problem, "float32")
 _top_k = partial(_case, "top_k", top_k_problem, "float32", m=32, k=50)
 _recurrence = partial(_case, "gated_recurrence", gated_recurrence_problem, "bfloat16")
@@ -457,6 +513,13 @@ CASES = {
     ),
     "int4_gemm/decode": _int4(m=16, n=8192, k=8192, group=128),
     "int4_gemm/prefill": _int4(m=4096, n=8192, k=8192, group=128),
+    "mxfp4_gemm/decode": _mxfp4(m=16, n=8192, k=8192),
+    "mxfp4_gemm/prefill": _mxfp4(m=4096, n=8192, k=8192),
+    "fp8_grouped_gemm": _case(
+        "fp8_grouped_gemm", fp8_grouped_gemm_problem, "bfloat16", groups=16, m=16384, n=4096, k=2048
+    ),
+    "rmsnorm_quantise/token": _quantise(block=4096),
+    "rmsnorm_quantise/block": _quantise(block=128),
     "stencil": _case("stencil", stencil_problem, "float32", m=8192, n=8192),
     "transpose": _case("transpose", transpose_problem, "bfloat16", m=8192, n=8192),
     "histogram": _case("histogram", histogram_problem, "int32", n=2**24, bins=256),

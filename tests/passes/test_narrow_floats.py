@@ -111,7 +111,7 @@ def test_a_lone_warps_operands_both_widen_in_their_fragments():
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_packed_weights_need_no_conversion_instruction(packing):
     built = emulated(packed_case(packing, 16, 64, 256), S.split(k=1))
-    main, _ = built.stages["ptx"].split("wgmma.commit_group", 1)
+    main, _ = re.split(r"wgmma\.commit|\bmma\.sync", built.stages["ptx"], maxsplit=1)
     assert len(re.findall(r"cvt\.rn\.f32\.[su]", main)) <= 4  # A thread's few zero points.
 
 

@@ -38,7 +38,7 @@ def describe(function: str, name: str, array: Array) -> tuple[Shape, DType]:
 
 
 def floats(function: str, name: str, array: Array, fp8: bool = False) -> tuple[Shape, DType]:
-    """The shape and dtype of an argument of one of the library's three dtypes, or perhaps of fp8."""
+    """The shape and dtype of an argument of one of the library's three dtypes, or of `fp8`."""
     shape, dtype = describe(function, name, array)
     if dtype.name not in FLOATS and not (fp8 and dtype in FP8_LARGEST):
         hint = "convert it to float32, float16 or bfloat16"
@@ -90,7 +90,7 @@ def output(function: str, out: Array | None, like: Array, shape: Shape, dtype: D
 
 
 def float_output(function: str, out: Array | None, like: Array, shape: Shape) -> Array:
-    """The same where `out` may be of any float. A new one has `like`'s dtype, but fp8 gives bfloat16."""
+    """The same for an `out` of any float. A new one has `like`'s dtype, or bfloat16 for fp8."""
     _, dtype = floats(function, "out", like if out is None else out, fp8=True)
     return output(
         function, out, like, shape, bfloat16 if out is None and dtype.is_narrow else dtype

@@ -102,7 +102,7 @@ def grouped_decode_kernel(
         out[b, h * group + g, 0, e] = mean * v_scale
 
 
-def queries_for(keys: wl.Tensor, q: wl.Tile, d: wl.Axis) -> tuple[wl.Tile, wl.Scalar]:
+def queries_for(keys: wl.Tensor, q: wl.Tile, d: wl.Axis) -> tuple[wl.Tile, wl.Tile | float]:
     """A few queries in the dtype that meets the keys, and the factor that their scores then lack.
 
     fp8 widens to float16 in a quarter of the instructions that bfloat16 takes. A power of two for
@@ -171,7 +171,7 @@ def attention(
     have another size, and equal groups of `q`'s heads may share one of `k` and `v`. With `causal`,
     query i sees keys 0 to i. With `window`, it sees only keys less than that far from i.
 
-    `k` and `v` may be fp8, and then stand for `k * k_scale` and `v * v_scale`. If `q` is fp8 too, so
+    `k` and `v` may be fp8, and stand for `k * k_scale` and `v * v_scale`. If `q` is fp8 too, so
     are the softmax's weights, and the result is bfloat16 unless `out` is given.
     """
     if not isinstance(causal, _BOOLS):

@@ -66,9 +66,9 @@ def scaled_gemm_kernel(
         c[m, n] = acc * (_product(sides, None) * factor)
 
 
-def _product(sides: Iterable[tuple[Any, Spread, wl.Axis]], block: int | None) -> wl.Scalar:
+def _product(sides: Iterable[tuple[Any, Spread, wl.Axis]], block: int | None) -> wl.Tile | float:
     """The scales of one block along `k` or, for None, those that are the same for all."""
-    product = 1.0
+    product: wl.Tile | float = 1.0
     for scale, spread, axis in sides:
         if scale is not None and spread.in_blocks == (block is not None):
             line = axis // spread.lines if spread.lines else 0
@@ -169,7 +169,7 @@ def _spread(name: str, matrix: Array, scale: Array | None, k_dimension: int) -> 
     if len(shape) > 2 or across not in sharing or deep not in (1, blocks):
         blocked = (lines, blocks) if k_dimension else (blocks, lines)
         raise wl.ArgumentError(
-            f"gemm: {name}_scale has shape {tuple(shape)}, which does not fit {name}'s {tuple(sizes)}",
+            f"gemm: {name}_scale has shape {tuple(shape)}, but {name} has {tuple(sizes)}",
             hint=f"give one number, {(lines,)}, or {blocked} for blocks of {BLOCK}",
         )
     return Spread(sharing[across], deep != 1, k_dimension)

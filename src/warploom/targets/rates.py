@@ -28,6 +28,8 @@ class Rates:
     """Elements of a dot's result that a mask cuts through, beyond their other work."""
     stored_elements: float
     """Elements of a tile's sums on their way out."""
+    unpacked_elements: float
+    """Elements of an operand that it makes from bytes, where that sets the pace."""
     l2_bytes: float
     """Its share while all multiprocessors read."""
     intake_bytes: float
@@ -42,6 +44,10 @@ class Rates:
     """What each warpgroup adds to a step of a product, by awaiting and releasing its operands."""
     chain_cycles: float
     """Each step's wait between two chained dots, which no other warpgroup hides."""
+    unpack_cycles: float
+    """What a step that unpacks takes besides, however many blocks run beside it."""
+    promote_cycles: float
+    """What a step that promotes its sums adds to its multiplies."""
     clear_cycles: float
     """The stall of a step that ends within its tile, while all warps zero the operands' rest."""
     tile_cycles: float
@@ -72,6 +78,7 @@ HOPPER = Rates(
     hidden_elements=88.8,
     masked_elements=11.5,
     stored_elements=9.35,
+    unpacked_elements=40,
     l2_bytes=62.9,
     intake_bytes=71.9,
     extra_requests=0.561,
@@ -79,6 +86,8 @@ HOPPER = Rates(
     memory_cycles=643,
     barrier_cycles=21.5,
     chain_cycles=482,
+    unpack_cycles=340,
+    promote_cycles=100,
     clear_cycles=5420,
     tile_cycles=19.2,
     search_cycles=2690,

@@ -162,6 +162,11 @@ class Dot(Op, name="dot", returns="tile"):
     instruction: str = ""
     """The name of the target's matrix instruction, or nothing for fused multiply-adds."""
     asynchronous: bool = False
+    depth_run: int = 0
+    """A lane has so many neighbours along `axis` in both operands, if not the instruction's own
+    number. Which product is formed where makes no difference to their sum."""
+    column_run: int = 0
+    """Likewise along `b`'s other axis. The result's columns are then spaced by as much."""
 
     def check(self) -> str | None:
         a, b = self.a.tile, self.b.tile
@@ -176,17 +181,20 @@ class Dot(Op, name="dot", returns="tile"):
 
 
 class ScaledDot(Dot, name="scaled_dot", returns="tile", level="tiles"):
-    """`accumulator + sum(a * b, axis) * scales[0] * scales[1] …`, which is never asynchronous.
+    """`accumulator + sum(a * b, axis) * scales[0] * scales[1] …`.
 
     The sums start from zero, and become the result's dtype before they are scaled. They are formed
-    a piece at a time, so only one piece needs registers beside the accumulator.
+    a piece at a time, so only one piece needs registers beside the accumulator. If it is
+    asynchronous, its last piece is in flight until an `await` of its result alone.
     """
 
     scales: tuple[TileValue, ...] = ()
+    takes_turns: bool = False
+    """Each piece starts between a `ping_pong`'s `take` and `pass`."""
 
     def check(self) -> str | None:
-        if self.asynchronous or any(x.dtype != self.result.dtype for x in self.scales):
-            return "it cannot be asynchronous, and its scales must have the result's dtype"
+        if any(x.dtype != self.result.dtype for x in self.scales):
+            return "its scales must have the result's dtype"
         misfits = (misfit(scale, self.result.tile) for scale in self.scales)
         return next(filter(None, misfits), None) or super().check()
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from warploom.ir import Block, Op, Value, ops
+from warploom.ir import Block, Op, Tile, Value, ops
 from warploom.ir.dtypes import float32
-from warploom.passes.analysis.accesses import contiguous_axis
+from warploom.passes.analysis.accesses import contiguous_axis, nearest_axis
 from warploom.targets import Target
 from warploom.targets.matrix import MatrixInstruction
 
@@ -22,6 +22,8 @@ def instructions_for(dot: ops.Dot, target: Target) -> list[MatrixInstruction]:
     if dot.a.dtype == float32 and dot.precision != "tf32":
         return []
     typed = (instruction for instruction in target.matrix if instruction.dtype == dot.a.dtype)
+    if dot.instruction and not is_wgmma(dot):
+        typed = (instruction for instruction in typed if instruction.warps == 1)
     return [instruction for instruction in typed if can_read(instruction, dot.b, dot.axis)]
 
 
@@ -69,6 +71,24 @@ def sources(values: Iterable[Value], any_rank: bool = False) -> list[Value]:
 def loads_behind(values: Iterable[Value]) -> list[ops.Load]:
     """The loads of some tiles' own rank that they are computed from element by element."""
     return [source.op for source in sources(values) if isinstance(source.op, ops.Load)]
+
+
+def unpacked_along(operand: Value) -> str | None:
+    """If an operand of 16 bits is computed from loaded bytes, the axis along which those lie."""
+    made_of = sources([operand]) if operand.dtype.bytes == 2 else []
+    fine = {x.op.coarse: x.op.fine for x in made_of if isinstance(x.op, ops.Repeat)}
+    for load in (x.op for x in made_of if isinstance(x.op, ops.Load) and x.dtype.bytes == 1):
+        if axis := nearest_axis(load):
+            return fine.get(axis, axis)
+    return None
+
+
+def scale_loads(body: Block) -> set[Op | None]:
+    """The loads that a lone dot waits for. Its steps are shorter than their latency."""
+    dots = [] if is_chained(body) else body.find(ops.Dot)
+    factors = [x for dot in dots for x in (dot.a, dot.b, *getattr(dot, "scales", ()))]
+    made_of = sources((x for x in factors if isinstance(x.type, Tile)), any_rank=True)
+    return {value.op for value in made_of if isinstance(value.op, ops.Load)}
 
 
 def _operands(block: Block) -> list[Value]:

@@ -17,7 +17,13 @@ from warploom.passes.analysis.accesses import (
     start_within,
     widened_row,
 )
-from warploom.passes.analysis.dots import free_axes, instructions_for, is_chained, loads_behind
+from warploom.passes.analysis.dots import (
+    free_axes,
+    instructions_for,
+    is_chained,
+    loads_behind,
+    unpacked_along,
+)
 from warploom.passes.analysis.loop_info import LoopInfo, behind
 from warploom.passes.analysis.partial_sums import loses_bits, scaling_of
 from warploom.targets import Target
@@ -74,6 +80,13 @@ class Products:
     def promoted(self) -> list[ops.Dot]:
         """The dots that accumulate by way of a partial sum, since their accumulator is short."""
         return [x for x, how in self.instructions.items() if x.accumulator and loses_bits(x, how)]
+
+    @cached_property
+    def unpacked(self) -> list[Value]:
+        """The operands whose unpacking sets the pace, as `orient` has found."""
+        return [
+            x for dot in self.dots if dot.instruction for x in (dot.a, dot.b) if unpacked_along(x)
+        ]
 
     @cached_property
     def nested(self) -> bool:

@@ -49,6 +49,8 @@ _CLEARING = 8
 """For zeroing the rest of an operand, where a loop's last step often ends within its tile."""
 _PIECE = 16
 """What a thread holds at once of a vector that it reads from shared memory."""
+_UNPACKING = 32
+"""What it holds at once of the bytes that it unpacks, and of their fragments."""
 _QUAD = 4
 """The lanes that share a row of a wgmma's result. Each holds a quarter of the columns."""
 
@@ -72,6 +74,7 @@ class RegisterPressure:
         self._held = self._find_held()
         self._peaks: set[frozenset[Value]] = set()
         """The tiles that are live at each point where the most may be."""
+        self._multiplying: set[frozenset[Value]] = set()
         self._walk(products.info.loop.body, set())
 
     def registers(
@@ -81,10 +84,10 @@ class RegisterPressure:
         products, first = self.products, self.products.dots[0]
         each = {x: self._of_tile(x, sizes, warps) for x in set[Value]().union(*self._peaks)}
         each |= {dot.result: 0 for dot in products.scaled}
-        tiles = int(max(sum(each[x] for x in peak) for peak in self._peaks))
         partial = products.scaled + products.promoted
         piece = max((self._of_partial_sum(dot, sizes, warps) for dot in partial), default=0)
-        tiles += piece
+        extra = dict.fromkeys(self._multiplying, piece + _UNPACKING * bool(products.unpacked))
+        tiles = int(max(sum(each[x] for x in peak) + extra.get(peak, 0) for peak in self._peaks))
         needed = tiles + _SCALARS
         if products.instruction:
             steps = sizes[first.axis] // products.instruction.k
@@ -113,10 +116,12 @@ class RegisterPressure:
     def _find_held(self) -> set[Value]:
         """The tiles that take registers. Indices and masks are computed afresh where needed."""
         body, held = self.products.info.loop.body, set[Value]()
-        uses = users(body)
+        uses, unpacked = users(body), loads_behind(self.products.unpacked)
         for op in body.walk():
             if isinstance(op, ops.Load):
-                takes = not all(isinstance(user, ops.Dot) for user in uses[op.result])
+                takes = op not in unpacked and not all(
+                    isinstance(user, ops.Dot) for user in uses[op.result]
+                )
             else:
                 takes = not _goes_by_pieces(op) or not held.isdisjoint(op.operands)
             if takes:
@@ -137,7 +142,8 @@ class RegisterPressure:
                 loaded = set()
                 if isinstance(op, ops.Dot):
                     operands = needs - {op.accumulator} | self._in_flight(block, op)
-                    self._peaks.add(frozenset(beyond | operands | {op.result}))
+                    self._multiplying.add(peak := frozenset(beyond | operands | {op.result}))
+                    self._peaks.add(peak)
                 captured = needs.difference(op.operands) if not isinstance(op, ops.If) else set()
                 for inner in op.blocks:
                     self._walk(inner, beyond | captured | self._carried_along(op))

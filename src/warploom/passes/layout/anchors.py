@@ -13,11 +13,21 @@ from warploom.passes.analysis.accesses import (
     contiguous_axis,
     nearest_axis,
 )
-from warploom.passes.analysis.dots import free_axes, instructions_for, is_wgmma, loads_behind
+from warploom.passes.analysis.dots import (
+    free_axes,
+    instructions_for,
+    is_wgmma,
+    loads_behind,
+    sources,
+    unpacked_along,
+)
 from warploom.targets import Target
 from warploom.targets.matrix import MatrixInstruction
 
 _NARROWEST_WGMMA = 16
+_QUAD = 4
+"""The lanes that share a row of an operand."""
+_LONGEST_RUN = 16
 
 
 @dataclass(frozen=True)
@@ -122,9 +132,10 @@ def named(digits: Iterable[Digit], dot: ops.Dot) -> list[Digit]:
 def operand_layout(dot: ops.Dot, instruction: MatrixInstruction, first: bool) -> Layout:
     """The layout in which a matrix instruction takes `a`, if `first`, or `b` from registers."""
     fragment, operand = (instruction.a, dot.a) if first else (instruction.b, dot.b)
-    result = dot.result.tile.layout
+    result, runs = dot.result.tile.layout, {"k": dot.depth_run, "n": dot.column_run}
     assert result
-    return Layout.of(named(fragment.lanes, dot), result.warps).project(operand.tile.sizes)
+    lanes = (x._replace(stride=runs.get(x.axis or "") or x.stride) for x in fragment.lanes)
+    return Layout.of(named(lanes, dot), result.warps).project(operand.tile.sizes)
 
 
 def layout_for_b(dot: ops.Dot, target: Target) -> Layout | None:
@@ -184,7 +195,27 @@ def _matrix_layout(
         Digit(columns, across, width // across),
         Digit(None, groups // (down * across)),
     ]
-    return Layout.of(named(instruction.c.lanes, dot), warps)
+    if instruction.family == "mma":
+        _lengthen_runs(dot, instruction, width // across, alone=down == 1)
+    spacing = dot.column_run or 1
+    lanes = (
+        x._replace(stride=x.stride * spacing) if x.axis == "n" else x for x in instruction.c.lanes
+    )
+    return Layout.of(named(lanes, dot), warps)
+
+
+def _lengthen_runs(dot: ops.Dot, instruction: MatrixInstruction, width: int, alone: bool) -> None:
+    """Let each lane read whole words of the bytes that it unpacks. `width` is a warp's columns."""
+    (columns,), depth = free_axes(dot)[1], dot.a.tile.sizes[dot.axis]
+    along = [unpacked_along(dot.a), unpacked_along(dot.b) if alone else None]
+    loads = [x.op for x in (dot.a, dot.b) if isinstance(x.op, ops.Load)]
+    is_result = any(isinstance(x.op, ops.Dot) for x in sources([dot.a, dot.b]))
+    follows = not is_result and all(contiguous_axis(load) == dot.axis for load in loads)
+    follows &= alone or isinstance(dot.b.op, ops.Load)
+    if dot.axis in along and follows and depth % (2 * instruction.k) == 0:
+        dot.depth_run = gcd(depth // _QUAD, _LONGEST_RUN)
+    if along[1] == columns and not any(isinstance(x.op, ops.Dot) for x in sources([dot.b])):
+        dot.column_run = gcd(width // instruction.n, _LONGEST_RUN)
 
 
 def _column_unit(dot: ops.Dot, width: int) -> int:

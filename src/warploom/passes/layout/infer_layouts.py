@@ -37,6 +37,8 @@ from warploom.targets import Target
 
 _LONG_RUN = 8
 """So many neighbours along a scanned axis are worth narrower vectors along another."""
+_SQUARE_SIDE = 8
+"""Of the square that a thread turns in its registers. One of bytes would otherwise be too large."""
 _VECTORS_IN_A_RUN = 4
 """Loads that lie so far apart still share their lines in L1. Stores would not."""
 
@@ -196,7 +198,8 @@ class _Inference:
                 runs[axis] = min(width, runs.get(axis, width))
         if ordered := [axis for axis in tile.sizes if axis in self.ordered]:
             return self.in_runs(tile, accesses, ordered[-1], runs)
-        if len(runs) == 2 and (layout := squares(tile, self.threads, runs)):
+        sides = {axis: min(run, _SQUARE_SIDE) for axis, run in runs.items()}
+        if len(runs) == 2 and (layout := squares(tile, self.threads, sides)):
             return layout
         return blocked(
             tile, self.threads, order, runs.get(order[0], 1) if order else 1, self.reduced

@@ -83,6 +83,15 @@ def _shorten(narrowed: set[Value], from_host: set[Value], builder: Builder, op: 
     match op:
         case ops.Apply("div") if op.result in narrowed:
             op.function = "fastdiv"  # As in SiLU, it is not worth a branch to round exactly.
+        case ops.Apply("select", (mask, Value(op=ops.Apply("cast", (wide,))), other)) if (
+            mask.axes == wide.axes
+            and wide.dtype == float32
+            and op.result.dtype in (float16, bfloat16)
+            and (number := constant_of(other)) is not None
+            and mask.axes
+        ):
+            # Chosen before they are packed in pairs, the halves need not be parted again.
+            return builder.cast(builder.select(mask, wide, number), op.result.dtype)
         case ops.Apply("floordiv", (a, b)) if b.dtype == uint32 and b in from_host:
             return division.by_reciprocal(Term(builder, a), Term(builder, b)).value
         case ops.Apply("lt" | "le", operands):

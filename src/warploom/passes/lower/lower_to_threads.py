@@ -10,13 +10,14 @@ Tiles keep their axes, shrunk to the thread's share, so element-wise ops stay as
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from copy import copy
 from functools import cached_property
 
 from warploom.ir import Block, Builder, Op, Program, Value, ops
 from warploom.ir.rewrite import rewrite
-from warploom.passes.analysis.register_budget import loader_warps
+from warploom.passes.analysis.register_budget import GROUP_WARPS, loader_warps
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.lower import (
@@ -66,8 +67,9 @@ def lower_to_threads(program: Program, context: Context) -> None:
         if op.spread:
             op.cluster, op.spread = op.spread[1], None
         if b.has_roles:
+            # Roles that trade registers share out all of a multiprocessor's.
+            op.resident = 1 if op.all_warps > GROUP_WARPS else op.resident or 1
             op.warps, op.teams = op.all_warps + max(loader_warps(op.all_warps), others), 1
-            op.resident = op.resident or 1
 
     rewrite(program.body, rule)
     program.level = "threads"
@@ -79,6 +81,7 @@ class _Lowering:
     def __init__(self, builder: Threads) -> None:
         self.builder = builder
         self.pipelines: dict[Value, CopyPipeline | StorePipeline | TmaPipeline] = {}
+        self.unfinished: dict[Value, Callable[[], Value]] = {}
         self.rounds = collectives.open_cluster(builder) if builder.launch.spread else {}
 
     @cached_property
@@ -136,6 +139,12 @@ class _Lowering:
                 return sort.sort(b, op)
             case ops.Take():
                 return take.take(b, op)
+            case ops.ScaledDot():
+                turn = self.ping_pong.turn if op.takes_turns else nullcontext
+                self.unfinished[op.result] = products.scaled_dot(b, op, turn)
+                return None if op.asynchronous else self.unfinished.pop(op.result)()
+            case ops.Await(tiles=(tile,)) if tile in self.unfinished:
+                return self.unfinished.pop(tile)()
             case ops.Dot():
                 return products.dot(b, op)
             case ops.Allocate():

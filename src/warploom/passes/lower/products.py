@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cache, reduce
 from itertools import product
 from math import gcd, lcm
 from typing import Literal, cast
+
+import numpy as np
 
 from warploom.ir import Axis, Block, Digit, Layout, Op, Tile, Value, constant_of, ops
 from warploom.ir.dtypes import float32, int32, uint32, uint64
@@ -14,10 +18,13 @@ from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.partial_sums import SHORT_TERMS, loses_bits, piece_width
 from warploom.passes.layout.anchors import named, operand_layout
 from warploom.passes.lower import shared_memory
-from warploom.passes.lower.registers import Numbers, assembled, corners, fragment, locate
+from warploom.passes.lower.registers import Numbers, assembled, corners, fragment, locate, numbered
 from warploom.passes.lower.shared_memory import SWIZZLE_ROWS, Buffer
 from warploom.passes.lower.threads import Threads, held
 from warploom.targets.matrix import MatrixInstruction
+
+Turn = Callable[[], AbstractContextManager[None]]
+"""Holds the tensor cores for a warpgroup, while it starts its instructions."""
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 """As a descriptor numbers them. A tensor map counts the other way."""
@@ -30,8 +37,12 @@ def dot(b: Threads, op: ops.Dot) -> Value:
     instruction = b.target.instruction(op.instruction)
     if instruction.family != "wgmma":
         return _mma(b, op, instruction)
-    wgmma = _Wgmma(b, op, instruction)
-    return wgmma.in_pieces(op.scales) if isinstance(op, ops.ScaledDot) else wgmma.start()
+    return _Wgmma(b, op, instruction).start()
+
+
+def scaled_dot(b: Threads, op: ops.ScaledDot, turn: Turn) -> Callable[[], Value]:
+    """Start it, and give the function that awaits its result."""
+    return _Wgmma(b, op, b.target.instruction(op.instruction)).in_pieces(op.scales, turn)
 
 
 def _initial(b: Threads, op: ops.Dot) -> Value:
@@ -69,24 +80,38 @@ def _multiply_adds(b: Threads, op: ops.Dot) -> Value:
 
 
 def _mma(b: Threads, op: ops.Dot, instruction: MatrixInstruction) -> Value:
+    """Registers are found as if the dot had no runs, which only renames its positions."""
     (rows,), (columns,) = free_axes(op)
-    k, result, initial = op.axis, op.result.tile, _initial(b, op)
+    k, initial, usual = op.axis, _initial(b, op), replace(op, depth_run=0, column_run=0)
+    assert op.result.tile.layout
+    layout = Layout.of(named(instruction.c.lanes, op), op.result.tile.layout.warps)
+    (result,) = (x.tile for x in usual.define(replace(op.result.tile, layout=layout)))
     tops, lefts = corners(result, rows, instruction.m), corners(result, columns, instruction.n)
+    order = _spaced(held(result), columns, op.column_run or 1)
+    digits = named(instruction.c.registers, op)
     places = {
-        (top, left): locate(result, named(instruction.c.registers, op), {rows: top, columns: left})
-        for top, left in product(tops, lefts)
+        x: order[locate(result, digits, {rows: x[0], columns: x[1]})] for x in product(tops, lefts)
     }
     totals = {corner: fragment(b, initial, numbers) for corner, numbers in places.items()}
+    slice_depth = instruction.a.lanes[0].size * op.depth_run or instruction.k
+
+    @cache
+    def read(first: bool, depth: int) -> Value:
+        operand = op.a if first else op.b
+        tile = _thinned(operand, k, slice_depth, operand_layout(op, instruction, first))
+        window = Buffer(operand.shared, b.get(operand), {k: depth})
+        return shared_memory.read(b, window, tile, rows if first else k)
 
     def fragments(first: bool, depth: int) -> dict[int, Value]:
         operand, axis, starts = (op.a, rows, tops) if first else (op.b, columns, lefts)
         digits = named((instruction.a if first else instruction.b).registers, op)
-        tile, values = operand.tile, b.get(operand)
-        if not operand.axes:
-            tile = _thinned(operand, k, instruction.k, operand_layout(op, instruction, first))
-            window = Buffer(operand.shared, values, {k: depth})
-            values, depth = shared_memory.read(b, window, tile, rows if first else k), 0
-        return {s: fragment(b, values, locate(tile, digits, {axis: s, k: depth})) for s in starts}
+        reach = operand.tile.sizes[k] if operand.axes else slice_depth
+        tile = _thinned(operand, k, reach, operand_layout(usual, instruction, first))
+        values = b.get(operand) if operand.axes else read(first, depth - depth % reach)
+        return {
+            s: fragment(b, values, locate(tile, digits, {axis: s, k: depth % reach}))
+            for s in starts
+        }
 
     def summed(sums: dict[tuple[int, int], Value], depths: range) -> dict[tuple[int, int], Value]:
         for depth in depths:
@@ -104,7 +129,15 @@ def _mma(b: Threads, op: ops.Dot, instruction: MatrixInstruction) -> Value:
             totals = {corner: b.add(totals[corner], part) for corner, part in parts.items()}
     else:
         totals = summed(totals, depths)
-    return assembled(b, [(totals[corner], places[corner]) for corner in places], result)
+    return assembled(b, [(totals[corner], places[corner]) for corner in places], op.result.tile)
+
+
+def _spaced(tile: Tile, axis: str, spacing: int) -> Numbers:
+    """Where each of a result's registers goes, if the pairs along an axis are spaced apart."""
+    positions = np.arange(tile.sizes[axis])
+    if spacing > 1:
+        positions = positions.reshape(-1, 2, spacing).transpose(0, 2, 1).ravel()
+    return numbered(tile).take(positions, list(tile.sizes).index(axis)).ravel()
 
 
 def _multiply(instruction: MatrixInstruction, a: Value, b: Value, total: Value) -> Op:
@@ -132,29 +165,48 @@ class _Wgmma:
         totals = self._issue(self.tops, 0, self.width, self.depths, olds)
         return assembled(b, list(zip(totals, places.values(), strict=True)), self.result)
 
-    def in_pieces(self, scales: Sequence[Value]) -> Value:
+    def in_pieces(self, scales: Sequence[Value], turn: Turn) -> Callable[[], Value]:
         """One piece after another, each awaited, scaled and added before the next starts.
 
-        Each takes the registers of the last. Otherwise ptxas would overlap them, and spill.
+        It leaves the last in flight, and gives the function that finishes. Each piece takes the
+        registers of the one before. Otherwise ptxas would overlap them, and spill.
         """
-        b, op, done = self.b, self.op, list[tuple[Value, Numbers]]()
-        width, count = piece_width(len(self.tops), self.width), len(self.depths)
+        b, op, count = self.b, self.op, len(self.depths)
+        width = piece_width(len(self.tops), self.width)
         step = SHORT_TERMS // self.instruction.k if loses_bits(op, self.instruction) else count
         factors = [b.broadcast(b.get(scale), held(self.result)) for scale in scales]
-        sums: Value | None = None
-        added: Value | None = None
-        for top, left in product(self.tops, range(0, self.width, width)):
-            numbers = self._registers(top, left, width)
-            total = fragment(b, _initial(b, op), numbers)
-            for first in range(0, count, step):
-                depths, olds = self.depths[first : first + step], {top: sums} if sums else {}
-                (sums,) = self._issue([top], left, width, depths, olds, added)
-                sums = b.value(ops.Await((sums,)), sums.type)
-                scaled = (fragment(b, factor, numbers) for factor in factors)
-                total = b.add(total, reduce(b.mul, scaled, b.cast(sums, total.dtype)))
-                added = total
-            done.append((total, numbers))
-        return assembled(b, done, self.result)
+        places = {
+            x: self._registers(*x, width) for x in product(self.tops, range(0, self.width, width))
+        }
+        totals = {
+            corner: fragment(b, _initial(b, op), numbers) for corner, numbers in places.items()
+        }
+
+        def add(corner: tuple[int, int], in_flight: Value) -> Value:
+            sums = b.value(ops.Await((in_flight,)), in_flight.type)
+            scaled = (fragment(b, factor, places[corner]) for factor in factors)
+            totals[corner] = b.add(
+                totals[corner], reduce(b.mul, scaled, b.cast(sums, op.result.dtype))
+            )
+            return sums
+
+        last: tuple[tuple[int, int], Value] | None = None
+        for (top, left), first in product(places, range(0, count, step)):
+            olds, after = ({top: add(*last)}, totals[last[0]]) if last else ({}, None)
+            with turn():
+                (sums,) = self._issue(
+                    [top], left, width, self.depths[first : first + step], olds, after
+                )
+            last = (top, left), sums
+
+        def finish() -> Value:
+            assert last
+            add(*last)
+            return assembled(
+                b, [(totals[corner], places[corner]) for corner in places], self.result
+            )
+
+        return finish
 
     def _registers(self, top: int, left: int, width: int) -> Numbers:
         across = Digit(self.columns, width // self.instruction.n, self.instruction.n)

@@ -63,7 +63,7 @@ def _requests(
         width //= sharers
         first = {outer: b.number(0), inner: b.mul(b.rank, width if sharers > 1 else 0)}
     heights = range(SWIZZLE_ROWS, TMA_BOX_SIDE + 1, SWIZZLE_ROWS)
-    rows = max((n for n in heights if height % n == 0), default=1)
+    rows = max(n for n in heights if height % n == 0) if kind.swizzle else height
     boxes = _Boxes(b, op, kind, rows)
     for top, left in product(range(0, height, rows), range(0, width, panel)):
         corner = {outer: b.add(first[outer], top), inner: b.add(first[inner], left)}

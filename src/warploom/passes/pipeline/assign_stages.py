@@ -19,7 +19,7 @@ from warploom.ir.dtypes import int32
 from warploom.ir.rewrite import clone, dependencies, effects, inputs, users, written_tensors
 from warploom.passes.analysis.accesses import vector_of
 from warploom.passes.analysis.buffers import pipeline_of
-from warploom.passes.analysis.dots import runs_ahead
+from warploom.passes.analysis.dots import runs_ahead, scale_loads
 from warploom.passes.analysis.prefetchable import prefetchable_loads
 from warploom.passes.analysis.register_budget import register_split, registers_per_thread
 from warploom.passes.analysis.value_ranges import ValueRanges
@@ -29,6 +29,7 @@ from warploom.passes.pipeline.expand import Prefetch, Stages, steady_state
 from warploom.passes.pipeline.issue_order import issue_order, peak_registers, unread_dots
 from warploom.passes.pipeline.loads import MOST_VECTORS, SMALL_VECTOR_REGISTERS
 
+BEFORE = 0
 _OPERAND_REGISTERS = 32
 """What a thread can spare for the operands of the next iteration."""
 _SCALAR_REGISTERS = 24
@@ -102,13 +103,20 @@ class StageAssigner:
         staying = [op for op in body.ops if op not in moved]
         needed = [x for op in staying if effects(op) & ~Effect.READ for x in inputs(op)]
         early = prefetchable_loads(loop, self._written)
+        scaled = [op for op in body.ops if isinstance(op, ops.ScaledDot)]
+        scales = scale_loads(body)
         loads: list[Op] = [
             op
             for op in dependencies([*needed, *body.yields], staying)
             if isinstance(op, ops.Load) and op in early
-            if len(op.tile.axes) == 1 and not _is_uniform(op.tile)
-            if op.tile.registers <= SMALL_VECTOR_REGISTERS
+            if len(op.tile.axes) == 1 or op in scales
+            if op.tile.registers <= SMALL_VECTOR_REGISTERS * (2 if op in scales else 1)
         ]
+        if scaled and loads:
+            after = body.ops[body.ops.index(scaled[0]) - BEFORE]
+            return [
+                Prefetch(loads[:MOST_VECTORS], 1, None if after in loads else after, repeats=True)
+            ]
         return [Prefetch(loads[:MOST_VECTORS], 1)] if loads else []
 
     # The late stage
@@ -161,11 +169,6 @@ class StageAssigner:
         return f"that would take about {needed} registers, and a thread has {self._registers}"
 
 
-def _is_uniform(tile: Tile) -> bool:
-    """ptxas would carry such a tile in uniform registers, and wait for it to put it there."""
-    return not tile.layout or not any(digit.axis for digit in tile.layout.digits)
-
-
 def _copies(loop: ops.For) -> list[Prefetch]:
     """All but one of a `copy` pipeline's slots are being filled at any time."""
     body, found = loop.body.ops, []
@@ -194,7 +197,16 @@ def _late_ops(graph: DependenceGraph, dots: Iterable[Op | None]) -> list[Op]:
     """Some dots, the views that they read, and what is computed from them."""
     late = {*dots, *graph.computed_from(dot.result for dot in dots if dot)}
     late |= {x.op for op in late if op for x in op.operands if isinstance(x.op, ops.View)}
+    for op in [x for x in late if isinstance(x, ops.Apply) and x.function == "add"]:
+        # A rescaled sum that a dot is added to then takes one multiply-add.
+        late |= {x.op for x in op.arguments if _is_product_for(graph, x, op)}
     return [op for op in graph.ops if op in late]
+
+
+def _is_product_for(graph: DependenceGraph, value: Value, total: Op) -> bool:
+    is_product = value.op in graph.inputs and getattr(value.op, "function", "") == "mul"
+    readers = [op for op in graph.ops if value in graph.inputs[op]]
+    return is_product and readers == [total] and value not in graph.body.yields
 
 
 def _pipelines_read(readers: Iterable[Op]) -> set[ops.Pipeline]:

@@ -93,7 +93,7 @@ def plan_buffers(
     launch: ops.Launch, ranges: ValueRanges, target: Target, joining: Collection[ops.Load] = ()
 ) -> Plan:
     """In a serial loop, a load shares the pipeline of the TMA load before it, if it is one of
-    `joining` or is read into registers after a dot."""
+    `joining`, is read into registers after a dot, or serves the loop's only dot."""
     groups = list(_groups(Engines(launch, ranges, target), joining))
     groups, stores = groups if len(groups) <= _MOST_GROUPS else [], []
     if any(group.engine == "tma" for group in groups):
@@ -162,12 +162,17 @@ def _groups(engines: Engines, joining: Collection[ops.Load]) -> Iterator[LoadGro
         found: dict[tuple[Engine, Op | None], LoadGroup] = {}
         takers = [op for op in reversed(block.ops) if not isinstance(op, ops.Write)]
         first_reader = {value: op for op in takers for value in inputs(op)}
+        is_lone = sum(isinstance(op, ops.Dot) for op in block.ops) == 1
         for load in (op for op in block.ops if isinstance(op, ops.Load)):
             if (write := engines.write_of(load)) and (engine := engines.choose(load)):
                 key = engine, first_reader[write.buffer] if engine == "tma" else None
                 earlier = block.ops[: block.ops.index(load)]
                 late = isinstance(key[1], ops.Read) and any(map(is_wgmma, earlier))
-                if (late or load in joining) and LoadGroup(engine, block, path).repeats:
+                if (
+                    engine == "tma"
+                    and (late or is_lone or load in joining)
+                    and LoadGroup(engine, block, path).repeats
+                ):
                     key = next((x for x in reversed(found) if x[0] == "tma"), key)
                 found.setdefault(key, LoadGroup(engine, block, path)).writes.append(write)
         yield from found.values()

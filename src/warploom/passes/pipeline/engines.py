@@ -27,17 +27,21 @@ Path = tuple[tuple[Block, Op], ...]
 
 _LOADED_WARPS = (4, 8, 12, 16)
 _TMA_ALIGNMENT = 128
+_SCALE_REGISTERS = 8
+"""A matrix this small, as the scales of a few groups are, needs no swizzle."""
 
 
 def tma_buffer(access: ops.Access) -> Shared | None:
     """A buffer for a matrix or a vector that lies as TMA needs, if the tile's sizes allow one."""
     tile, inner = access.tile, contiguous_axis(access)
     axes = sorted(tile.axes, key=lambda axis: axis.name == inner)
-    if len(axes) > 1:
-        swizzle = swizzle_for(axes, tile.dtype.bytes)
-        return Shared(tile.dtype, tuple(axes), swizzle) if swizzle else None
-    fits = tile.elements <= TMA_BOX_SIDE and tile.elements * tile.dtype.bytes % VECTOR_BYTES == 0
-    return Shared(tile.dtype, tile.axes, align=_TMA_ALIGNMENT) if fits else None
+    if swizzle := swizzle_for(axes, tile.dtype.bytes):
+        return Shared(tile.dtype, tuple(axes), swizzle)
+    is_small = len(axes) == 1 or (
+        isinstance(access, ops.Load) and tile.registers <= _SCALE_REGISTERS
+    )
+    fits = max(tile.shape) <= TMA_BOX_SIDE and axes[-1].size * tile.dtype.bytes % VECTOR_BYTES == 0
+    return Shared(tile.dtype, tuple(axes), align=_TMA_ALIGNMENT) if is_small and fits else None
 
 
 def why_no_buffer(access: ops.Access) -> str:

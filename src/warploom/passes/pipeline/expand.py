@@ -39,6 +39,8 @@ class Prefetch(NamedTuple):
     """In iterations. It is 1 for loads into registers."""
     after: Op | None = None
     """It starts after this op of the body, or else at the top."""
+    repeats: bool = False
+    """The last iteration loads its own data again. After a branch, ptxas would wait for it."""
 
     @property
     def loads(self) -> list[ops.Load]:
@@ -80,7 +82,7 @@ def steady_state(loop: ops.For, stages: Stages) -> Block:
 
 def _carried_type(load: ops.Load) -> Tile:
     """Lone 16-bit floats would be packed in pairs as they arrive, which means waiting for them."""
-    lone = load.tile.dtype.bytes == 2 and len(load.tile.axes) == 1
+    lone = load.tile.dtype.bytes == 2 and len(load.tile.axes) <= 1
     return load.tile.astype(uint16) if lone else load.tile
 
 
@@ -133,7 +135,12 @@ class _EarlyStages:
 
         A pipeline's slot is acquired and committed in any case, since `wait` counts the commits.
         """
-        mapping = {self.loop.counter: builder.add(counter, distance)}
+        exists = precedes(builder, self.ranges, counter, distance, self.loop.stop)
+        ahead, repeats = (
+            builder.add(counter, distance),
+            prefetch.repeats and counter is self.loop.counter,
+        )
+        mapping = {self.loop.counter: builder.select(exists, ahead, counter) if repeats else ahead}
         needed = [value for op in prefetch.steps for value in inputs(op)]
         stage = {*prefetch.steps, *dependencies(needed, self.original)}
         copies = [clone(op, mapping) for op in self.original if op in stage]
@@ -144,7 +151,9 @@ class _EarlyStages:
                     builder.apply("bitcast", mapping[load.result], dtype=like.dtype),
                 )
         builder.block.ops += [op for op in copies if isinstance(op, ops.Acquire)]
-        exists = precedes(builder, self.ranges, counter, distance, self.loop.stop)
+        if repeats:
+            builder.block.ops += guarded.ops
+            return guarded.yields
         choice = ops.If(exists, guarded, Block(yields=otherwise))
         tiles = builder.emit(choice, *(value.type for value in otherwise))
         builder.block.ops += [op for op in copies if isinstance(op, ops.Commit)]

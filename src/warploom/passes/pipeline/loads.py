@@ -29,7 +29,7 @@ from warploom.passes.analysis.accesses import vector_of
 from warploom.passes.analysis.affine import Affine
 from warploom.passes.analysis.buffers import take_slot
 from warploom.passes.analysis.comparisons import conjuncts, inequality
-from warploom.passes.analysis.dots import is_wgmma
+from warploom.passes.analysis.dots import is_wgmma, scale_loads
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
@@ -39,6 +39,7 @@ from warploom.passes.pipeline.engines import Engines, tma_buffer, why_no_buffer
 SMALL_VECTOR_REGISTERS = 4
 """A load of no more than this comes an iteration early, straight into registers."""
 MOST_VECTORS = 32
+_LONG_VECTOR_REGISTERS = 32
 _MOST_REGISTERS_WITH_RESULTS = 160
 
 
@@ -51,7 +52,8 @@ def stage_register_loads(
     It gives the loads that it sent, and why it left the others.
     """
     loops = {group.block for group in plan.groups if group.engine == "tma" and group.repeats}
-    loops = {block for block in loops if any(map(is_wgmma, block.ops))}
+    scales = scale_loads(launch.body)
+    loops = {x for x in loops if any(is_wgmma(op) or op in scales for op in x.ops)}
     if not loops:
         return set(), {}
     engines = Engines(launch, ranges, context.target)
@@ -60,14 +62,15 @@ def stage_register_loads(
 
     def stage(candidates: Iterable[Op], room: int) -> None:
         for load in (op for op in candidates if isinstance(op, ops.Load) and op.tile.axes):
-            if load.tile.registers <= SMALL_VECTOR_REGISTERS or engines.write_of(load):
+            is_small = load.tile.registers <= SMALL_VECTOR_REGISTERS
+            if (is_small and load not in scales) or engines.write_of(load):
                 continue
             reason, kind = engines.why_not_loader(load), tma_buffer(load)
             if not reason and kind and kind.bytes <= room:
                 buffers[load], room = kind, room - kind.bytes
                 text = "loaded ahead with the dots' operands, and then read into registers"
                 context.remark(load.location, "load", f"{load.tensor.hint}: {text}")
-            else:
+            elif not is_small:
                 unstaged[load] = reason or (
                     "shared memory is full" if kind else why_no_buffer(load)
                 )
@@ -96,12 +99,13 @@ def stage_register_loads(
 
 
 def _epilogue_matrices(engines: Engines, loops: set[Block]) -> Iterator[ops.Load]:
-    """The matrices that a tile loads once, after one of some loops."""
+    """The matrices and long vectors that a tile loads once, after one of some loops."""
     for load in engines.launch.body.find(ops.Load):
         block, path = engines.places[load]
         once = all(isinstance(op, ops.For) and op.unordered for _, op in path)
         earlier = (inner for op in block.ops[: block.ops.index(load)] for inner in op.blocks)
-        if once and len(load.tile.axes) == 2 and not loops.isdisjoint(earlier):
+        is_large = len(load.tile.axes) == 2 or load.tile.registers > _LONG_VECTOR_REGISTERS
+        if once and is_large and not loops.isdisjoint(earlier):
             yield load
 
 

@@ -19,6 +19,7 @@ Each step has a file of its own:
 | `split_edges` | Which iterations need no masks, and so get a loop of their own |
 | `awaits` | Where a thread waits for its dots |
 | `ping_pong` | Where warpgroups, or teams of them, take the tensor cores in turn |
+| `early_waits` | Which loops wait for their next operands under a scaled dot |
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ from warploom.passes.pipeline.assign_roles import assign_roles, compute_body
 from warploom.passes.pipeline.assign_stages import StageAssigner
 from warploom.passes.pipeline.awaits import place_awaits
 from warploom.passes.pipeline.buffers import hoist_small_buffers, plan_buffers, widen_panels
+from warploom.passes.pipeline.early_waits import wait_early
 from warploom.passes.pipeline.engines import Engines
 from warploom.passes.pipeline.expand import expand
 from warploom.passes.pipeline.load_remarks import remark_on_loads
@@ -58,6 +60,8 @@ def pipeline(program: Program, context: Context) -> None:
         loads.sink_scales(launch.body)
         place_awaits(launch.body)
         insert_ping_pong(launch, context)
+        if launch.teams == 1 and launch.body.find(ops.ScaledDot):
+            wait_early(launch.body, ValueRanges(program))
 
 
 def _connect_pipelines(launch: ops.Launch, ranges: ValueRanges, context: Context) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from warploom.ir import ops
 from warploom.passes.analysis.dots import free_axes
-from warploom.passes.analysis.products import WARPGROUP_ROWS, Products, Unit, elements
+from warploom.passes.analysis.products import WARPGROUP_ROWS, Products, Unit, elements, loaded_bytes
 from warploom.passes.analysis.register_budget import GROUP_WARPS
 from warploom.passes.analysis.work import computed_on
 from warploom.passes.context import Context
@@ -57,8 +57,13 @@ _CHAINED = (
     *_SMALL,
 )
 """The work between chained dots is hidden by other warpgroups, so more of them are better."""
+_UNPACKING = _Menu(256, inf, ((64, 8, 4), (64, 16, 4)))
+_UNPACKING_CHAIN = _Menu(256, inf, ((16, 64, 2), (16, 32, 2)))
+"""Small blocks, many to a multiprocessor, spend little time on meeting."""
 _BY_COLUMNS = ((64, 128, 8), (64, 64, 8), (64, 32, 8))
 """Two warpgroups have the same rows, and half of the columns each."""
+_IN_BANDS = (256, 128, 8)
+"""Where sums are scaled, each thread then has one scale for its columns, and a few for its rows."""
 _IN_TEAMS = ((128, 192, 4), (128, 128, 4))
 """A team with a smaller tile would outrun L2."""
 
@@ -69,6 +74,9 @@ _MOST_SUMS = 128
 _UNEVEN_ROUNDS = 6
 """Where tiles' lengths come from memory, a persistent block needs many to even them out."""
 _MOST_RESIDENT = 3
+_STREAMED_BYTES = 96 << 10
+"""A block that only streams keeps so much in flight. Twice that is up to 20% slower."""
+_MOST_STAGES = 12
 _MANY_STEPS = 64
 _BAND_ROWS = 2048
 
@@ -100,6 +108,8 @@ class _ForProducts:
         self.schedule, self.chips = context.schedule, context.target.multiprocessors
         self.fixed = given(self.schedule.tiles, self.info.parallel + self.info.serial)
         self.menu, self.wgmma = _MENUS[products.unit], products.unit == "wgmma"
+        if products.unpacked:
+            self.menu = _UNPACKING_CHAIN if products.chained else _UNPACKING
         rows = (self.info.wholes | self.fixed).get(products.rows, inf)
         self.has_few_rows = rows < WARPGROUP_ROWS
         """As in decoding. Too few for a wgmma, so the warps share out the columns."""
@@ -126,6 +136,8 @@ class _ForProducts:
         alone = _CHAINED if self.wgmma and self.products.chained else self.menu.shapes
         if alone is _CHAINED and self.has_few_rows:
             alone = _SMALL
+        if self.products.scaled:
+            yield _Shape(*_IN_BANDS)
         yield from (_Shape(*x) for x in alone)
         yield from (x for x in teamed if self.info.tiles(self.tiles(x)) > self.chips)
 
@@ -202,6 +214,9 @@ class _ForProducts:
             choice.band = max(_BAND_ROWS // choice.tiles[info.parallel[-2]], 1)
         if self.wgmma:
             self.choose_persistence(choice)
+        elif products.unpacked:
+            choice.stages, most = (2, 6) if products.chained else (6, 4)
+            choice.resident = min(self.model.resident(choice), most)
         choice.stages = said.stage_count or choice.stages
         if said.is_persistent is not None:
             choice.persistent = said.is_persistent
@@ -231,6 +246,13 @@ class _ForProducts:
             if self.has_few_rows:  # It lives on its loads, so those blocks are made to fit.
                 choice.stages = 3
                 choice.resident = min(self.model.resident(choice), _MOST_RESIDENT)
+        elif self.products.chained and self.has_few_rows and tiles <= self.chips:
+            sizes = self.info.wholes | choice.tiles
+            step = sum(loaded_bytes(load, sizes) for load in self.products.moving)
+            choice.stages, choice.resident = (
+                min(max(_STREAMED_BYTES // max(step, 1), 2), _MOST_STAGES),
+                1,
+            )
         else:
             choice.persistent = tiles > rounds * self.chips
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from warploom.ir import ops
 from warploom.ir.types import labels
+from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.products import Products
 
 
@@ -47,7 +48,11 @@ def padded_sizes(steps: Mapping[str, int], products: Products | None) -> dict[st
     for dot, instruction in products.instructions.items() if products else ():
         tiled = [axis for axis in dot.result.tile.sizes if steps[axis] > 1]
         for axis in [dot.axis, *tiled] if len(tiled) == 2 else []:
-            unit = max(instruction.k if axis == dot.axis else 0, instruction.m)
+            is_narrow = dot.instruction and axis in free_axes(dot)[1]
+            unit = max(
+                instruction.k if axis == dot.axis else 0,
+                instruction.n if is_narrow else instruction.m,
+            )
             units[axis] = max(units.get(axis, 0), unit)
     return {
         axis: step + -step % units[axis] if axis in units and step > 1 else padded(step)

@@ -37,6 +37,8 @@ _EXPOSED_TO_MEMORY = 1 / 4
 """The same for all work on the chip, where memory is the limit."""
 _HIDING_WARPGROUPS = 3
 """More than these hide no more of one another's work between chained dots."""
+_FILLING_STEPS = 3
+"""Steps that unpack are so short that the wait for a tile's first loads is worth several."""
 _LINE_BYTES = 128
 _READS_PER_SIDE = 8
 """Multiply-adds read their operands from shared memory, which a small tile does more often."""
@@ -115,7 +117,7 @@ class CostModel:
 
     def resident(self, choice: Choice) -> int:
         """The blocks on a multiprocessor. A pipeline of no given depth takes all shared memory."""
-        if self.products and not choice.stages:
+        if self.products and (not choice.stages or choice.resident == 1):
             return 1
         warps, registers = choice.teams * choice.warps, self.registers(choice)
         if self.products and "tma" in self.products.engines.values():
@@ -170,6 +172,12 @@ class CostModel:
         rates, sizes = self.rates, self._sizes(choice)
         computing = together * self._multiplying(products, choice)
         steps = self.steps(choice) if parts == 1 else -(-self.steps(choice) // parts)
+        if products.unpacked:
+            unpacked = together * sum(elements(x, sizes) for x in products.unpacked)
+            computing = unpacked / rates.unpacked_elements + rates.unpack_cycles
+            steps += _FILLING_STEPS
+        elif products.scaled or (products.promoted and not products.chained):
+            computing += rates.promote_cycles
         if products.chained:
             groups = min(together * choice.warps / GROUP_WARPS, _HIDING_WARPGROUPS)
             exposed = 1 / (rates.chained_elements * max(groups, 1) ** 2) + 1 / rates.hidden_elements

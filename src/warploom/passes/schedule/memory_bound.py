@@ -27,6 +27,8 @@ _LONG_AXIS = 2**22
 _MANY_KEYS = 8192
 """A multiprocessor that has so many to sort is kept busy."""
 _SPARE_REGISTERS = 16
+_DRAWING_REGISTERS = 80
+"""With fewer, ptxas starts a thread's later loads only after its first random numbers."""
 _BYTES_IN_FLIGHT = 32768
 """What each multiprocessor must have asked for at all times to get its share of the bandwidth."""
 _PATCH = 8
@@ -66,6 +68,11 @@ class MemoryBound:
         reduced = {op.axis for op in info.loop.body.find(ops.Reduce)}
         self.is_ordered = not all(op.monoid.commutes for op in info.loop.body.find(ops.Reduce))
         """Then each exchange between threads is dear, so each thread should hold much."""
+        plain = not any(
+            x.blocks or isinstance(x, ops.Collective | ops.Sort) for x in info.loop.body.ops
+        )
+        self.draws = plain and any(x.function == "philox" for x in info.loop.body.find(ops.Apply))
+        """It is element-wise work on random numbers, which takes as long as its loads."""
         keeps = not info.wholes and not reduced.issuperset(info.parallel)
         self.summed_over = [axis for axis in info.parallel if axis in reduced and keeps]
         """The parallel axes that it reduces, as in column sums that end in atomics."""
@@ -104,6 +111,8 @@ class MemoryBound:
         choice = Choice(tiles, warps, bool(bins or gathered), cluster, bins=bins, gathered=gathered)
         choice.stages = 0 if cluster else self.stages(tiles)
         choice.resident = self.resident(warps * lanes, prod(cluster.values()))
+        if self.draws and not (self.fixed or info.wholes):
+            choice.resident = occupancy(self.target, warps * lanes, _DRAWING_REGISTERS, 0).blocks
         if cluster and self.reloads() and info.tiles(tiles) > self.target.multiprocessors:
             # A block that stays keeps its part of what all rows share, and loads its rows ahead.
             choice.persistent, choice.resident = True, min(choice.resident, 2)
@@ -131,7 +140,7 @@ class MemoryBound:
     def is_long_and_flat(self) -> bool:
         """Whether it is element-wise work on one axis, with enough of it for large blocks."""
         info, kinds = self.info, ops.For | ops.While | ops.Reduce | ops.Scan | ops.Atomic
-        if len(self.free) != 1 or self.rank != 1 or info.wholes or self.fixed:
+        if len(self.free) != 1 or self.rank != 1 or info.wholes or self.fixed or self.draws:
             return False
         long = info.extents[self.free[0]] >= _LONG_AXIS
         return long and not any(isinstance(op, kinds) for op in info.loop.body.walk())
@@ -206,7 +215,8 @@ class MemoryBound:
         if exchanges:
             return 2 * VECTOR_BYTES // max(narrowest, 2)
         loads = sum(isinstance(access, ops.Load) for access in self.main)
-        return (1 if loads > 1 else 2) * VECTOR_BYTES // max(narrowest, 2)
+        vectors = (1 if loads > 1 else 2) * (2 if self.draws and loads <= 2 else 1)
+        return vectors * VECTOR_BYTES // max(narrowest, 2)
 
     def reads_neighbours(self) -> bool:
         """Whether it loads one tensor at several offsets along more than one axis."""

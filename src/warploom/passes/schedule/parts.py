@@ -10,6 +10,7 @@ from warploom.ir.rewrite import dependencies, effects
 from warploom.ir.types import labels
 from warploom.passes.analysis.products import Products, loaded_bytes
 from warploom.passes.analysis.reductions import Reduction, later_walks
+from warploom.passes.analysis.register_budget import GROUP_WARPS
 from warploom.passes.context import Context
 from warploom.passes.schedule.candidates import candidates
 from warploom.passes.schedule.choice import Choice
@@ -61,7 +62,8 @@ def _counts(model: CostModel, products: Products, choice: Choice) -> list[int]:
     tiles, chips = model.info.tiles(choice.tiles), model.target.multiprocessors
     if not products.chained:
         return [*_POWERS] if tiles <= _SPLIT_WAVES * chips else []
-    counts = {waves * chips // tiles for waves in _CHAINED_WAVES}
+    small = max(GROUP_WARPS // choice.warps, 1)
+    counts = {waves * small * chips // tiles for waves in _CHAINED_WAVES}
     counts |= {n for n in _POWERS if n * tiles <= chips}
     return [n for n in sorted(counts) if 1 < n <= min(model.steps(choice), 2 * chips)]
 
@@ -71,7 +73,8 @@ def _streaming(model: CostModel, products: Products, choice: Choice, parts: int)
     info, rates, chips = model.info, model.rates, model.target.multiprocessors
     blocks = parts * info.tiles(choice.tiles)
     each = sum(loaded_bytes(load, info.extents) for load in products.moving) / blocks
-    places = chips * model.resident(replace(choice, stages=choice.stages or 2))
+    stages = choice.stages if choice.stages and choice.resident != 1 else 2
+    places = chips * model.resident(replace(choice, stages=stages, resident=0))
     last = (blocks - 1) % places + 1
     waves = (blocks - last) / chips + max(last / chips, 1 / _LONE_SHARE)
     return waves * each / rates.memory_bytes + (parts > 1) * rates.launch_cycles
