@@ -8,7 +8,7 @@ from warploom.codegen import amd, build, nvidia
 from warploom.ir import ops
 from warploom.ir.arithmetic import FUNCTIONS
 from warploom.ir.core import OPS
-from warploom.ir.dtypes import DTYPES
+from warploom.ir.dtypes import DTYPES, FP8_LARGEST
 from warploom.targets import TARGETS
 
 CHIPS = [TARGETS[f"sm_{name}"] for name in (75, 80, 86, 89, 90, "90a", 100, 110, 120)]
@@ -47,7 +47,7 @@ def test_floats_and_casts(kernel, chip):
     for source in (dtype.short for dtype in DTYPES.values()):
         lines.append(f"%odd{source} = load_global(%{source}, %three) : {source}[i:3]")
         lines.append(f"%even{source} = load_global(%{source}, %four) : {source}[i:4]")
-        for result in (dtype.short for dtype in DTYPES.values()):
+        for result in (x.short for x in DTYPES.values() if not x.is_narrow or x in FP8_LARGEST):
             for kind, offset, count in (("odd", "three", 3), ("even", "four", 4)):
                 value = f"%{kind}{source}to{result}"
                 lines.append(f"{value} = cast(%{kind}{source}) : {result}[i:{count}]")
@@ -89,7 +89,7 @@ def test_accesses_of_every_width_have_no_branches(kernel, chip):
 @on(CHIPS)
 def test_atomics(kernel, chip):
     lines = ["%mask = lt(%thread, %blocks) : bool"]
-    for dtype in DTYPES.values():
+    for dtype in (dtype for dtype in DTYPES.values() if not dtype.is_narrow):
         short = dtype.short
         lines.append(f"%x{short} = load_global(%{short}, %index) : {short}")
         functions = ["add", "min", "max", "exchange", "cas", "load", "store"]

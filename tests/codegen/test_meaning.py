@@ -17,7 +17,18 @@ from warploom.codegen.function import integer
 from warploom.codegen.module import write_module
 from warploom.ir import arithmetic, ops
 from warploom.ir.arithmetic import FUNCTIONS
-from warploom.ir.dtypes import DTYPES, bfloat16, float16, float32, float64, int8, int32, uint8
+from warploom.ir.dtypes import (
+    BY_SHORT_NAME,
+    DTYPES,
+    FP8_LARGEST,
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    int8,
+    int32,
+    uint8,
+)
 from warploom.ir.parser import parse
 from warploom.ir.rewrite import parameters
 from warploom.ir.verifier import verify
@@ -27,7 +38,16 @@ llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
 FEATURES = llvm.get_host_cpu_features()
+
+
+def permute(code, a, b, choices):
+    halves = [code.convert("bitcast", word, "<4 x i8>") for word in (a, b)]
+    chosen = code.vector([code.element(halves[choice // 4], choice % 4) for choice in choices])
+    return code.convert("bitcast", chosen, "i32")
+
+
 ON_THE_CPU = {
+    "permute": permute,
     "triple": llvm.get_process_triple(),
     "convention": "",
     "stack_space": 0,
@@ -40,8 +60,11 @@ PTX_AS_LLVM = {
     r'(%\w+) = call (i\d+) asm .*\.cas\..*"\((i\d+ \S+), (i\d+ \S+), (.*)\) convergent': (
         r"\1.pair = cmpxchg \5, \3, \4 monotonic monotonic\n\1 = extractvalue {\2, i1} \1.pair, 0"
     ),
+    r'(%\w+) = call i32 asm .*lop3.b32 \$0, \$1, (\S+), (\S+), 0x6a;.*"\((.*)\) convergent': (
+        r"\1.masked = and \4, \2\n\1 = xor i32 \1.masked, \3"
+    ),
 }
-"""The two instructions of a compare-and-swap loop."""
+"""The two instructions of a compare-and-swap loop, and the one that unpacks integers."""
 
 EXACT_FLOAT_FUNCTIONS = "add sub mul neg abs div max min lt le eq ne floor round sqrt rsqrt"
 
@@ -135,7 +158,7 @@ def assert_same(result, wanted, what):
     np.testing.assert_array_equal(result, wanted, what)
 
 
-@each_dtype(lambda dtype: dtype not in (float16, bfloat16))
+@each_dtype(lambda dtype: dtype not in (float16, bfloat16) and not dtype.is_narrow)
 def test_functions_at_the_edges(dtype):
     a, b = (grid.ravel() for grid in np.meshgrid(edges(dtype), edges(dtype)))
     names = [name for name, function in FUNCTIONS.items() if dtype.kind in function.kinds]
@@ -186,8 +209,66 @@ def test_casts(dtype):
     for result in DTYPES.values():
         if result == bfloat16 or (dtype, result) == (float64, float16):
             continue  # On a CPU these are calls to a library that the JIT lacks.
-        found = each_element(f"%y = cast(%a) : {result.short}", result, a)
-        assert_same(found, arithmetic.apply("cast", [a], result), f"to {result}")
+        if result != dtype and (not result.is_narrow or result in FP8_LARGEST):
+            found = each_element(f"%y = cast(%a) : {result.short}", result, a)
+            assert_same(found, arithmetic.apply("cast", [a], result), f"to {result}")
+
+
+@each_dtype(lambda dtype: dtype.is_narrow)
+def test_every_narrow_float_widens_exactly(dtype):
+    a = np.arange(16 if dtype.short == "e2m1" else 256, dtype=np.uint8).view(dtype.numpy)
+    found = each_element("%y = cast(%a) : f32", float32, a)
+    assert_same(found, a, "to float32")
+    assert_same(
+        np.signbit(found[found == found]), np.signbit(a.astype(float)[found == found]), "signs"
+    )
+
+
+@each_dtype(FP8_LARGEST.__contains__)
+def test_every_16_bit_float_rounds_to_fp8_alike(dtype):
+    for source in float16, bfloat16:
+        a = np.arange(2**16, dtype=np.uint16).view(source.numpy)
+        found = each_element(f"%y = cast(%a) : {dtype.short}", dtype, a)
+        wanted = arithmetic.apply("cast", [a], dtype)
+        assert_same(found.view(np.uint8), wanted.view(np.uint8), f"from {source}")
+
+
+@pytest.mark.parametrize(
+    ("short", "steps"),
+    [
+        ("u8", "shr 4; and 15; f16; sub 8"),
+        ("u8", "and 3; i32; sub 2; f16"),
+        ("u8", "and 15; sub 8; f16"),
+        ("u8", "shr 1; and 127; add 200; f16"),
+        ("i8", "shl 4; shr 4; f16; add 3"),
+        ("i8", "shl 2; shr 1; f16"),
+        ("i8", "shr 3; i32; and 255; f16"),
+        ("i8", "f16; sub 2040"),
+        ("u8", "shr 4; and 15; e2m1; f16"),
+        ("i32", "and 16777215; shr 18; f16"),
+        ("i64", "and 1099511627775; shr 29; and 15; f16"),
+    ],
+)
+def test_fields_convert_to_what_their_arithmetic_gives(short, steps):
+    dtype, random = BY_SHORT_NAME[short], np.random.default_rng(0)
+    x = wanted = random.integers(*dtype.bounds, 64, dtype.numpy, endpoint=True)
+    width = min(4, 16 // dtype.bytes)
+    lines = [f"%at = iota(pattern=[[{64 // width}, {width}]]) : i64[n:{64 // width}]"]
+    lines += [f"%v0 = load_global(%x, %at, vector=[n, {width}]) : {short}[n:64]"]
+    for place, (name, *number) in enumerate(map(str.split, steps.split(";"))):
+        operands = [wanted, *(np.array(int(x), dtype.numpy) for x in number)]
+        if number:
+            lines.append(
+                f"%k{place} = constant({number[0]}{'.0' * dtype.is_float}) : {dtype.short}"
+            )
+        else:
+            dtype, name = BY_SHORT_NAME[name], "bitcast" if name == "e2m1" else "cast"
+        call = f"{name}(%v{place}{f', %k{place}' * len(number)})"
+        lines.append(f"%v{place + 1} = {call} : {dtype.short}[n:64]")
+        wanted = arithmetic.apply(name, operands, dtype)
+    y = np.zeros(64, np.float16)
+    run("\n".join([*lines, f"store_global(%y, %at, %v{place + 1}, vector=[n, {width}])"]), x=x, y=y)
+    assert_same(y, wanted, steps)
 
 
 @each_dtype(lambda dtype: dtype.bytes <= 4)

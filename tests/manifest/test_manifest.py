@@ -30,6 +30,7 @@ CALLS = {
     "gemm in persistent clusters": ("gemm", "m=2048,n=2560,k=128", "bfloat16"),
     "gemm with ragged edges": ("gemm", "m=200,n=136,k=72,transposed_b=1", "float16"),
     "gemm with a split sum": ("gemm", "m=64,n=64,k=4096", "float16", '"split": {"k": 4}'),
+    "gemm in fp8": ("gemm", "m=1024,n=256,k=256", "float8_e4m3fn"),
     "attention": ("attention", "length=200,causal=1", "bfloat16"),
     "persistent blocks": ("vecadd", "n=3000000", "float32", '"persistent": true'),
     "three launches": (SCAN, "n=50000", "float32"),

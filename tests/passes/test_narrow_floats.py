@@ -133,6 +133,31 @@ def test_rounding_to_fp8_goes_to_even_and_saturates(dtype):
     np.testing.assert_array_equal(wide(y), [*pairs.values()])
 
 
+@wl.kernel
+def mixed(x: wl.Tensor, half: wl.Tensor, y: wl.Tensor, total: wl.Tensor):
+    n = wl.whole(x.shape[1])
+    for m in wl.parallel(x.shape[0]):
+        row = x[m, n]
+        assert (row * half[n]).dtype == half.dtype and (row * 2).dtype == wl.float32
+        assert wl.where(n < 3, row, 0).dtype == x.dtype
+        y[m, n] = wl.sort(wl.exp(-abs(row)), n)[0] * wl.max(row, n) + wl.isnan(row)
+        total[n] += wl.sum(row, m)
+
+
+def test_arithmetic_widens_fp8_and_a_sum_into_it_rounds_once():
+    x, y, total = normal(300, 16, dtype=E5M2), np.zeros((300, 16), np.float32), np.zeros(16, E4M3)
+    arguments = x, np.ones(16, BF16), y, total
+    mixed.with_schedule(S.tile(m=8)).compile(*arguments, target="sm_90a").emulate(*arguments)
+    right = np.sort(np.exp(-abs(wide(x)))) * wide(x).max(1, keepdims=True)
+    np.testing.assert_allclose(y, right, 1e-5)
+    np.testing.assert_array_equal(wide(total), wide(wide(x).sum(0).astype(E4M3)))
+
+
+def test_roles_that_trade_registers_have_a_multiprocessor_to_themselves():
+    built = compiled(packed_case("low first", 1, 256, 256), S.tile(n=128).warps(8).stages(2))
+    assert "setmaxnreg" in built.stages["ptx"] and ".minnctapersm 1" in built.stages["ptx"]
+
+
 def assert_same_numbers(got, right):
     """Bit for bit, but for NaN's sign and payload."""
     got, right = (np.where(np.isnan(wide(x)), np.nan, wide(x)) for x in (got, right))

@@ -18,13 +18,13 @@ GOLDEN = Path(__file__).parent / "golden"
 def test_the_order_is_locked():
     assert [step.name for step in passes.PASSES] == [
         *("canonicalize", "cse", "fuse", "outline", "guard-writes", "pad-rows", "one-pass"),
-        *("split-topk", "persist", "cover", "walk-scans", "reread", "orient", "split-reduction"),
-        *("extremes-first", "tile"),
+        *("split-topk", "persist", "cover", "walk-scans", "reread", "prepare-operands", "orient"),
+        *("split-reduction", "extremes-first", "tile"),
         *("coarsen", "mask-edges", "reverse-loops", "spread-scans"),
         *("distribute", "log-reports", "privatize"),
         *("share-totals", "defer-reductions", "hoist"),
-        *("infer-layouts", "promote-shared", "pipeline", "fold-scales", "dynamic-scheduler"),
-        *("allocate-shared", "insert-barriers", "vectorize"),
+        *("infer-layouts", "promote-sums", "promote-shared", "pipeline", "fold-scales"),
+        *("dynamic-scheduler", "allocate-shared", "insert-barriers", "vectorize"),
         *("lower-to-threads", "prefetch-l2", "defer-shuffles"),
         *("fold-exponents", "expand-math", "unroll"),
     ]

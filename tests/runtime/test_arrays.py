@@ -72,7 +72,7 @@ class Elsewhere(Producer):
     [
         ([1.0], "x must be an array, not list"),
         (np.zeros(2, np.complex64), "x has the unsupported dtype complex64"),
-        (np.zeros(2, ml_dtypes.float8_e5m2), "x has the unsupported dtype float8_e5m2"),
+        (np.zeros(2, ml_dtypes.float8_e3m4), "x has the unsupported dtype float8_e3m4"),
         (np.zeros(2, ">f4"), "x is byte-swapped"),
         (np.zeros(9, np.uint8)[1:].view(np.float32), "x is misaligned"),
         (np.zeros(4, "f4,u1")["f0"], "x is misaligned"),
@@ -200,3 +200,14 @@ def test_only_a_written_view_s_own_elements_come_back(driver, part):
         views[0]._replace(address=addresses[0]).numpy()[...] += 100
     expected[part] += 100
     np.testing.assert_array_equal(memory, expected)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"])
+def test_fp8_comes_from_pytorch_and_through_dlpack(name):
+    torch = pytest.importorskip("torch")
+    tensor = torch.tensor([0.5, 2.0, 64.0]).to(getattr(torch, name))
+    other = SimpleNamespace(
+        __dlpack__=tensor.__dlpack__, __dlpack_device__=tensor.__dlpack_device__
+    )
+    for view in map(runtime.view, (tensor, other)):
+        assert view.dtype is DTYPES[name] and view.numpy().tolist() == [0.5, 2.0, 64.0]

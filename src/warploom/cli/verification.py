@@ -16,6 +16,7 @@ import numpy as np
 from warploom import runtime
 from warploom.cli.subject import Subject
 from warploom.errors import ArgumentError, KernelError
+from warploom.ir import ops
 from warploom.ir.arithmetic import Array
 from warploom.jit import Compiled
 from warploom.jit.checking import tensors_read
@@ -120,7 +121,9 @@ class _Trial:
         if unwritten.any():
             meant = self.untouched(name, self.unoptimised[name])
             result = self.restored(name, result, where=unwritten & meant)
-        return Verdict(name, *compare(result, reference), int(unwritten.sum()))
+        dots = self.built.stages.program(TRACED).body.find(ops.Dot)
+        comparison = compare(result, reference, from_fp8=any(x.a.dtype.is_narrow for x in dots))
+        return Verdict(name, *comparison, int(unwritten.sum()))
 
 
 def _tensors(subject: Subject) -> dict[str, Array]:

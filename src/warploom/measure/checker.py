@@ -34,6 +34,9 @@ TOLERANCES = {
 }
 """By the result's dtype. Integers and bools must be exact."""
 
+SHORT_SUMS = 2.0**-9
+"""The least tolerance for sums of fp8 products, which lose bits even 128 at a time."""
+
 POISON = 0xFF
 """The byte that fills an output before a check. It makes a float NaN, and an integer -1."""
 

@@ -189,8 +189,6 @@ class ScaledDot(Dot, name="scaled_dot", returns="tile", level="tiles"):
     """
 
     scales: tuple[TileValue, ...] = ()
-    takes_turns: bool = False
-    """Each piece starts between a `ping_pong`'s `take` and `pass`."""
 
     def check(self) -> str | None:
         if any(x.dtype != self.result.dtype for x in self.scales):

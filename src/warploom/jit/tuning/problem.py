@@ -17,6 +17,7 @@ import numpy as np
 from warploom import passes, runtime
 from warploom.ir import DType, Program, host, ops, to_text
 from warploom.ir.arithmetic import Array, Number
+from warploom.ir.dtypes import float16
 from warploom.ir.parser import parse
 from warploom.jit.arguments import Call
 from warploom.jit.checking import tensors_read
@@ -124,4 +125,7 @@ def _copy(views: Sequence[View], call: Call) -> tuple[int, Array]:
 
 def _roundings(program: Program) -> set[DType]:
     casts = [op for op in program.body.find(ops.Apply) if op.function == "cast"]
-    return {op.result.dtype for op in casts if op.result.dtype.is_float}
+    # What short sums of fp8 lose depends on the schedule, and is about as much as these do.
+    dots = (dot for dot in program.body.find(ops.Dot) if dot.a.dtype.is_narrow)
+    short = {dot.a.dtype if dot.precision == "fast" else float16 for dot in dots}
+    return short | {op.result.dtype for op in casts if op.result.dtype.is_float}

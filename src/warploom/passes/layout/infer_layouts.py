@@ -15,10 +15,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import replace
+from functools import partial
 
 from warploom.ir import Builder, Layout, Op, Program, Tile, Value, ops
 from warploom.ir.memo import Memo, Recursion, each
-from warploom.ir.rewrite import rewrite, users, values_in
+from warploom.ir.rewrite import Uses, rewrite, users, values_in
 from warploom.passes.analysis.accesses import aligned_width, contiguous_axis, nearest_axis
 from warploom.passes.analysis.dots import can_read, is_chained, loads_behind, operand_loads
 from warploom.passes.analysis.value_ranges import ValueRanges
@@ -49,7 +50,24 @@ def infer_layouts(program: Program, context: Context) -> None:
         inference = _Inference(launch, ranges, context.target)
         inference.spread()
         inference.apply()
+        rewrite(launch.body, partial(_within_warps_first, users(launch.body)))
     tidy(program)
+
+
+def _within_warps_first(uses: Uses, b: Builder, op: Op) -> Value | None:
+    """Of two like reductions in a row, the one that joins warps goes last, when least is left."""
+    match op:
+        case ops.Reduce(tiles=(Value(op=ops.Reduce() as first) as half,)) if op.kind:
+            layout = first.tile.tile.layout
+            across = {digit.axis for digit in layout.warps + layout.blocks} if layout else set()
+            if (
+                first.kind == op.kind
+                and len(uses[half]) == 1
+                and first.axis in across
+                and op.axis not in across
+            ):
+                return b.reduce(op.kind, b.reduce(op.kind, first.tile, op.axis), first.axis)
+    return None
 
 
 def _ties(op: Op) -> Iterator[tuple[Value, ...]]:

@@ -11,7 +11,6 @@ Tiles keep their axes, shrunk to the thread's share, so element-wise ops stay as
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from copy import copy
 from functools import cached_property
 
@@ -140,8 +139,7 @@ class _Lowering:
             case ops.Take():
                 return take.take(b, op)
             case ops.ScaledDot():
-                turn = self.ping_pong.turn if op.takes_turns else nullcontext
-                self.unfinished[op.result] = products.scaled_dot(b, op, turn)
+                self.unfinished[op.result] = products.scaled_dot(b, op)
                 return None if op.asynchronous else self.unfinished.pop(op.result)()
             case ops.Await(tiles=(tile,)) if tile in self.unfinished:
                 return self.unfinished.pop(tile)()

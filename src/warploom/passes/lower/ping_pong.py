@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 
 from warploom.ir import Block, Value, ops
 from warploom.passes.analysis.register_budget import GROUP_WARPS
@@ -39,12 +38,6 @@ class PingPong:
             case "close":
                 with b.when(b.equal(self.own, self.due.peek())):
                     self._wait()
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        self._wait()
-        yield
-        self._hand_on()
 
     def next_team(self, op: ops.NextTeam, lower: Callable[[Block], object]) -> None:
         b = self.builder

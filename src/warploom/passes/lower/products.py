@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, reduce
 from itertools import product
@@ -23,9 +22,6 @@ from warploom.passes.lower.shared_memory import SWIZZLE_ROWS, Buffer
 from warploom.passes.lower.threads import Threads, held
 from warploom.targets.matrix import MatrixInstruction
 
-Turn = Callable[[], AbstractContextManager[None]]
-"""Holds the tensor cores for a warpgroup, while it starts its instructions."""
-
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 """As a descriptor numbers them. A tensor map counts the other way."""
 _ADDRESS_BITS = 0x3FFFF
@@ -40,9 +36,9 @@ def dot(b: Threads, op: ops.Dot) -> Value:
     return _Wgmma(b, op, instruction).start()
 
 
-def scaled_dot(b: Threads, op: ops.ScaledDot, turn: Turn) -> Callable[[], Value]:
+def scaled_dot(b: Threads, op: ops.ScaledDot) -> Callable[[], Value]:
     """Start it, and give the function that awaits its result."""
-    return _Wgmma(b, op, b.target.instruction(op.instruction)).in_pieces(op.scales, turn)
+    return _Wgmma(b, op, b.target.instruction(op.instruction)).in_pieces(op.scales)
 
 
 def _initial(b: Threads, op: ops.Dot) -> Value:
@@ -165,7 +161,7 @@ class _Wgmma:
         totals = self._issue(self.tops, 0, self.width, self.depths, olds)
         return assembled(b, list(zip(totals, places.values(), strict=True)), self.result)
 
-    def in_pieces(self, scales: Sequence[Value], turn: Turn) -> Callable[[], Value]:
+    def in_pieces(self, scales: Sequence[Value]) -> Callable[[], Value]:
         """One piece after another, each awaited, scaled and added before the next starts.
 
         It leaves the last in flight, and gives the function that finishes. Each piece takes the
@@ -193,10 +189,8 @@ class _Wgmma:
         last: tuple[tuple[int, int], Value] | None = None
         for (top, left), first in product(places, range(0, count, step)):
             olds, after = ({top: add(*last)}, totals[last[0]]) if last else ({}, None)
-            with turn():
-                (sums,) = self._issue(
-                    [top], left, width, self.depths[first : first + step], olds, after
-                )
+            depths = self.depths[first : first + step]
+            (sums,) = self._issue([top], left, width, depths, olds, after)
             last = (top, left), sums
 
         def finish() -> Value:

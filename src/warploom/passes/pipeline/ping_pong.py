@@ -40,20 +40,8 @@ def insert_ping_pong(launch: ops.Launch, context: Context) -> None:
     elif launch.warps > GROUP_WARPS:
         for loop in body.find(ops.For):
             _alternate_dots(loop, context, has_loader=body is not launch.body)
-    if _alternates_pieces(launch, body, context) or body.find(ops.PingPong):
+    if body.find(ops.PingPong):
         body.ops = [_step("open", launch.location), *body.ops, _step("close", launch.location)]
-
-
-def _alternates_pieces(launch: ops.Launch, body: Block, context: Context) -> bool:
-    """Without scales, the warpgroups fall out of step by themselves, and turns only cost time."""
-    dots = [dot for dot in body.find(ops.ScaledDot) if dot.scales]
-    if launch.teams > 1 or launch.warps == GROUP_WARPS or body is launch.body:
-        return False
-    for dot in dots:
-        dot.takes_turns = True
-        text = "the warpgroups take the tensor cores in turn, and scale their sums in between"
-        context.remark(dot.location, "ping-pong", text)
-    return bool(dots)
 
 
 def _step(action: Literal["open", "take", "pass", "close"], location: Location) -> Op:

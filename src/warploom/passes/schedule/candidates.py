@@ -136,7 +136,7 @@ class _ForProducts:
         alone = _CHAINED if self.wgmma and self.products.chained else self.menu.shapes
         if alone is _CHAINED and self.has_few_rows:
             alone = _SMALL
-        if self.products.scaled:
+        if self.products.scaled and not self.products.nested:
             yield _Shape(*_IN_BANDS)
         yield from (_Shape(*x) for x in alone)
         yield from (x for x in teamed if self.info.tiles(self.tiles(x)) > self.chips)

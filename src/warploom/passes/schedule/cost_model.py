@@ -175,7 +175,7 @@ class CostModel:
         if products.unpacked:
             unpacked = together * sum(elements(x, sizes) for x in products.unpacked)
             computing = unpacked / rates.unpacked_elements + rates.unpack_cycles
-            steps += _FILLING_STEPS
+            steps += 0 if products.chained else _FILLING_STEPS
         elif products.scaled or (products.promoted and not products.chained):
             computing += rates.promote_cycles
         if products.chained:

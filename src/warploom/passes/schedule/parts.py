@@ -49,7 +49,7 @@ def best_parts(model: CostModel, context: Context, reduction: Reduction) -> int:
             time *= _MARGIN if parts > 1 else 1
         if is_ragged:  # Much of the chip is idle while the longest of the last blocks ends.
             blocks = parts * model.info.tiles(choice.tiles)
-            time *= 1 + min(model.target.multiprocessors / blocks, 1)
+            time *= 1 + min(_smallness(choice) * model.target.multiprocessors / blocks, 1)
         return time
 
     options = [(x, 1) for x in found]
@@ -57,13 +57,17 @@ def best_parts(model: CostModel, context: Context, reduction: Reduction) -> int:
     return min((cycles(choice, n), n) for choice, n in options if n <= most)[1]
 
 
+def _smallness(choice: Choice) -> int:
+    """So many of its blocks do the work of one of a warpgroup."""
+    return max(GROUP_WARPS // choice.warps, 1)
+
+
 def _counts(model: CostModel, products: Products, choice: Choice) -> list[int]:
     """The numbers of parts that are worth weighing."""
     tiles, chips = model.info.tiles(choice.tiles), model.target.multiprocessors
     if not products.chained:
         return [*_POWERS] if tiles <= _SPLIT_WAVES * chips else []
-    small = max(GROUP_WARPS // choice.warps, 1)
-    counts = {waves * small * chips // tiles for waves in _CHAINED_WAVES}
+    counts = {waves * _smallness(choice) * chips // tiles for waves in _CHAINED_WAVES}
     counts |= {n for n in _POWERS if n * tiles <= chips}
     return [n for n in sorted(counts) if 1 < n <= min(model.steps(choice), 2 * chips)]
 
