@@ -110,6 +110,10 @@ PACKINGS = {
         lambda w, n, k, z, t: nibble(w, n, k).astype(t) - z.astype(t),
         lambda q, z: q - z,
     ),
+    "in words": (
+        lambda w, n, k, z, t: ((w[n, k // 8] >> (4 * (k % 8)).astype(wl.int32) & 15) - 8).astype(t),
+        lambda q, z: q - 8,
+    ),
     "fp4": (
         lambda w, n, k, z, t: nibble(w, n, k).bitcast(wl.float4_e2m1fn).astype(t),
         lambda q, z: FP4[q],
@@ -122,4 +126,5 @@ def packed_case(packing, m, n, k, dtype=BF16):
     zeros, (unpack, meaning) = integers(16, k // 128, n, dtype=np.uint8), PACKINGS[packing]
     q = np.stack([w & 15, w >> 4], -1).reshape(n, k).astype(int)
     right = wide(x) @ meaning(q, zeros.T.repeat(128, 1).astype(int)).T
+    w = w.view(np.int32) if packing == "in words" else w
     return Case(packed_product, (x, w, zeros, np.zeros((m, n), np.float32), unpack), {3: right})

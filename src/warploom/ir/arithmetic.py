@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warploom.ir import philox
-from warploom.ir.dtypes import FP8_LARGEST, FP8_NAN, DType, bool_, float32, uint32
+from warploom.ir.dtypes import FP8_LARGEST, FP8_NAN, DType, bool_, float8_e8m0fnu, float32, uint32
 
 Array = NDArray[Any]
 Number = bool | int | float
@@ -164,6 +164,8 @@ def apply(function: str, operands: Sequence[Array], dtype: DType) -> Array:
 
 def exact(number: Number, dtype: DType) -> Number:
     """The Python number that `number` becomes in a dtype."""
+    if dtype == float8_e8m0fnu and number == 0:
+        return float(dtype.info.min)  # It has no zero, and these are the bits that stand for one.
     if dtype in FP8_LARGEST:
         return float(apply("cast", [np.asarray(float(number))], dtype))
     if dtype.is_float:

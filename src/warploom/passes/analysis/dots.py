@@ -68,18 +68,32 @@ def sources(values: Iterable[Value], any_rank: bool = False) -> list[Value]:
     return list(found)
 
 
+def follows_a_dot(*values: Value) -> bool:
+    """Whether any of some tiles is computed from a dot's result, element by element."""
+    return any(isinstance(source.op, ops.Dot) for source in sources(values))
+
+
 def loads_behind(values: Iterable[Value]) -> list[ops.Load]:
     """The loads of some tiles' own rank that they are computed from element by element."""
     return [source.op for source in sources(values) if isinstance(source.op, ops.Load)]
 
 
 def unpacked_along(operand: Value) -> str | None:
-    """If an operand of 16 bits is computed from loaded bytes, the axis along which those lie."""
+    """If a 16-bit operand is made from bytes or packed integers, the axis along their words."""
     made_of = sources([operand]) if operand.dtype.bytes == 2 else []
     fine = {x.op.coarse: x.op.fine for x in made_of if isinstance(x.op, ops.Repeat)}
-    for load in (x.op for x in made_of if isinstance(x.op, ops.Load) and x.dtype.bytes == 1):
-        if axis := nearest_axis(load):
-            return fine.get(axis, axis)
+    for load in (x.op for x in made_of if isinstance(x.op, ops.Load)):
+        dtype, origins = load.tile.dtype, (index.origin for index in load.indices)
+        divided = [
+            x.axes[0].name
+            for x in origins
+            if x.axes and getattr(x.op, "function", "") == "floordiv"
+        ]
+        packed = [*divided, *(fine[axis] for axis in load.tile.sizes if axis in fine)]
+        if packed and (dtype.is_integer or dtype.is_narrow):
+            return packed[0]
+        if dtype.bytes == 1:
+            return nearest_axis(load)
     return None
 
 

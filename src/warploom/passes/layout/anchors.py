@@ -14,11 +14,11 @@ from warploom.passes.analysis.accesses import (
     nearest_axis,
 )
 from warploom.passes.analysis.dots import (
+    follows_a_dot,
     free_axes,
     instructions_for,
     is_wgmma,
     loads_behind,
-    sources,
     unpacked_along,
 )
 from warploom.targets import Target
@@ -209,12 +209,11 @@ def _lengthen_runs(dot: ops.Dot, instruction: MatrixInstruction, width: int, alo
     (columns,), depth = free_axes(dot)[1], dot.a.tile.sizes[dot.axis]
     along = [unpacked_along(dot.a), unpacked_along(dot.b) if alone else None]
     loads = [x.op for x in (dot.a, dot.b) if isinstance(x.op, ops.Load)]
-    is_result = any(isinstance(x.op, ops.Dot) for x in sources([dot.a, dot.b]))
-    follows = not is_result and all(contiguous_axis(load) == dot.axis for load in loads)
-    follows &= alone or isinstance(dot.b.op, ops.Load)
-    if dot.axis in along and follows and depth % (2 * instruction.k) == 0:
+    is_free = not follows_a_dot(dot.a, dot.b) and (alone or isinstance(dot.b.op, ops.Load))
+    is_free &= all(contiguous_axis(load) == dot.axis for load in loads)
+    if dot.axis in along and is_free and depth % (2 * instruction.k) == 0:
         dot.depth_run = gcd(depth // _QUAD, _LONGEST_RUN)
-    if along[1] == columns and not any(isinstance(x.op, ops.Dot) for x in sources([dot.b])):
+    if along[1] == columns and not follows_a_dot(dot.b):
         dot.column_run = gcd(width // instruction.n, _LONGEST_RUN)
 
 

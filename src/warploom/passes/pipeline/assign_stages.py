@@ -29,7 +29,6 @@ from warploom.passes.pipeline.expand import Prefetch, Stages, steady_state
 from warploom.passes.pipeline.issue_order import issue_order, peak_registers, unread_dots
 from warploom.passes.pipeline.loads import MOST_VECTORS, SMALL_VECTOR_REGISTERS
 
-BEFORE = 0
 _OPERAND_REGISTERS = 32
 """What a thread can spare for the operands of the next iteration."""
 _SCALAR_REGISTERS = 24
@@ -103,7 +102,6 @@ class StageAssigner:
         staying = [op for op in body.ops if op not in moved]
         needed = [x for op in staying if effects(op) & ~Effect.READ for x in inputs(op)]
         early = prefetchable_loads(loop, self._written)
-        scaled = [op for op in body.ops if isinstance(op, ops.ScaledDot)]
         scales = scale_loads(body)
         loads: list[Op] = [
             op
@@ -112,12 +110,9 @@ class StageAssigner:
             if len(op.tile.axes) == 1 or op in scales
             if op.tile.registers <= SMALL_VECTOR_REGISTERS * (2 if op in scales else 1)
         ]
-        if scaled and loads:
-            after = body.ops[body.ops.index(scaled[0]) - BEFORE]
-            return [
-                Prefetch(loads[:MOST_VECTORS], 1, None if after in loads else after, repeats=True)
-            ]
-        return [Prefetch(loads[:MOST_VECTORS], 1)] if loads else []
+        # Beside a scaled dot, the addresses are worked out while its last piece is in flight.
+        after = next((op for op in reversed(body.ops) if isinstance(op, ops.ScaledDot)), None)
+        return [Prefetch(loads[:MOST_VECTORS], 1, after, repeats=bool(after))] if loads else []
 
     # The late stage
 

@@ -136,10 +136,8 @@ class _EarlyStages:
         A pipeline's slot is acquired and committed in any case, since `wait` counts the commits.
         """
         exists = precedes(builder, self.ranges, counter, distance, self.loop.stop)
-        ahead, repeats = (
-            builder.add(counter, distance),
-            prefetch.repeats and counter is self.loop.counter,
-        )
+        ahead = builder.add(counter, distance)
+        repeats = prefetch.repeats and counter is self.loop.counter
         mapping = {self.loop.counter: builder.select(exists, ahead, counter) if repeats else ahead}
         needed = [value for op in prefetch.steps for value in inputs(op)]
         stage = {*prefetch.steps, *dependencies(needed, self.original)}

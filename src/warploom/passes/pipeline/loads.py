@@ -22,7 +22,6 @@ from warploom.ir.rewrite import (
     inputs,
     rewrite,
     substitute,
-    users,
     written_tensors,
 )
 from warploom.passes.analysis.accesses import vector_of
@@ -215,20 +214,6 @@ def _clear_overhang(
             builder.emit(ops.Write(slot, zeros, builder.apply("not", mask)))
             builder.emit(ops.Fence("proxy"))
             builder.emit(ops.Barrier())
-
-
-def sink_scales(body: Block) -> None:
-    """Multiply scales together only after the wait for their dot's operands, as they load late."""
-    uses = users(body)
-    for block in blocks_in(body):
-        for dot in [op for op in block.ops if isinstance(op, ops.ScaledDot)]:
-            moved: list[Op] = [dot]
-            for op in reversed(block.ops[: block.ops.index(dot)]):
-                is_step = isinstance(op, ops.Apply | ops.Broadcast | ops.Repeat) and op.result.axes
-                if is_step and all(user in moved for user in uses[op.result]):
-                    moved.insert(0, op)
-            place = block.ops.index(dot) + 1
-            block.ops[:place] = [op for op in block.ops[:place] if op not in moved] + moved
 
 
 def hoist_epilogue_loads(launch: ops.Launch, body: Block) -> None:

@@ -57,7 +57,6 @@ def pipeline(program: Program, context: Context) -> None:
     for launch in launches:
         if launch.body.find(ops.Dot):
             hoist_scalars(launch.body)
-        loads.sink_scales(launch.body)
         place_awaits(launch.body)
         insert_ping_pong(launch, context)
         if launch.teams == 1 and launch.body.find(ops.ScaledDot):

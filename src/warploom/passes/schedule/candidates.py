@@ -215,8 +215,7 @@ class _ForProducts:
         if self.wgmma:
             self.choose_persistence(choice)
         elif products.unpacked:
-            choice.stages, most = (2, 6) if products.chained else (6, 4)
-            choice.resident = min(self.model.resident(choice), most)
+            self.share_multiprocessor(choice)
         choice.stages = said.stage_count or choice.stages
         if said.is_persistent is not None:
             choice.persistent = said.is_persistent
@@ -224,6 +223,13 @@ class _ForProducts:
         if not choice.cluster and self.pairs_up(choice):
             choice.cluster = {products.rows: 2}
         return choice
+
+    def share_multiprocessor(self, choice: Choice) -> None:
+        """Blocks that unpack hide one another's waits, so several are made to fit."""
+        choice.stages, most = (2, 6) if self.products.chained else (6, 4)
+        while choice.stages > 2 and self.model.resident(choice) < most:
+            choice.stages -= 1
+        choice.resident = min(self.model.resident(choice), most)
 
     def suit_warps(self, choice: Choice) -> None:
         """Find the warps for tiles that the user or a whole axis has fixed."""
@@ -249,10 +255,8 @@ class _ForProducts:
         elif self.products.chained and self.has_few_rows and tiles <= self.chips:
             sizes = self.info.wholes | choice.tiles
             step = sum(loaded_bytes(load, sizes) for load in self.products.moving)
-            choice.stages, choice.resident = (
-                min(max(_STREAMED_BYTES // max(step, 1), 2), _MOST_STAGES),
-                1,
-            )
+            choice.stages = min(max(_STREAMED_BYTES // max(step, 1), 2), _MOST_STAGES)
+            choice.resident = 1
         else:
             choice.persistent = tiles > rounds * self.chips
 

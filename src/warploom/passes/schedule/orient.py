@@ -21,13 +21,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from warploom.ir import Program, ops
-from warploom.passes.analysis.dots import free_axes, instructions_for, sources, unpacked_along
+from warploom.passes.analysis.dots import follows_a_dot, free_axes, instructions_for, unpacked_along
 from warploom.passes.analysis.loop_info import LoopInfo, loop_info, outer_loops
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.schedule.defaults import given, matrix_dots
 
-FEW = 16
+_HANDFUL = 16
 
 
 def orient(program: Program, context: Context) -> None:
@@ -45,9 +45,7 @@ def _orient(info: LoopInfo, context: Context) -> None:
         rows = free_axes(dot)[0]
         step = max((x.m * x.warps for x in instructions_for(dot, context.target)), default=1)
         computed, long = not isinstance(dot.a.op, ops.Load), 2 * lengths[info.main(rows)] > step
-        is_result = (long or bool(dot.instruction)) and any(
-            isinstance(x.op, ops.Dot) for x in sources([dot.a])
-        )
+        is_result = (long or bool(dot.instruction)) and follows_a_dot(dot.a)
         stays = info.main(rows) not in info.serial
         first = dot.accumulator.op if dot.accumulator else None
         agrees = isinstance(first, ops.Dot) and free_axes(first)[0] == rows
@@ -55,7 +53,7 @@ def _orient(info: LoopInfo, context: Context) -> None:
 
     for dot in matrix_dots(info):
         sides = zip((dot.b, dot.a), free_axes(dot), strict=True)
-        if any(unpacked_along(x) and lengths[info.main(other)] <= FEW for x, other in sides):
+        if any(unpacked_along(x) and lengths[info.main(other)] <= _HANDFUL for x, other in sides):
             alone = (x.name for x in instructions_for(dot, context.target) if x.warps == 1)
             dot.instruction = next(alone, "")
         if merit(replace(dot, a=dot.b, b=dot.a)) > merit(dot):
