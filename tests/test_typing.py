@@ -77,7 +77,7 @@ def wrong(x: wl.Tensor) -> None:
         wl.exp(x)  # arg-type
         wl.sum(x[m, n], 1)  # arg-type
         wl.dot(x[m, n], x[m, n])  # call-arg
-        wl.dot(x[m, n], x[m, n], n, precision="fast")  # arg-type
+        wl.dot(x[m, n], x[m, n], n, precision="rough")  # arg-type
         wl.atomic_add(x, (m, n), 1, order="strict")  # arg-type
         x[m, n].astype("float32")  # arg-type
         x[m, n] + "1"  # arg-type

@@ -48,7 +48,7 @@ class DType:
             return np.dtype(scalar)
         return np.dtype(self.name)
 
-    @cached_property
+    @property
     def info(self) -> np.finfo[Any]:
         """A float's precision and range."""
         import ml_dtypes

@@ -83,10 +83,11 @@ class RegisterPressure:
         """For tiles of these padded sizes, each shared among `warps`."""
         products, first = self.products, self.products.dots[0]
         each = {x: self._of_tile(x, sizes, warps) for x in set[Value]().union(*self._peaks)}
-        each |= {dot.result: 0 for dot in products.scaled}
         partial = products.scaled + products.promoted
         piece = max((self._of_partial_sum(dot, sizes, warps) for dot in partial), default=0)
-        extra = dict.fromkeys(self._multiplying, piece + _UNPACKING * bool(products.unpacked))
+        each |= {dot.result: piece for dot in products.scaled}
+        beside = piece * bool(products.promoted) + _UNPACKING * bool(products.unpacked)
+        extra = dict.fromkeys(self._multiplying, beside)
         tiles = int(max(sum(each[x] for x in peak) + extra.get(peak, 0) for peak in self._peaks))
         needed = tiles + _SCALARS
         if products.instruction:
