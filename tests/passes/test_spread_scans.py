@@ -10,6 +10,7 @@ from warploom import emulator, passes, runtime
 from warploom.ir import Value, ops
 from warploom.ir.rewrite import substitute
 from warploom.passes.grid import look_back
+from warploom.runtime.stamped import StampedMemory
 from warploom.targets import get_target
 
 from .harness import DEFAULT, Case, integers, normal, stages
@@ -193,6 +194,24 @@ def test_on_two_streams_and_in_graphs(persistent):
                 graph.replay()
         torch.cuda.synchronize()
         assert all(torch.equal(output, wanted) for output in outputs)
+
+
+@pytest.mark.gpu
+def test_graphs_that_come_and_go_share_a_few_workspaces(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(runtime.get_device(), "_of_graphs", memory := StampedMemory())
+    a, x = maps(1, 50_001, 100)
+    wanted = torch.from_numpy(recurrence(a, x, 1)).cuda()
+    a, x = (torch.from_numpy(each).cuda() for each in (a, x))
+    output = torch.zeros_like(x)
+    gated(a, x, output)
+    for factor in range(1, 21):
+        graph, scaled = torch.cuda.CUDAGraph(), x * factor
+        with torch.cuda.graph(graph):
+            gated(a, scaled, output)
+        graph.replay()
+        assert torch.equal(output, wanted * factor)
+    assert 0 < len(memory._loans) + len(memory._spare) < 5
 
 
 @wl.kernel
