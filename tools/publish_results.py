@@ -1,7 +1,7 @@
 """Rewrites the tables and charts of docs/performance.md from the results in docs/performance/.
 
 Each table follows its heading. One whose rows are in none of the CSV files stays as it is.
-The results in h100/ make the tables for that card, and suites/variants.csv that of the variants.
+The results in h100/ make the tables for that card. Two files in suites/ have a table each.
 """
 
 from __future__ import annotations
@@ -24,13 +24,16 @@ PAGE = Path(__file__).parents[1] / "docs/performance.md"
 CHARTS = ("gemm.png", "attention.png", "bandwidth.png")
 SWITCHES = {"causal": "causal", "transposed_b": "B transposed"}
 PEERS = {
+    "bfloat16": "Ours in bfloat16",
     "cublas": "cuBLAS",
     "cublaslt (tanh GELU)": "cuBLASLt",
     "cudnn": "cuDNN",
     "flash-attention-2": "FlashAttention-2",
     "histc": "`torch.histc`",
+    "int4pack_mm": "`_weight_int4pack_mm`",
     "pytorch": "PyTorch",
     "philox by hand": "Philox, written out",
+    "scaled_mm": "`_scaled_mm`",
     "triton": "Triton",
     "cuda-naive": "CUDA C++",
     "cuda-vectorised": "CUDA C++",
@@ -158,6 +161,13 @@ def variants(rows: Sequence[bench.Row]) -> str:
     return table(["Case", "TFLOP/s", "Fastest peer", "Speed"], "lrlr", lines)
 
 
+def workloads(rows: Sequence[bench.Row]) -> str:
+    lines = [
+        [f"`{match.row.kernel}`", shape(match.row), *cells(match)[3:]] for match in matches_in(rows)
+    ]
+    return table(["Case", "Shape", "µs", "Rate", "Fastest peer", "Speed"], "llrrlr", lines)
+
+
 def results_in(directory: Path) -> list[bench.Row]:
     rows = [row for path in sorted(directory.glob("*.csv")) for row in bench.read_csv(path)]
     if bad := next((row for row in rows if row.status != "ok" and not row.peer), None):
@@ -181,7 +191,10 @@ def main() -> None:
     options = parser.parse_args()
     directory, text = options.page.with_suffix(""), options.page.read_text("utf-8")
     rows = results_in(directory)
-    others = {"Variants": variants(bench.read_csv(directory / "suites/variants.csv"))}
+    others = {
+        "Variants": variants(bench.read_csv(directory / "suites/variants.csv")),
+        "fp8 and 4-bit weights": workloads(bench.read_csv(directory / "suites/low_precision.csv")),
+    }
     new = rewritten(text, tables(rows) | others | h100_tables(results_in(directory / "h100")))
     if options.check:
         sys.exit(f"{options.page} differs from its results" if new != text else 0)
