@@ -247,6 +247,12 @@ def test_every_16_bit_float_rounds_to_fp8_alike(dtype):
         ("u8", "shr 4; and 15; e2m1; f16"),
         ("i32", "and 16777215; shr 18; f16"),
         ("i64", "and 1099511627775; shr 29; and 15; f16"),
+        ("u8", "shr 4; f32; sub 8"),
+        ("i8", "f32; add 65535; add 16777000"),
+        ("i8", "shl 4; shr 4; i32; add 1000; f32"),
+        ("i16", "f32; sub 3"),
+        ("i16", "f16; add 1"),
+        ("u8", "i32; shr 1; and 63; sub 70; f32"),
     ],
 )
 def test_fields_convert_to_what_their_arithmetic_gives(short, steps):
@@ -266,7 +272,7 @@ def test_fields_convert_to_what_their_arithmetic_gives(short, steps):
         call = f"{name}(%v{place}{f', %k{place}' * len(number)})"
         lines.append(f"%v{place + 1} = {call} : {dtype.short}[n:64]")
         wanted = arithmetic.apply(name, operands, dtype)
-    y = np.zeros(64, np.float16)
+    y = np.zeros(64, dtype.numpy)
     run("\n".join([*lines, f"store_global(%y, %at, %v{place + 1}, vector=[n, {width}])"]), x=x, y=y)
     assert_same(y, wanted, steps)
 

@@ -114,11 +114,40 @@ PACKINGS = {
         lambda w, n, k, z, t: ((w[n, k // 8] >> (4 * (k % 8)).astype(wl.int32) & 15) - 8).astype(t),
         lambda q, z: q - 8,
     ),
+    "by way of float32": (
+        lambda w, n, k, z, t: (nibble(w, n, k).astype(wl.float32) - 8).astype(t),
+        lambda q, z: q - 8,
+    ),
+    "zero points in float32": (
+        lambda w, n, k, z, t: (nibble(w, n, k).astype(wl.int32) - z).astype(wl.float32).astype(t),
+        lambda q, z: q - z,
+    ),
     "fp4": (
         lambda w, n, k, z, t: nibble(w, n, k).bitcast(wl.float4_e2m1fn).astype(t),
         lambda q, z: FP4[q],
     ),
 }
+
+
+@wl.kernel
+def grouped_product(x: wl.Tensor, w: wl.Tensor, scales: wl.Tensor, c: wl.Tensor, group: wl.Const):
+    for m, n in wl.parallel(x.shape[0], w.shape[0]):
+        acc = wl.zeros((m, n))
+        for k in wl.serial(x.shape[1]):
+            scale = scales[n, k // group].astype(x.dtype)
+            acc += wl.dot(x[m, k], (nibble(w, n, k).astype(x.dtype) - 8) * scale, k)
+        c[m, n] = acc
+
+
+def grouped_case(m, n, k, group, dtype, order):
+    x, w = normal(m, k, dtype=BF16), integers(256, n, k // 2, dtype=np.uint8)
+    scales = integers(9, n, -(-k // group)).astype(dtype, order=order)
+    q = np.stack([w & 15, w >> 4], -1).reshape(n, k).astype(int)
+    right = wide(x) @ ((q - 8) * wide(scales).repeat(group, 1)[:, :k]).T
+    return Case(grouped_product, (x, w, scales, np.zeros((m, n), np.float32), group), {3: right})
+
+
+GROUPS = [(32, BF16, "F"), (64, BF16, "C"), (32, np.float32, "F"), (16, E4M3, "C")]
 
 
 def packed_case(packing, m, n, k, dtype=BF16):

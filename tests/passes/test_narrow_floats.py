@@ -16,10 +16,12 @@ from .harness import BF16, chosen, normal, wide
 from .narrow_floats import (
     E4M3,
     E5M2,
+    GROUPS,
     PACKINGS,
     block_scaled_case,
     chained_case,
     copy,
+    grouped_case,
     packed_case,
     product,
     product_case,
@@ -115,6 +117,15 @@ def test_packed_weights_need_no_conversion_instruction(packing):
     assert len(re.findall(r"cvt\.rn\.f32\.[su]", main)) <= 4  # A thread's few zero points.
 
 
+@pytest.mark.parametrize(("rows", "scales"), [*zip((8, 100) * 2, GROUPS, strict=True)])
+def test_the_scales_of_small_groups_need_no_barrier(rows, scales):
+    built = emulated(grouped_case(rows, 80, 352, *scales), S.tile(k=128).split(k=1))
+    loops = built.stages.program("pipeline").body.find(ops.For)
+    steps = [x.body for x in loops if any(isinstance(op, ops.Dot) for op in x.body.ops)]
+    assert steps
+    assert not any(isinstance(op, ops.Write | ops.Barrier) for x in steps for op in x.ops)
+
+
 @pytest.mark.parametrize("dtype", FP8_LARGEST, ids=repr)
 def test_rounding_to_fp8_goes_to_even_and_saturates(dtype):
     largest, least, step = FP8_LARGEST[dtype], dtype.info.smallest_subnormal, float(dtype.info.eps)
@@ -165,6 +176,15 @@ def assert_same_numbers(got, right):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("source", [np.int8, np.uint8, np.int16, np.uint16])
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+def test_every_short_integer_becomes_its_nearest_float(source, dtype):
+    x = np.arange(2**16).astype(source)
+    copy(x, y := np.zeros(x.shape, dtype))
+    assert y.tobytes() == x.astype(np.float32).astype(dtype).tobytes()
+
+
+@pytest.mark.gpu
 def test_the_gpu_converts_every_bit_pattern_as_the_emulator_does():
     floats = wl.float16, wl.bfloat16, wl.float32
     for source, dtype in [*each(NARROW, floats), *each((*floats[:2], *NARROW), FP8_LARGEST)]:
@@ -208,6 +228,7 @@ def test_the_emulator_loses_the_same_bits_as_the_gpu(dtypes, precision):
             lambda x=x, m=m, dtype=dtype: packed_case(x, m, 1000, 512, dtype)
             for x, (m, dtype) in each(PACKINGS, [(1, BF16), (300, np.float16)])
         ),
+        *(lambda m=m, x=x: grouped_case(m, 1008, 864, *x) for m, x in each((3, 300), GROUPS)),
     ],
 )
 def test_on_the_gpu(make):

@@ -30,6 +30,8 @@ def convert(emitter: Emitter, tile: Value, result: Value) -> Registers:
         registers, source = widened.reshape(registers.shape), half
     if source == dtype:
         return registers
+    if dtype == float32:
+        return each(lambda x: _to_float32(emitter, x, source), registers)
     if not is_packed:
         return each(lambda x: casts.cast(emitter.code, x, source, dtype), registers)
     converted, make = np.empty(registers.size, object), _to_fp8 if dtype.is_narrow else _to_halves
@@ -39,12 +41,24 @@ def convert(emitter: Emitter, tile: Value, result: Value) -> Registers:
     return converted.reshape(registers.shape)
 
 
+def _to_float32(emitter: Emitter, register: Register, source: DType) -> Register:
+    """AMD's chips convert a byte of a word at the full rate."""
+    is_short = source.bytes <= 2 or emitter.fields.get(register, source)
+    if source.is_integer and is_short and emitter.target.runs_ptx:
+        field = emitter.fields.of(register, source)
+        if unpacking.fits_float32(field):
+            return unpacking.to_float32(emitter, field)
+    return casts.cast(emitter.code, register, source, float32)
+
+
 def _to_halves(emitter: Emitter, pair: Sequence[Register], source: DType, dtype: DType) -> Operand:
     is_short = source.bytes == 1 or all(emitter.fields.get(x, source) for x in pair)
     if len(pair) == 2 and source.is_integer and is_short and dtype in emitter.target.paired_floats:
         fields = [emitter.fields.of(register, source) for register in pair]
         if unpacking.are_exact(fields, dtype):
             return unpacking.from_integers(emitter, fields, dtype)
+    if source.is_integer:
+        pair, source = [_to_float32(emitter, x, source) for x in pair], float32
     return casts.narrow(emitter.code, pair, source, dtype)
 
 

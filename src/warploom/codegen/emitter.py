@@ -78,11 +78,14 @@ class Emitter:
 
     @cached_property
     def unpacks(self) -> bool:
-        """Whether integers become floats of up to 16 bits anywhere, so that `fields` matter."""
-        changes = (
-            (x.arguments[-1].dtype, x.result.dtype) for x in self.launch.body.find(ops.Apply)
+        """Whether `fields` matter: integers become floats, and some of either kind are short."""
+        applied = self.launch.body.find(ops.Apply)
+        changes = {(x.arguments[-1].dtype, x.result.dtype) for x in applied}
+        has_bytes = any(old.is_integer and old.bytes == 1 for old, _ in changes)
+        return any(
+            old.is_integer and new.is_float and (has_bytes or new.bytes <= 2)
+            for old, new in changes
         )
-        return any(old.is_integer and new.is_float and new.bytes <= 2 for old, new in changes)
 
     def kernel(self, fallback: Location) -> dict[Value, Operand]:
         """Write the launch's body, and give its parameters, which are `ir.rewrite.parameters`.

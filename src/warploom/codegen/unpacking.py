@@ -1,9 +1,10 @@
-"""Makes pairs of 16-bit floats from a few bits each, mostly with no conversion instruction.
+"""Makes floats from a few bits each, mostly with no conversion instruction, which is slow.
 
     two nibbles, anywhere     .... .... .... bbbb .... .... .... aaaa     a multiply or a `prmt`
     as mantissas of 128       0100 0011 0000 bbbb 0100 0011 0000 aaaa     one `lop3`
     less 128 + 8              b - 8               a - 8                   one paired subtraction
 
+A float32 is made likewise, but alone, and its exponent suits the place where the bits already are.
 A narrow float's bits go to their places in a float16, and a multiply corrects the exponent's bias.
 """
 
@@ -13,15 +14,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from warploom.codegen.casts import paired
+from warploom.codegen.casts import float_bits, paired
 from warploom.codegen.emitter import Emitter
 from warploom.codegen.fields import Field
 from warploom.codegen.function import Function, Operand, wrapped
-from warploom.codegen.registers import Register, read, unpack
+from warploom.codegen.registers import Register, constant, read, unpack
 from warploom.ir import DType
-from warploom.ir.dtypes import bfloat16, float4_e2m1fn, float8_e5m2, float16
+from warploom.ir.dtypes import bfloat16, float4_e2m1fn, float8_e5m2, float16, float32
 
 _MANTISSA_BITS = {float16: 10, bfloat16: 7}
+_SHORT_BITS = 16
 _AND_THEN_XOR = 0xF0 & 0xCC ^ 0xAA
 _EXPONENT_BIASES = {float16: 15, bfloat16: 127}
 
@@ -50,7 +52,8 @@ def from_integers(emitter: Emitter, fields: Sequence[Field], dtype: DType) -> Op
     """Two integers as a word of 16-bit floats."""
     code, first = emitter.code, fields[0]
     unit = _bits_of(1 << _MANTISSA_BITS[dtype], dtype) | first.signed << first.bits - 1
-    bits = _mask_and_flip(emitter, _side_by_side(emitter, fields), (1 << first.bits) - 1, unit)
+    mask = (1 << first.bits) - 1
+    bits = _mask_and_flip(emitter, _side_by_side(emitter, fields), _twice(mask), _twice(unit))
     word = paired(code, "sub", dtype, bits, _twice(_bits_of(_excess(first, dtype), dtype)))
     if zeros := [x.minus for x in fields if x.minus]:
         word = paired(code, "sub", dtype, word, from_integers(emitter, zeros, dtype))
@@ -59,12 +62,31 @@ def from_integers(emitter: Emitter, fields: Sequence[Field], dtype: DType) -> Op
     return word
 
 
+def fits_float32(field: Field) -> bool:
+    """Whether `to_float32` takes a field, which it then converts exactly."""
+    is_short = field.bits <= _SHORT_BITS and abs(field.offset) < 1 << _SHORT_BITS
+    return is_short and not field.padding and (not field.minus or fits_float32(field.minus))
+
+
+def to_float32(emitter: Emitter, field: Field) -> Operand:
+    code, places = emitter.code, float32.info.nmant
+    shift = field.shift if field.shift + field.bits <= places else field.shift % 8
+    word = code.binary("lshr", _word_of(code, field), field.shift - shift)
+    unit, half = 1 << places - shift, field.signed << field.bits - 1
+    mask, flips = (1 << field.bits) - 1 << shift, float_bits(unit) | half << shift
+    x = code.convert("bitcast", _mask_and_flip(emitter, word, mask, flips), "float")
+    x = code.binary("fsub", x, read(code, constant(unit + half - field.offset, float32)))
+    x = code.binary("fsub", x, to_float32(emitter, field.minus)) if field.minus else x
+    emitter.fields.note(x, float32, field)
+    return x
+
+
 def _mask_and_flip(emitter: Emitter, word: Operand, mask: int, flips: int) -> Operand:
-    """`half & mask ^ flips` in both halves. Left to itself, ptxas takes two instructions."""
+    """`word & mask ^ flips`. Left to itself, ptxas takes two instructions."""
     code = emitter.code
     if not emitter.target.runs_ptx:
-        return code.binary("xor", code.binary("and", word, _twice(mask)), _twice(flips))
-    text = f"lop3.b32 $0, $1, {_twice(mask)}, {_twice(flips)}, {_AND_THEN_XOR:#x};"
+        return code.binary("xor", code.binary("and", word, mask), flips)
+    text = f"lop3.b32 $0, $1, {mask}, {flips}, {_AND_THEN_XOR:#x};"
     return code.assembly(text, "=r,r", [word], ["i32"])[0]
 
 

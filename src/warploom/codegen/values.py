@@ -17,6 +17,7 @@ from warploom.codegen.function import Function, Operand, llvm_type
 from warploom.codegen.registers import Register, Registers, constant, each, known, pack, read
 from warploom.errors import IRError
 from warploom.ir import DType, Op, arithmetic, constant_of, ops
+from warploom.ir.dtypes import float32
 from warploom.ir.layout import expand
 
 RULES = Rules()
@@ -79,6 +80,8 @@ def _apply(emitter: Emitter, op: ops.Apply) -> None:
     elif op.function in ("add", "sub", "mul") and dtype in emitter.target.paired_floats:
         groups = [tile.ravel()[emitter.pairs.groups(result)].tolist() for tile in tiles]
         emitter.define_words([result], map(partial(_paired, emitter, op), *groups))
+    elif dtype == float32 and (moved := _moved(emitter, op, tiles[0].ravel().tolist())):
+        emitter.define(result, [unpacking.to_float32(emitter, field) for field in moved])
     elif op.function == "cast":
         emitter.define(result, convert(emitter, op.arguments[0], result))
     elif op.function == "bitcast":
@@ -115,15 +118,22 @@ def _select(
 def _paired(
     emitter: Emitter, op: ops.Apply, a: Sequence[Register], b: Sequence[Register]
 ) -> Operand:
-    """Arithmetic on one word. Integers that were just unpacked take a constant as they are made."""
-    code, dtype, number = emitter.code, op.result.dtype, constant_of(op.arguments[1])
-    found = [field for x in a if (field := emitter.fields.get(x, dtype))]
-    if len(found) == 2 and op.function != "mul" and number and float(number).is_integer():
-        change = int(number if op.function == "add" else -number)
-        moved = [field._replace(offset=field.offset + change) for field in found]
-        if unpacking.are_exact(moved, dtype):
-            return unpacking.from_integers(emitter, moved, dtype)
+    """Arithmetic on one word."""
+    code, dtype = emitter.code, op.result.dtype
+    if len(moved := _moved(emitter, op, a)) == 2 and unpacking.are_exact(moved, dtype):
+        return unpacking.from_integers(emitter, moved, dtype)
     return casts.paired(code, op.function, dtype, pack(code, a), pack(code, b))
+
+
+def _moved(emitter: Emitter, op: ops.Apply, registers: Sequence[Register]) -> list[fields.Field]:
+    """The results, if the op adds a whole number to integers that were just unpacked."""
+    number = constant_of(op.arguments[1]) if op.function in ("add", "sub") else None
+    if not number or not float(number).is_integer():
+        return []
+    change = int(number if op.function == "add" else -number)
+    found = (emitter.fields.get(x, op.result.dtype) for x in registers)
+    moved = [field._replace(offset=field.offset + change) for field in found if field]
+    return moved if len(moved) == len(registers) and all(map(unpacking.fits_float32, moved)) else []
 
 
 def _bitcast(code: Function, type_: str, register: Register) -> Register:

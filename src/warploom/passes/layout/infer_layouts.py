@@ -36,6 +36,8 @@ from warploom.passes.layout.anchors import (
 from warploom.passes.simplify.cse import tidy
 from warploom.targets import Target
 
+_SCALES, _BYTE_SCALES = 2, 4
+"""The most that a tile of scales has for each thread."""
 _LONG_RUN = 8
 """So many neighbours along a scanned axis are worth narrower vectors along another."""
 _SQUARE_SIDE = 8
@@ -135,7 +137,7 @@ class _Inference:
                 for group in zip(loop.results, *carried, strict=True):
                     self.twins.update(dict.fromkeys(group, group))
         # An operand that waits in shared memory gets to its other users from there.
-        self.staged = [load.result for load in operand_loads(self.body)]
+        self.staged = [x.result for x in operand_loads(self.body) if not self.is_of_scales(x)]
         self.readers = {load: self.neighbours.pop(load, []) for load in self.staged}
         for load in self.staged:
             self.layouts[load] = self.suited(load.tile, [load.op])
@@ -187,7 +189,8 @@ class _Inference:
         """What else is made of a first operand lies as it does, so its rows meet the result's."""
         for load in loads_behind([dot.a]) if dot.instruction else ():
             layout = operand_layout(dot, self.target.instruction(dot.instruction), first=True)
-            yield from ((x, layout) for x in self.readers[load.result] if x.axes == dot.a.axes)
+            readers = self.readers.get(load.result, [])
+            yield from ((x, layout) for x in readers if x.axes == dot.a.axes)
 
     def accesses_near(self, value: Value) -> list[Op | None]:
         """The ops that make or take the tiles that will share a value's layout."""
@@ -307,9 +310,19 @@ class _Inference:
         if not tile.axes:
             return None
         small = tile.elements <= self.threads.lanes * self.threads.warps or len(tile.axes) == 1
+        small = small or self.is_of_scales(access)
         if tile.layout and (small or not axis or coalesces(tile.layout, tile, axis)):
             return tile.layout
         return self.suited(tile, [access])
+
+    def is_of_scales(self, access: ops.Access) -> bool:
+        """Whether it loads a few values to repeat. They are not worth a barrier in each step."""
+        each = _BYTE_SCALES if access.tile.dtype.bytes == 1 else _SCALES
+        return (
+            isinstance(access, ops.Load)
+            and access.tile.elements <= each * self.threads.lanes * self.threads.warps
+            and all(isinstance(user, ops.Repeat) for user in self.uses[access.result])
+        )
 
     def placed(self, builder: Builder, value: Value) -> Value:
         """A tile in some layout. A scalar needs none."""
