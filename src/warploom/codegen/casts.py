@@ -71,8 +71,8 @@ def to_fp8(code: Function, x: Operand, dtype: DType) -> Operand:
     # A sum with this has the spacing of fp8's subnormals, so the addition rounds.
     coarse = float(info.smallest_subnormal) * 2**_FLOAT32_MANTISSA
     total = code.binary("fadd", magnitude, read(code, constant(coarse, float32)))
-    small = code.binary("sub", code.convert("bitcast", total, "i32"), float_bits(coarse))
-    least, largest = float_bits(float(info.smallest_normal)), float_bits(FP8_LARGEST[dtype])
+    small = code.binary("sub", code.convert("bitcast", total, "i32"), bits_of(coarse))
+    least, largest = bits_of(float(info.smallest_normal)), bits_of(FP8_LARGEST[dtype])
     held = code.intrinsic("i32", "umin", bits, integer(largest))
     odd = code.binary("and", code.binary("lshr", held, dropped), 1)
     rebased = code.binary("add", held, (1 << _FLOAT32_MANTISSA) - least + (1 << dropped - 1) - 1)
@@ -94,8 +94,8 @@ def from_e8m0(code: Function, register: Register) -> Operand:
     return code.convert("bitcast", bits, "float")
 
 
-def float_bits(number: float) -> int:
-    return int(np.float32(number).view(np.int32))
+def bits_of(number: float, dtype: DType = float32) -> int:
+    return int(np.float32(number).astype(dtype.numpy).view(f"u{dtype.bytes}"))
 
 
 def _widen(code: Function, register: Register, source: DType) -> Operand:

@@ -12,25 +12,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from warploom.codegen.casts import float_bits, paired
+from warploom.codegen.casts import bits_of, paired
 from warploom.codegen.emitter import Emitter
 from warploom.codegen.fields import Field
 from warploom.codegen.function import Function, Operand, wrapped
 from warploom.codegen.registers import Register, constant, read, unpack
 from warploom.ir import DType
-from warploom.ir.dtypes import bfloat16, float4_e2m1fn, float8_e5m2, float16, float32
+from warploom.ir.dtypes import float4_e2m1fn, float8_e5m2, float16, float32
 
-_MANTISSA_BITS = {float16: 10, bfloat16: 7}
 _SHORT_BITS = 16
 _AND_THEN_XOR = 0xF0 & 0xCC ^ 0xAA
-_EXPONENT_BIASES = {float16: 15, bfloat16: 127}
 
 
 def are_exact(fields: Sequence[Field], dtype: DType) -> bool:
     """Whether `from_integers` takes a pair of fields, which it then converts exactly."""
-    bits, first = _MANTISSA_BITS[dtype], fields[0]
+    bits, first = dtype.info.nmant, fields[0]
     if len({(x.bits, x.signed, x.offset, bool(x.minus)) for x in fields}) > 1:
         return False
     if (
@@ -45,16 +41,16 @@ def are_exact(fields: Sequence[Field], dtype: DType) -> bool:
 
 def _excess(field: Field, dtype: DType) -> int:
     """How much greater than a field's value the float is that has it as its mantissa."""
-    return (1 << _MANTISSA_BITS[dtype]) + (field.signed << field.bits - 1) - field.offset
+    return (1 << dtype.info.nmant) + (field.signed << field.bits - 1) - field.offset
 
 
 def from_integers(emitter: Emitter, fields: Sequence[Field], dtype: DType) -> Operand:
     """Two integers as a word of 16-bit floats."""
     code, first = emitter.code, fields[0]
-    unit = _bits_of(1 << _MANTISSA_BITS[dtype], dtype) | first.signed << first.bits - 1
+    unit = bits_of(1 << dtype.info.nmant, dtype) | first.signed << first.bits - 1
     mask = (1 << first.bits) - 1
     bits = _mask_and_flip(emitter, _side_by_side(emitter, fields), _twice(mask), _twice(unit))
-    word = paired(code, "sub", dtype, bits, _twice(_bits_of(_excess(first, dtype), dtype)))
+    word = paired(code, "sub", dtype, bits, _twice(bits_of(_excess(first, dtype), dtype)))
     if zeros := [x.minus for x in fields if x.minus]:
         word = paired(code, "sub", dtype, word, from_integers(emitter, zeros, dtype))
     for register, field in zip(unpack(word, "i16"), fields, strict=True):
@@ -73,7 +69,7 @@ def to_float32(emitter: Emitter, field: Field) -> Operand:
     shift = field.shift if field.shift + field.bits <= places else field.shift % 8
     word = code.binary("lshr", _word_of(code, field), field.shift - shift)
     unit, half = 1 << places - shift, field.signed << field.bits - 1
-    mask, flips = (1 << field.bits) - 1 << shift, float_bits(unit) | half << shift
+    mask, flips = (1 << field.bits) - 1 << shift, bits_of(unit) | half << shift
     x = code.convert("bitcast", _mask_and_flip(emitter, word, mask, flips), "float")
     x = code.binary("fsub", x, read(code, constant(unit + half - field.offset, float32)))
     x = code.binary("fsub", x, to_float32(emitter, field.minus)) if field.minus else x
@@ -111,19 +107,19 @@ def from_narrow(
     )
     sign = code.binary("shl", code.binary("and", bits, _twice(0x80)), 8)
     scaled = code.binary("or", code.binary("shl", size, 7), sign)
-    return paired(code, "mul", float16, scaled, _twice(_bits_of(2**8, float16)))
+    return paired(code, "mul", float16, scaled, _twice(bits_of(2**8, float16)))
 
 
 def _from_fp4(
     emitter: Emitter, pair: Sequence[Register], fields: Sequence[Field], dtype: DType
 ) -> Operand:
-    code, shift = emitter.code, _MANTISSA_BITS[dtype] - 1
+    code, shift = emitter.code, dtype.info.nmant - 1
     if not all(x.is_plain and x.bits >= 4 for x in fields):
         fields = [_whole_byte(emitter, *each) for each in zip(pair, fields, strict=True)]
     bits = code.binary("and", _side_by_side(emitter, fields), _twice(15))
     spread = code.binary("or", code.binary("shl", bits, shift), code.binary("shl", bits, 12))
     scaled = code.binary("and", spread, _twice(0x8000 | 7 << shift))
-    bias = _bits_of(2.0 ** (_EXPONENT_BIASES[dtype] - 1), dtype)
+    bias = bits_of(2.0**-dtype.info.minexp, dtype)
     return paired(code, "mul", dtype, scaled, _twice(bias))
 
 
@@ -163,10 +159,6 @@ def _gathered(emitter: Emitter, fields: Sequence[Field], order: Sequence[int]) -
 def _word_of(code: Function, field: Field) -> Operand:
     """The 32 bits that hold a field. In a longer word, only the low ones are followed."""
     return code.convert("trunc" if field.word.type == "i64" else "zext", field.word, "i32")
-
-
-def _bits_of(number: float, dtype: DType) -> int:
-    return int(np.asarray(number, np.float32).astype(dtype.numpy).view(np.uint16))
 
 
 def _twice(bits: int) -> int:

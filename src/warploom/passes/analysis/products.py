@@ -77,6 +77,11 @@ class Products:
         return [dot for dot, body in homes if scaling_of(dot, body, uses)]
 
     @cached_property
+    def sums(self) -> list[Value]:
+        """The dots' results that a loop adds up, scaled or not."""
+        return [dot.result for dot in self.dots if dot.accumulator or dot in self.scaled]
+
+    @cached_property
     def promoted(self) -> list[ops.Dot]:
         """The dots that accumulate by way of a partial sum, since their accumulator is short."""
         return [x for x, how in self.instructions.items() if x.accumulator and loses_bits(x, how)]

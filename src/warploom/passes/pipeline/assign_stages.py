@@ -25,6 +25,7 @@ from warploom.passes.analysis.register_budget import register_split, registers_p
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.pipeline.dependence_graph import DependenceGraph
+from warploom.passes.pipeline.engines import SCALE_REGISTERS
 from warploom.passes.pipeline.expand import Prefetch, Stages, steady_state
 from warploom.passes.pipeline.issue_order import issue_order, peak_registers, unread_dots
 from warploom.passes.pipeline.loads import MOST_VECTORS, SMALL_VECTOR_REGISTERS
@@ -108,7 +109,7 @@ class StageAssigner:
             for op in dependencies([*needed, *body.yields], staying)
             if isinstance(op, ops.Load) and op in early
             if len(op.tile.axes) == 1 or op in scales
-            if op.tile.registers <= SMALL_VECTOR_REGISTERS * (2 if op in scales else 1)
+            if op.tile.registers <= (SCALE_REGISTERS if op in scales else SMALL_VECTOR_REGISTERS)
         ]
         # Beside a scaled dot, the addresses are worked out while its last piece is in flight.
         after = next((op for op in reversed(body.ops) if isinstance(op, ops.ScaledDot)), None)

@@ -27,8 +27,8 @@ Path = tuple[tuple[Block, Op], ...]
 
 _LOADED_WARPS = (4, 8, 12, 16)
 _TMA_ALIGNMENT = 128
-_SCALE_REGISTERS = 8
-"""A matrix this small, as the scales of a few groups are, needs no swizzle."""
+SCALE_REGISTERS = 8
+"""A matrix this small, as the scales of a few groups are, needs no swizzle and can come early."""
 
 
 def tma_buffer(access: ops.Access) -> Shared | None:
@@ -38,7 +38,7 @@ def tma_buffer(access: ops.Access) -> Shared | None:
     if swizzle := swizzle_for(axes, tile.dtype.bytes):
         return Shared(tile.dtype, tuple(axes), swizzle)
     is_small = len(axes) == 1 or (
-        isinstance(access, ops.Load) and tile.registers <= _SCALE_REGISTERS
+        isinstance(access, ops.Load) and tile.registers <= SCALE_REGISTERS
     )
     fits = max(tile.shape) <= TMA_BOX_SIDE and axes[-1].size * tile.dtype.bytes % VECTOR_BYTES == 0
     return Shared(tile.dtype, tuple(axes), align=_TMA_ALIGNMENT) if is_small and fits else None

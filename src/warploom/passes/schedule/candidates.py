@@ -179,11 +179,7 @@ class _ForProducts:
 
     def is_roomy(self, choice: Choice) -> bool:
         registers, sizes = self.model.registers(choice), self.info.wholes | choice.tiles
-        sums = sum(
-            dot.result.dtype.bytes * elements(dot.result, sizes)
-            for dot in self.products.dots
-            if dot.accumulator or dot in self.products.scaled
-        )
+        sums = sum(x.dtype.bytes * elements(x, sizes) for x in self.products.sums)
         threads = choice.warps * self.model.target.lanes
         return (
             not registers.spills

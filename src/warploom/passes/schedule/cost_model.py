@@ -190,11 +190,7 @@ class CostModel:
 
         overhead = together * (rates.tile_cycles + products.nested * rates.search_cycles)
         operations = sum(n * prod(sizes[a] for a in axes) for axes, n in self._epilogue.items())
-        sums = sum(
-            elements(dot.result, sizes)
-            for dot in products.dots
-            if dot.accumulator or dot in products.scaled
-        )
+        sums = sum(elements(x, sizes) for x in products.sums)
         epilogue = together * (operations / rates.operations + sums / rates.stored_elements)
         tile = steps * step + self._edges(products, sizes, together) + overhead + epilogue
         if not products.stages_epilogue(sizes, choice.teams * choice.warps):
