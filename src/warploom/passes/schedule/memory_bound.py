@@ -18,6 +18,7 @@ from warploom.targets.occupancy import occupancy
 
 _HELD = 32
 """The elements of a row that a thread likes to hold. Twice as many is the most."""
+_FEWEST_HELD = 4
 _MOST_WARPS = 16
 _ROW_PER_BLOCK = 16384
 """A longer row is spread over a cluster, where it can be."""
@@ -92,6 +93,7 @@ class MemoryBound:
         near = set(map(nearest_axis, self.main))
         nearest = [axis for axis in self.free if axis in near]
         room = self.elements_per_thread(len(nearest)) * warps * lanes
+        room = self.spread_thin(room, warps * lanes)
         # A walk down columns leaves room for many rows, and makes more blocks. Rows that need
         # their neighbours find them in L1 if the same block has them.
         walked = [*info.serial, *self.summed_over]
@@ -117,6 +119,14 @@ class MemoryBound:
             # A block that stays keeps its part of what all rows share, and loads its rows ahead.
             choice.persistent, choice.resident = True, min(choice.resident, 2)
         return choice
+
+    def spread_thin(self, room: int, threads: int) -> int:
+        """Smaller tiles for element-wise work that would leave multiprocessors without a block."""
+        info = self.info
+        if info.serial or self.summed_over or info.wholes or self.rank < 2:
+            return room
+        share = info.tiles(self.sizes) * info.largest(self.sizes) // self.target.multiprocessors
+        return min(room, max(power_of_two_from(share), _FEWEST_HELD * threads))
 
     def held(self, elements: int) -> int:
         """How many of a block's elements each thread should hold."""
@@ -220,7 +230,8 @@ class MemoryBound:
 
     def reads_neighbours(self) -> bool:
         """Whether it loads one tensor at several offsets along more than one axis."""
-        tensors = [(x.tensor, x.tile.axes) for x in self.main if isinstance(x, ops.Load)]
+        loads = [x for x in self.main if isinstance(x, ops.Load)]
+        tensors = [(x.tensor, *(index.steps or index for index in x.indices)) for x in loads]
         return self.rank > 1 and not self.info.wholes and len(tensors) > len(set(tensors)) + 1
 
     def grow(self, axes: list[str], most: int, room: int) -> None:
