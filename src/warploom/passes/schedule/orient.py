@@ -38,7 +38,8 @@ def orient(program: Program, context: Context) -> None:
 
 
 def _orient(info: LoopInfo, context: Context) -> None:
-    lengths = info.extents | given(context.schedule.tiles, list(info.extents))
+    said = given(context.schedule.tiles, list(info.extents))
+    lengths = info.extents | said
     contracted = {dot.axis for dot in info.loop.body.find(ops.Dot)}
 
     def merit(dot: ops.Dot) -> tuple[int, ...]:
@@ -49,7 +50,8 @@ def _orient(info: LoopInfo, context: Context) -> None:
         stays = info.main(rows) not in info.serial
         first = dot.accumulator.op if dot.accumulator else None
         agrees = isinstance(first, ops.Dot) and free_axes(first)[0] == rows
-        return step, agrees, contracted.isdisjoint(rows), computed, is_result, long, stays
+        fills = said.get(info.main(rows), step) % step == 0
+        return step, agrees, contracted.isdisjoint(rows), computed, is_result, long, stays, fills
 
     for dot in matrix_dots(info):
         sides = zip((dot.b, dot.a), free_axes(dot), strict=True)
