@@ -1,8 +1,9 @@
 """Which matrix element each register of a fragment holds, and the warp-wide ops on fragments.
 
-This follows the PTX ISA's "Matrix Fragments for mma.m16n8k*" and `ldmatrix`, and on purpose
-shares nothing with the compiler's layouts, so that each checks the other. Each table gives, for
-a lane and one of its elements, the element's place in a row-major matrix.
+This follows the PTX ISA's "Matrix Fragments for mma.m16n8k*", "mma.m8n8k4 with .f64" and
+`ldmatrix`, and on purpose shares nothing with the compiler's layouts, so that each checks the
+other. Each table gives, for a lane and one of its elements, the element's place in a row-major
+matrix.
 """
 
 from __future__ import annotations
@@ -17,12 +18,13 @@ from warploom.emulator.shared import CHUNK, Access
 from warploom.emulator.values import to_tf32
 from warploom.ir import Value, ops
 from warploom.ir.arithmetic import Array
+from warploom.ir.dtypes import float64
 
 LANES = 32
 _GROUP, _MEMBER = np.divmod(np.arange(LANES)[:, None], 4)
 """The manual's groupID and threadID_in_group."""
 _DEPTHS = {"f16": [8, 16], "bf16": [8, 16], "f32": [4, 8], "i8": [16, 32], "u8": [16, 32]}
-_DEPTHS |= {"e4m3": [32], "e5m2": [32]}
+_DEPTHS |= {"e4m3": [32], "e5m2": [32], "f64": [4, 8, 16]}
 
 
 @cache
@@ -69,15 +71,19 @@ def distribute(matrices: Array, places: Array) -> Array:
 def _mma(frame: Warpgroup, op: ops.Mma) -> None:
     frame.whole_warps()
     operand, result = op.a.dtype, op.result.dtype
-    if op.k not in _DEPTHS.get(operand.short, ()) or op.accumulator.tile.shape != (4,):
-        raise Fault(f"there is no mma.m16n8k{op.k} of {operand} into {op.accumulator.type}")
-    packed = 4 // operand.bytes
-    a = assemble(frame.each(op.a), a_places(op.k, packed), 16)
+    shapes = [f"m16n8k{depth}" for depth in _DEPTHS.get(operand.short, ())]
+    shapes += ["m8n8k4"] * (operand == float64)
+    if op.shape not in shapes or (operand == float64) != (result == float64):
+        raise Fault(f"there is no mma.{op.shape} of {operand} into {op.accumulator.type}")
+    # The fragments of m8n8k4 are the first halves of m16n8k4's, which hold its upper 8 rows.
+    packed, sums = max(4 // operand.bytes, 1), op.accumulator.tile.elements
+    places = a_places(op.k, packed)
+    a = assemble(frame.each(op.a), places[:, : places.shape[1] * sums // 4], 4 * sums)
     b = assemble(frame.each(op.b), b_places(op.k, packed), op.k)
     if a.dtype == np.float32:
         a, b = to_tf32(a), to_tf32(b)
     product = a.astype(result.numpy) @ b.astype(result.numpy)
-    frame.give(distribute(product, accumulator_places(8)) + frame[op.accumulator])
+    frame.give(distribute(product, accumulator_places(8)[:, :sums]) + frame[op.accumulator])
 
 
 @cache

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from warploom.ir import Digit, DType
-from warploom.ir.dtypes import FP8_LARGEST, bfloat16, float16, float32, int8, uint8
+from warploom.ir.dtypes import FP8_LARGEST, bfloat16, float16, float32, float64, int8, uint8
 
 
 class Fragment(NamedTuple):
@@ -52,14 +52,14 @@ class MatrixInstruction:
         return f"{self.family}_{self.dtype.short}"
 
 
-def _nvidia(dtype: DType, k: int) -> MatrixInstruction:
-    packed = 4 // dtype.bytes
+def _nvidia(dtype: DType, k: int, m: int = 16) -> MatrixInstruction:
+    packed, down = max(4 // dtype.bytes, 1), Digit("m", m // 8, 8)
     word, quad = Digit("k", packed, 1), Digit("k", 4, packed)
     words = Digit("k", k // (4 * packed), 4 * packed)
-    a = Fragment((quad, Digit("m", 8, 1)), (word, Digit("m", 2, 8), words))
+    a = Fragment((quad, Digit("m", 8, 1)), (word, down, words))
     b = Fragment((quad, Digit("n", 8, 1)), (word, words))
-    c = Fragment((Digit("n", 4, 2), Digit("m", 8, 1)), (Digit("n", 2, 1), Digit("m", 2, 8)))
-    return MatrixInstruction("mma", dtype, 16, 8, k, a, b, c)
+    c = Fragment((Digit("n", 4, 2), Digit("m", 8, 1)), (Digit("n", 2, 1), down))
+    return MatrixInstruction("mma", dtype, m, 8, k, a, b, c)
 
 
 def _rdna3(dtype: DType) -> MatrixInstruction:
@@ -80,5 +80,8 @@ AMPERE = tuple(_nvidia(d, 32 // d.bytes) for d in (*_HALVES, float32, int8, uint
 WITH_FP8 = (*AMPERE, *(_nvidia(dtype, 32) for dtype in FP8_LARGEST))
 ADA = tuple(replace(x, sums_short=x.dtype.is_narrow) for x in WITH_FP8)
 HOPPER = (*(replace(x, family="wgmma", warps=4, widest=256) for x in ADA), *WITH_FP8)
+AMPERE_FLOAT64 = _nvidia(float64, 4, m=8)
+HOPPER_FLOAT64 = _nvidia(float64, 8)
+"""Only chips with many float64 units list these. The others gain nothing over multiply-adds."""
 RDNA3 = tuple(map(_rdna3, _HALVES))
 CDNA = tuple(map(_cdna, _HALVES))

@@ -17,6 +17,8 @@ class Rates:
     """Of 16-bit operands. Other types go at the same number of bytes."""
     mma_multiply_adds: float
     """The same for the matrix instructions that a single warp issues."""
+    float64_multiply_adds: float
+    """By the matrix instruction for float64."""
     scalar_multiply_adds: float
     operations: float
     """Element-wise operations on a dot's result."""
@@ -72,6 +74,7 @@ NUMBERS = tuple(field.name for field in fields(Rates) if field.name not in ("sou
 HOPPER = Rates(
     wgmma_multiply_adds=2048,
     mma_multiply_adds=1024,
+    float64_multiply_adds=128,
     scalar_multiply_adds=128,
     operations=84.3,
     chained_elements=14.1,

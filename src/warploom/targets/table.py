@@ -109,9 +109,14 @@ def _clustered(chip: Target, barriers: int = 64) -> Target:
     )
 
 
+def _for_float64(chip: Target, instruction: MatrixInstruction) -> Target:
+    return replace(chip, fast_float64=True, matrix=(*chip.matrix, instruction))
+
+
 def _blackwell(chip: Target, ptx_version: tuple[int, int], barriers: int) -> list[Target]:
     """With its architecture-specific and family-specific targets. Families came with PTX 8.8."""
     chip = replace(_clustered(chip, barriers), ptx_version=ptx_version)
+    chip = _for_float64(chip, matrix.HOPPER_FLOAT64) if chip.fast_float64 else chip
     family = replace(chip, name=f"{chip.name}f", ptx_version=max(ptx_version, (8, 8)))
     return [chip, replace(chip, name=f"{chip.name}a"), family]
 
@@ -138,19 +143,19 @@ def _cdna(name: str, count: int) -> Target:
 
 
 _TURING = Target("sm_75", "nvidia", 40, 64 * KIB, 64 * KIB, 1024, 16, matrix.TURING)
-_HOPPER = _clustered(replace(_nvidia("sm_90", 132, 228, 2048, 32), fast_float64=True))
+_HOPPER = _clustered(_nvidia("sm_90", 132, 228, 2048, 32))
+_WITH_WGMMA = replace(_HOPPER, name="sm_90a", matrix=matrix.HOPPER, tma=True, rates=HOPPER)
 
 TARGETS = {
     chip.name: chip
     for chip in (
         replace(_TURING, shared_reserved=0, shared_unit=256, shared_atomics=True, ldmatrix=True),
-        replace(_nvidia("sm_80", 108, 164, 2048, 32), fast_float64=True),
+        _for_float64(_nvidia("sm_80", 108, 164, 2048, 32), matrix.AMPERE_FLOAT64),
         _nvidia("sm_86", 84, 100, 1536, 16),
         _nvidia("sm_87", 16, 164, 1536, 16),
         replace(_nvidia("sm_88", 12, 100, 1536, 16), ptx_version=(9, 0)),
         replace(_nvidia("sm_89", 128, 100, 1536, 24), matrix=matrix.ADA, converts_fp8=True),
-        _HOPPER,
-        replace(_HOPPER, name="sm_90a", matrix=matrix.HOPPER, tma=True, rates=HOPPER),
+        *(_for_float64(chip, matrix.HOPPER_FLOAT64) for chip in (_HOPPER, _WITH_WGMMA)),
         *_blackwell(
             replace(_nvidia("sm_100", 148, 228, 2048, 32), fast_float64=True), (8, 7), barriers=64
         ),

@@ -10,6 +10,7 @@ from warploom.codegen.nvidia.inline import Inline, braces
 from warploom.codegen.nvidia.threads import local_address
 from warploom.codegen.registers import from_words, to_words
 from warploom.ir import DType, Value, ops
+from warploom.ir.dtypes import float64
 
 RULES = Rules()
 
@@ -22,13 +23,15 @@ def _operand_types(*dtypes: DType) -> str:
 
 
 def _fragment(emitter: Emitter, value: Value) -> list[Operand]:
-    """An operand as untyped 32-bit words."""
+    """An operand as untyped 32-bit words, or as the float64s that it is."""
     words = to_words(emitter.code, emitter.flat(value))
+    if value.dtype == float64:
+        return words
     return [emitter.code.convert("bitcast", word, "i32") for word in words]
 
 
 def _total(op: ops.Mma | ops.Wgmma) -> str:
-    return "f32" if op.result.dtype.is_float else "s32"
+    return op.result.dtype.short if op.result.dtype.is_float else "s32"
 
 
 def _matrices(words: int, transpose: bool) -> str:
@@ -59,7 +62,7 @@ def _mma(emitter: Emitter, op: ops.Mma) -> None:
     types = f"{total}.{_operand_types(op.a.dtype, op.b.dtype)}.{total}"
     a, b = (ptx.vector(_fragment(emitter, value)) for value in (op.a, op.b))
     c = braces(ptx.outputs)
-    text = f"mma.sync.aligned.m16n8k{op.k}.row.col.{types} {c}, {a}, {b}, {c};"
+    text = f"mma.sync.aligned.{op.shape}.row.col.{types} {c}, {a}, {b}, {c};"
     emitter.define(op.result, ptx.emit(text))
 
 

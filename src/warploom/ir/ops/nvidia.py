@@ -58,12 +58,19 @@ class StoreMatrix(Op, name="stmatrix", effects=STATE, level="threads"):
 
 
 class Mma(Op, name="mma", returns="tile", effects=STATE, level="threads"):
-    """`mma.sync.aligned.m16n8k{k}.row.col`. Operands of float32 are read as tf32."""
+    """`mma.sync.aligned.m{M}n8k{k}.row.col`, where the result has M / 4 registers.
+
+    Operands of float32 are read as tf32.
+    """
 
     k: int
     a: TileValue
     b: TileValue
     accumulator: TileValue
+
+    @property
+    def shape(self) -> str:
+        return f"m{4 * self.accumulator.tile.elements}n8k{self.k}"
 
 
 class WgmmaFence(Op, name="wgmma_fence", returns="many", effects=STATE, level="threads"):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from math import gcd, prod
 
 from warploom.ir import Digit, Layout, Tile, ops
+from warploom.ir.dtypes import float64
 from warploom.passes.analysis.accesses import (
     PANEL_BYTES,
     VECTOR_BYTES,
@@ -28,6 +29,9 @@ _NARROWEST_WGMMA = 16
 _QUAD = 4
 """The lanes that share a row of an operand."""
 _LONGEST_RUN = 16
+_FLOAT64_RUN = 2
+"""A lane takes pairs along the sum. That is how a result lies, so it feeds the next dot as it is.
+And where the sum runs down a buffer's rows, the swizzle then sends each lane to its own banks."""
 
 
 @dataclass(frozen=True)
@@ -195,7 +199,9 @@ def _matrix_layout(
         Digit(columns, across, width // across),
         Digit(None, groups // (down * across)),
     ]
-    if instruction.family == "mma":
+    if instruction.dtype == float64:
+        dot.depth_run = _FLOAT64_RUN * (dot.a.tile.sizes[dot.axis] % (_QUAD * _FLOAT64_RUN) == 0)
+    elif instruction.family == "mma":
         _lengthen_runs(dot, instruction, width // across, alone=down == 1)
     spacing = dot.column_run or 1
     lanes = (

@@ -18,9 +18,10 @@ from itertools import combinations
 from math import gcd, prod
 
 from warploom.ir import Axis, Block, Builder, DType, Op, Program, Shared, Tile, Value, ops
-from warploom.ir.dtypes import int32, int64
+from warploom.ir.dtypes import float64, int32, int64
 from warploom.ir.rewrite import blocks_in, rewrite, users, written_tensors
 from warploom.passes.analysis.accesses import (
+    PANEL_BYTES,
     contiguous_axis,
     nearest_axis,
     start_within,
@@ -104,6 +105,8 @@ def _promote(launch: ops.Launch, target: Target) -> None:
             block.ops.append(op)
             builder.location = op.location
             buffers |= {x: _stored(builder, x) for x in op.results if x in wanted}
+    for dot in dots:
+        _narrow_panels(dot, [buffers[x] for x in (dot.a, dot.b) if x in buffers])
     uses = users(body)
 
     def operand(builder: Builder, tile: Value) -> Value:
@@ -139,6 +142,16 @@ def _promote(launch: ops.Launch, target: Target) -> None:
         return None
 
     rewrite(body, rule)
+
+
+def _narrow_panels(dot: ops.Dot, buffers: list[Value]) -> None:
+    """Spare a float64 matrix instruction bank conflicts, where its sum runs along a buffer's rows.
+
+    Eight lanes read at a time, 64 bytes from each of two rows. In wider panels they share banks.
+    """
+    for buffer in buffers if dot.instruction and dot.a.dtype == float64 else ():
+        if (kind := buffer.shared).axes[-1].name == dot.axis:
+            buffer.type = replace(kind, swizzle=min(kind.swizzle, PANEL_BYTES // 2))
 
 
 def _pieces(body: Block, buffered: set[Value]) -> dict[Value, tuple[Value, int]]:
