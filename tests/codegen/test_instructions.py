@@ -116,13 +116,14 @@ def test_mma_and_ldmatrix(kernel, chip):
     lines, expected = [], ["ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16"]
     for mma in (instruction for instruction in chip.matrix if instruction.family == "mma"):
         short, total = mma.dtype.short, "f32" if mma.dtype.is_float else "i32"
+        total, load = (short, "load_shared") if short == "f64" else (total, "ldmatrix")
         lines.append(f"""
-            %a{short} = ldmatrix(%thread) : {short}[i:{mma.m * mma.k // 32}]
-            %b{short} = ldmatrix(%shared) : {short}[i:{mma.n * mma.k // 32}]
-            %c{short} = load_shared(%shared, vector=[i, 4]) : {total}[i:4]
-            %d{short} = mma({mma.k}, %a{short}, %b{short}, %c{short}) : {total}[i:4]
-            store_shared(%thread, %d{short}, vector=[i, 4])""")
-        expected.append(f"mma.sync.aligned.m16n8k{mma.k}.row.col")
+            %a{short} = {load}(%thread) : {short}[i:{mma.m * mma.k // 32}]
+            %b{short} = {load}(%shared) : {short}[i:{mma.n * mma.k // 32}]
+            %c{short} = load_shared(%shared, vector=[i, 2]) : {total}[i:{mma.m // 4}]
+            %d{short} = mma({mma.k}, %a{short}, %b{short}, %c{short}) : {total}[i:{mma.m // 4}]
+            store_shared(%thread, %d{short}, vector=[i, 2])""")
+        expected.append(f"mma.sync.aligned.m{mma.m}n8k{mma.k}.row.col")
     lines.append("%t = ldmatrix(%thread, transpose=true) : f16[i:8]")
     if chip.stmatrix:
         lines.append("stmatrix(%thread, %t)")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from warploom.ir import ops
-from warploom.ir.dtypes import bfloat16, float16, float32, int8, int32, uint8
+from warploom.ir.dtypes import bfloat16, float16, float32, float64, int8, int32, uint8
 
 from .sketch import Threads, aligned, permuted, registers
 
@@ -53,6 +53,20 @@ def test_mma(dtype, k, a_first, b_first):
         kept = s.keep(s.value(ops.Mma(k, left, right, s.given(results(c))), registers(wide, 4)))
     s.run()
     assert (kept == results(expected)).all()
+
+
+@pytest.mark.parametrize(("m", "k"), [(8, 4), (16, 4), (16, 8), (16, 16)])
+def test_mma_of_float64(m, k):
+    a, b, c = (aligned(shape, np.float64) + 2**-20 for shape in [(m, k), (8, k), (m, 8)])
+    a_first = [(row, column) for column in range(0, k, 4) for row in range(0, m, 8)]
+    sums, s = RESULT[: m // 4], Threads()
+    with s.kernel():
+        left = s.given(fragments(a, a_first, 1))
+        right = s.given(fragments(b, [(0, row) for row in range(0, k, 4)], 1))
+        multiply = ops.Mma(k, left, right, s.given(fragments(c, sums)))
+        kept = s.keep(s.value(multiply, registers(float64, len(sums))))
+    s.run()
+    assert (kept == fragments(a @ b.T + c, sums)).all()
 
 
 @pytest.mark.parametrize("transpose", [False, True])

@@ -155,7 +155,7 @@ def test_a_store_warp_adds_a_tile():
 @pytest.mark.parametrize(
     ("options", "text"),
     [
-        ({"dtype": "float64"}, "as Warploom does not use one for float64 on sm_90a"),
+        ({"dtype": "float64", "target": "sm_89"}, "does not use one for float64 on sm_89"),
         ({"dtype": SINGLE}, 'take float32 only with precision="tf32"'),
         ({"dtype": SINGLE, "target": "gfx942"}, "Warploom does not use one for float32"),
         ({"schedule": DEFAULT.tile(m=32, n=32)}, "=32, and wgmma needs a multiple of 64"),
@@ -170,6 +170,10 @@ def test_why_a_dot_has_no_better_instruction(options, text):
 
 def test_the_best_instruction_of_an_older_chip_needs_no_excuse():
     assert said(gemm(target="sm_80"), "dot").endswith("over k: mma_f16")
+
+
+def test_nor_does_the_only_instruction_for_float64():
+    assert said(gemm(dtype="float64"), "dot").endswith("over k: mma_f64")
 
 
 def test_overlap_and_ping_pong_in_attention():

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from warploom.explain.transfers import shape_text
 from warploom.ir import Program, ops
-from warploom.ir.dtypes import float32
+from warploom.ir.dtypes import float32, float64
 from warploom.passes.analysis.dots import can_read, free_axes, is_wgmma
 from warploom.passes.context import Remark
 from warploom.passes.layout.anchors import size_obstacle
@@ -39,6 +39,8 @@ def _declined(dot: ops.Dot, warps: int, target: Target) -> str | None:
         return f"no matrix instruction, as {_why_no_instruction(dot, typed, warps, target)}"
     if typed[0].family == "wgmma":
         return f"not wgmma, as {_misfit(dot, typed[0], warps)}"
+    if dot.a.dtype == float64:
+        return None  # Neither wgmma nor tcgen05 takes it.
     generation = capability(target.name) if target.vendor == "nvidia" else 0
     if generation == _HOPPER:
         return f"not wgmma, as that needs the target {target.name}a"

@@ -13,6 +13,7 @@ from math import inf
 from typing import NamedTuple
 
 from warploom.ir import ops
+from warploom.ir.dtypes import float64
 from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.products import WARPGROUP_ROWS, Products, Unit, elements, loaded_bytes
 from warploom.passes.analysis.register_budget import GROUP_WARPS
@@ -49,6 +50,8 @@ _MENUS: dict[Unit, _Menu] = {
     "mma": _Menu(64, 128, ((128, 128, 4), (128, 64, 4), (128, 64, 8), *_SMALL, *_TINY)),
     "scalar": _Menu(128, 64, ((128, 128, 8), (128, 64, 8), *_SMALL[:2], *_TINY)),
 }
+_FLOAT64 = _Menu(128, 160, ((128, 128, 8), (128, 64, 8), (64, 64, 8), (64, 32, 8), *_TINY))
+"""Two warps share each tensor core, so that one multiplies while the other reads its fragments."""
 _CHAINED = (
     (256, 64, 16),
     *((192, columns, 12) for columns in (128, 96)),
@@ -108,6 +111,8 @@ class _ForProducts:
         self.schedule, self.chips = context.schedule, context.target.multiprocessors
         self.fixed = given(self.schedule.tiles, self.info.parallel + self.info.serial)
         self.menu, self.wgmma = _MENUS[products.unit], products.unit == "wgmma"
+        if products.instruction and products.instruction.dtype == float64:
+            self.menu = _FLOAT64
         if products.unpacked:
             self.menu = _UNPACKING_CHAIN if products.chained else _UNPACKING
         rows = (self.info.wholes | self.fixed).get(products.rows, inf)

@@ -14,6 +14,7 @@ from functools import cached_property
 from math import gcd, inf, prod
 
 from warploom.ir import ops
+from warploom.ir.dtypes import float64
 from warploom.passes.analysis.accesses import contiguous_axis, widened_row
 from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.loop_info import LoopInfo
@@ -208,6 +209,9 @@ class CostModel:
             if not instruction:
                 reads = _READS_PER_SIDE * (1 / rows + 1 / columns)
                 cycles += work / rates.scalar_multiply_adds * (1 + reads)
+                continue
+            if instruction.dtype == float64:
+                cycles += work / rates.float64_multiply_adds
                 continue
             wide = products.unit == "wgmma" and rows % WARPGROUP_ROWS == 0
             rate = rates.wgmma_multiply_adds if wide else rates.mma_multiply_adds
