@@ -54,8 +54,11 @@ MODELS = {
     "gemma2_2b": Model(2304, 2048, 1024, 9216, 256000),
     "phi3_mini": Model(3072, 3072, 3072, 8192, 32064),
 }
-ORDERS = {"forward": (0, 1), "input_gradient": (0, 0), "weight_gradient": (1, 0)}
-"""Whether each operand is a transposed view."""
+ORDERS = {
+    "forward": {"transposed_a": 0, "transposed_b": 1},
+    "input_gradient": {"transposed_a": 0, "transposed_b": 0},
+    "weight_gradient": {"transposed_a": 1, "transposed_b": 0},
+}
 
 
 def product(device: str, m: int, n: int, k: int, transposed_a: int, transposed_b: int) -> Work:
@@ -90,7 +93,7 @@ def draw(seed: int) -> dict[str, Case]:
         }[kind]
         if max(m * n, n * k, k * m) <= MOST_ELEMENTS:
             label = f"seed{seed}/{name}_{layer}_{kind}_{tokens}"
-            sizes = dict(m=m, n=n, k=k, transposed_a=ORDERS[kind][0], transposed_b=ORDERS[kind][1])
+            sizes = {"m": m, "n": n, "k": k} | ORDERS[kind]
             cases[label] = Case(label, "bfloat16", sizes, product)
     return cases
 
