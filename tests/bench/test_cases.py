@@ -10,7 +10,7 @@ from warploom.errors import ArgumentError
 def test_the_full_suite_has_every_kernel_and_the_other_suites():
     cases = bench.select("kernels")
     workloads = {"paged_attention", "rmsnorm", "cross_entropy"}  # benchmarks/ times these.
-    assert {case.kernel for case in cases} == set(kernels.__all__) - workloads
+    assert {case.kernel for case in cases} == set(kernels.__all__) - workloads - {"precompile"}
     assert {*bench.select("headline"), *bench.select("host")} < set(cases)
     assert len(cases) == len(set(cases))
 

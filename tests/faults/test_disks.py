@@ -71,11 +71,12 @@ def test_the_entry_that_was_used_longest_ago_is_evicted(steps, monkeypatch, limi
     for age, schedule in ((200, first), (100, second)):
         before = set(cache_directory().glob("*"))
         build(schedule=schedule)
-        (entry,) = set(cache_directory().glob("*")) - before
-        os.utime(entry, (0, time.time() - age))
+        entry, link = sorted(set(cache_directory().glob("*")) - before, key=lambda x: x.suffix)
+        os.utime(entry, (0, time.time() - age - 1))
+        os.utime(link, (0, time.time() - age))
     (foreign := cache_directory() / "mine.kernel").touch()
     os.utime(foreign, (0, 0))
-    monkeypatch.setattr(disk, limit, 2 if limit == "MOST_ENTRIES" else 2.9 * entry.stat().st_size)
+    monkeypatch.setattr(disk, limit, 4 if limit == "MOST_ENTRIES" else 2.9 * entry.stat().st_size)
     for schedule in (first, third, first, third):
         build(schedule=schedule)
     assert (steps["build"], entry.exists(), foreign.exists()) == (3, False, True)
@@ -92,7 +93,7 @@ def test_eight_processes_fill_and_evict_one_cache(steps, monkeypatch):
         return [build(schedule=schedule).binary for schedule in SCHEDULES * 2]
 
     assert [fork.result() for fork in [Fork(work) for _ in range(8)]] == [expected * 2] * 8
-    left = [disk.load(path.stem) for path in cache_directory().iterdir()]
+    left = [disk.load(path.stem) for path in cache_directory().glob("*.kernel")]
     assert 1 <= len(left) <= 2 and all(binary.image in expected for _, binary in left)
 
 

@@ -49,7 +49,7 @@ def test_whatever_changes_the_code_changes_the_key(steps, monkeypatch):
     build()
     monkeypatch.setattr(disk, "_source_fingerprint", lambda: "newer Warploom")
     build()
-    assert steps["build"] == len(list(cache_directory().iterdir())) == 6
+    assert steps["build"] == len(list(cache_directory().glob("*.kernel"))) == 6
 
 
 DAMAGE = {
@@ -64,7 +64,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_rebuilt_and_replaced(steps, damage):
     sound = build()
-    (entry,) = cache_directory().iterdir()
+    (entry,) = cache_directory().glob("*.kernel")
     entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
     assert build().binary == build().binary == sound.binary
     assert steps["build"] == 2
@@ -111,7 +111,7 @@ def test_processes_share_one_entry_and_a_later_one_imports_nothing_heavy(steps):
     for process in [start_process() for _ in range(3)]:
         process.communicate(timeout=300)
         assert process.returncode == 0
-    assert len(list(cache_directory().iterdir())) == 1
+    assert len(list(cache_directory().glob("*.kernel"))) == 1
     assert start_process().communicate(timeout=300)[0] == "\n"
     build()
     assert "build" not in steps

@@ -19,7 +19,7 @@ def test_the_order_is_locked():
     assert [step.name for step in passes.PASSES] == [
         *("canonicalize", "cse", "fuse", "outline", "guard-writes", "pad-rows", "one-pass"),
         *("split-topk", "persist", "cover", "walk-scans", "reread", "prepare-operands", "orient"),
-        *("split-reduction", "extremes-first", "tile"),
+        *("split-reduction", "extremes-first", "tile", "drop-facts"),
         *("coarsen", "mask-edges", "reverse-loops", "spread-scans"),
         *("distribute", "log-reports", "privatize"),
         *("share-totals", "defer-reductions", "hoist"),

@@ -129,6 +129,11 @@ class Tensor:
     def rank(self) -> int:
         return len(self.shape)
 
+    def unaligned(self) -> Tensor:
+        """The same, but its first element and its rows may start anywhere."""
+        strides = tuple(Fact(fact.value) for fact in self.strides)
+        return replace(self, strides=strides, align=self.dtype.bytes)
+
 
 @dataclass(frozen=True)
 class Shared:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -32,38 +32,59 @@ _SPEC_SPACING = 1 << 128
 class Spec:
     """A stand-in for an aligned array that shares memory with no other."""
 
-    shape: tuple[int, ...]
+    shape: tuple[int | range, ...]
     dtype: DType
-    strides: tuple[int, ...]
+    strides: tuple[int | range, ...] | None
+    """None for a contiguous array whose strides depend on its ranges."""
+
+    def view(self, name: str, number: int = 1) -> View:
+        """Views of different numbers lie far apart. `name` is for the error."""
+        shape = tuple(x for x in self.shape if isinstance(x, int))
+        strides = tuple(x for x in self.strides or () if isinstance(x, int))
+        if (shape, strides) != (self.shape, self.strides):
+            hint = "give it one size, or pass it to precompile"
+            raise ArgumentError(f"{name} is a spec with a range of sizes", hint=hint)
+        return View(number * _SPEC_SPACING, shape, strides, self.dtype, None)
 
 
 @untraced
 def spec(
-    shape: Iterable[int] | int, dtype: object, strides: Iterable[int] | int | None = None
+    shape: Iterable[int | range] | int,
+    dtype: object,
+    strides: Iterable[int | range] | int | None = None,
 ) -> Spec:
-    """A stand-in for an array in `Kernel.compile`.
+    """A stand-in for an array in `Kernel.compile` and `Kernel.precompile`.
 
     The dtype may be Warploom's, NumPy's, PyTorch's or a name. The strides count elements, as
-    PyTorch's do. Without them it is contiguous.
+    PyTorch's do. Without them it is contiguous. For `precompile`, a size or a stride may be a
+    `range`, and one `range` object stands for one number wherever it appears.
     """
     sizes = _integers("shape", shape)
-    if not all(0 <= size <= int64.bounds[1] for size in sizes):
+    if not all(0 <= size <= int64.bounds[1] for size in _extremes(sizes)):
         raise ArgumentError(f"the shape {sizes} has a size below 0 or beyond int64")
     if strides is None:
-        return Spec(sizes, as_dtype(dtype, "the spec"), row_major(sizes))
+        fixed = tuple(size for size in sizes if isinstance(size, int))
+        contiguous = row_major(fixed) if fixed == sizes else None
+        return Spec(sizes, as_dtype(dtype, "the spec"), contiguous)
     steps = _integers("list of strides", strides)
     if len(steps) != len(sizes):
         raise ArgumentError(f"the shape {sizes} needs {len(sizes)} strides, not {len(steps)}")
-    if not all(abs(step) <= int64.bounds[1] for step in steps):
+    if not all(abs(step) <= int64.bounds[1] for step in _extremes(steps)):
         raise ArgumentError(f"one of the strides {steps} is beyond int64")
     return Spec(sizes, as_dtype(dtype, "the spec"), steps)
 
 
-def _integers(what: str, given: Iterable[int] | int) -> tuple[int, ...]:
+def _integers(what: str, given: Iterable[int | range] | int) -> tuple[int | range, ...]:
     try:
-        return tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
+        items = [given] if isinstance(given, range) or not isinstance(given, Iterable) else given
+        return tuple(x if isinstance(x, range) else operator.index(x) for x in items)
     except TypeError:
         raise ArgumentError(f"the {what} {given!r} is not made of integers") from None
+
+
+def _extremes(numbers: Iterable[int | range]) -> Iterator[int]:
+    for each in numbers:
+        yield from (*each[:1], *each[-1:]) if isinstance(each, range) else (each,)
 
 
 def bind(
@@ -159,8 +180,7 @@ class Call:
             if not specs:
                 hint = "pass an array; a spec only serves to compile"
                 raise ArgumentError(f"{name} is a spec, which has no elements", hint=hint)
-            address = number * _SPEC_SPACING
-            views[name] = View(address, array.shape, array.strides, array.dtype, None)
+            views[name] = array.view(name, number)
 
         self.views = {name: normalised(views[name]) for name in arrays}
         self.values: dict[str, Any] = {

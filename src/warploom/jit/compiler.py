@@ -7,17 +7,20 @@ Code      the variant with a schedule chosen for a target; lowered and built on 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, get_args
+from weakref import WeakValueDictionary
 
 from warploom import codegen, language, passes
 from warploom.errors import ArgumentError, ToolError
 from warploom.ir import Program, Tensor, Value, host, ops, to_text
+from warploom.ir.parser import parse
 from warploom.ir.rewrite import clone_program, parameters, written_tensors
-from warploom.jit import disk, facts
+from warploom.jit import disk, facts, size_classes
 from warploom.jit.arguments import Call
+from warploom.jit.choices import Choices, Size, Sizes, choose
 from warploom.jit.lengths import open_lengths
 from warploom.jit.locks import Lock
 from warploom.jit.recent import remember
@@ -25,9 +28,9 @@ from warploom.schedule import Schedule
 from warploom.targets import Target, limits
 
 MOST_VARIANTS = 256
+MOST_SCHEDULES = 256
 MOST_CHOICES = 1024
 MOST_CODES = 256
-Size = tuple[int, ...] | int
 
 
 class Code:
@@ -35,15 +38,21 @@ class Code:
 
     def __init__(
         self,
-        chosen: Program,
         text: str,
         context: passes.Context,
+        chosen: Program | None = None,
         via: codegen.Route = "llvm",
         check: Callable[[], None] = lambda: None,
+        built: MutableMapping[str, Code] | None = None,
     ) -> None:
-        """`check` may refuse the program. What is on disk has passed it."""
-        self.target, self.context, self.via = context.target, context, via
-        self._chosen, self._text, self._check = chosen, text, check
+        """`chosen` is what `text` parses to, where that is at hand.
+
+        `check` may refuse the program. What is on disk has passed it. `built` has other code of
+        the same function, by the key of its binary.
+        """
+        self.text, self.target, self.context, self.via = text, context.target, context, via
+        self._chosen, self._check = chosen, check
+        self._built = WeakValueDictionary() if built is None else built
         self._program: Program | None = None
         self._binary: codegen.Binary | None = None
         self._routes = {via: self}
@@ -55,8 +64,8 @@ class Code:
             raise ArgumentError(f"cannot compile via {via!r}", hint=f"use {' or '.join(routes)}")
         with self._lock:
             if via not in self._routes:
-                self._routes[via] = Code(self._chosen, self._text, self.context, via, self._check)
-                self._routes[via]._program = self._program
+                other = Code(self.text, self.context, self._chosen, via, self._check, self._built)
+                other._program, self._routes[via] = self._program, other
             return self._routes[via]
 
     @property
@@ -65,10 +74,11 @@ class Code:
         with self._lock:
             if self._program is None:
                 self._check()
-                program = clone_program(self._chosen)
+                program = clone_program(self._chosen or parse(self.text, "the chosen program"))
                 passes.run(program, self.context, passes.LOWER)
                 for launch in program.body.find(ops.Launch):
                     limits.check_block(launch, self.target)
+                facts.erase_divisors(program)
                 self._program = program
             return self._program
 
@@ -81,23 +91,42 @@ class Code:
             return self.program
 
     def build(self) -> codegen.Binary:
-        """The binary, from memory, from disk or from the back end."""
+        """The binary, from memory, from disk or from the back end.
+
+        Programs that lower to the same code share one binary, whatever facts they started from.
+        """
         with self._lock:
             if self._binary is None:
-                key = self._recall()
+                self._recall()
+            if self._binary is None:
+                lowered = to_text(self.program)
+                key = disk.key_for(lowered, self.target, self.via)
+                self._take(key)
                 if self._binary is None:
                     self._binary = codegen.build(self.program, self.target, self.via)
-                    disk.store(key, self.program, self._binary)
+                    self._built[key] = self
+                    disk.store(key, lowered, self._binary)
+                disk.link(self.key, key)
             return self._binary
 
-    def _recall(self) -> str:
-        """Take what the disk has, or else let LLVM load while the passes run. Give the key."""
-        key = disk.key_for(self._text, self.target, self.via)
-        if entry := disk.load(key):
-            self._program, self._binary = self._program or entry[0], entry[1]
-        else:
+    @property
+    def key(self) -> str:
+        """That of its link in the disk cache."""
+        return disk.key_for(self.text, self.target, self.via)
+
+    def _recall(self) -> None:
+        """Take the binary that the disk links to, or else let LLVM load while the passes run."""
+        if key := disk.follow(self.key):
+            self._take(key)
+        if self._binary is None:
             codegen.warm_up()
-        return key
+
+    def _take(self, key: str) -> None:
+        if twin := self._built.get(key):
+            self._program, self._binary = self._program or twin._program, twin._binary
+        elif entry := disk.load(key):
+            self._program, self._binary = self._program or entry[0], entry[1]
+            self._built[key] = self
 
     @cached_property
     def launches(self) -> dict[ops.Launch, list[Value]]:
@@ -113,28 +142,11 @@ class Code:
         return kernels
 
 
-class _Watched(Mapping[str, Size]):
-    """Sizes that note which of them are looked at."""
-
-    def __init__(self, sizes: Mapping[str, Size], read: set[str]) -> None:
-        self.sizes, self.read = sizes, read
-
-    def __getitem__(self, name: str) -> Size:
-        size = self.sizes[name]
-        self.read.add(name)
-        return size
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.sizes)
-
-    def __len__(self) -> int:
-        return len(self.sizes)
-
-
 class Variant:
     """A function as traced for tensors of certain types, and certain constants."""
 
-    def __init__(self, function: Callable[..., Any], call: Call, types: dict[str, Tensor]) -> None:
+    def __init__(self, source: Source, call: Call, types: dict[str, Tensor]) -> None:
+        function, self._built = source.function, source.built
         self.types, self.constants = types, call.constants
         arguments = {
             name: language.TensorArgument(types[name], value.shape) if name in types else value
@@ -144,8 +156,8 @@ class Variant:
         self.traced, self._prepared = open_lengths(function, [*arguments.values()], pinned)
         self._opened = None if self.traced is pinned else (function, arguments)
         self._in_doubt = bool(self.traced.doubts)
-        self._read: set[str] = set()
-        self._choices: dict[Hashable, Code] = {}
+        self._choices: dict[tuple[Schedule, Target], tuple[Choices, Choices]] = {}
+        """Those that `precompile` stored, and those that calls made."""
         self._codes: dict[tuple[str, Target], Code] = {}
         self._lock = Lock()
 
@@ -155,7 +167,7 @@ class Variant:
         written = written_tensors(body)
         return tuple(value.hint for value in body.arguments if value in written)
 
-    def as_written(self, sizes: Mapping[str, Size]) -> Program:
+    def as_written(self, sizes: Sizes) -> Program:
         """What identifies the kernel for a call, with the extents of all `whole` axes built in."""
         if not self._opened:
             return self.traced.as_written
@@ -206,29 +218,63 @@ class Variant:
                 what = name if dimension is None else f"{name}.shape[{dimension}]"
                 yield f"{what} is {found_size}, but the code is for {size}"
 
-    def code(self, call: Call, schedule: Schedule, target: Target) -> Code:
-        """The code for a call's sizes. Sizes that no choice has looked at do not count."""
-        sizes = call.sizes
+    def rounded(self, sizes: Sizes) -> dict[str, Size]:
+        """The sizes that passes see: those of their classes, unless they are built in."""
 
-        def choice() -> Hashable:
-            return schedule, target, frozenset((name, sizes[name]) for name in self._read)
+        def one(name: str, dimension: int | None, size: int) -> int:
+            if (name, dimension) in self.traced.pins:
+                return size
+            contiguous = dimension is not None and self.types[name].strides[dimension].value == 1
+            return size_classes.rounded(size, contiguous)
 
+        return {
+            name: tuple(one(name, *each) for each in enumerate(size))
+            if isinstance(size, tuple)
+            else one(name, None, size)
+            for name, size in sizes.items()
+        }
+
+    def prepared(self, target: Target) -> Program:
+        """The program after the passes that depend on nothing else."""
         with self._lock:
-            if code := self._choices.get(choice()):
-                return code
-            context = passes.Context(target, schedule, _Watched(sizes, self._read))
             if self._prepared is None:
                 prepared = clone_program(self.traced.program)
-                passes.run(prepared, context, passes.PREPARE)
+                passes.run(prepared, passes.Context(target), passes.PREPARE)
                 self._prepared = prepared
-            chosen = clone_program(self._prepared)
-            passes.run(chosen, context, passes.CHOOSE)
-            text = to_text(chosen)
-            code = self._codes.get((text, target))
-            context = passes.Context(target, schedule, sizes)
-            code = code or Code(chosen, text, context, check=self.check_tilings)
-            remember(self._codes, (text, target), code, MOST_CODES)
-            return remember(self._choices, choice(), code, MOST_CHOICES)
+            return self._prepared
+
+    def key_of_choices(self, schedule: Schedule, target: Target) -> str:
+        return disk.key_of_choices(self._text, schedule, target)
+
+    @cached_property
+    def _text(self) -> str:
+        return to_text(self.traced.program)
+
+    def forget_choices(self, schedule: Schedule, target: Target) -> None:
+        """The next call reads those on disk again."""
+        with self._lock:
+            self._choices.pop((schedule, target), None)
+
+    def code(self, call: Call, schedule: Schedule, target: Target) -> Code:
+        """The code for a call's class of sizes."""
+        return self.code_for(self.rounded(call.sizes), schedule, target)
+
+    def code_for(self, sizes: Sizes, schedule: Schedule, target: Target) -> Code:
+        """The code for rounded sizes. Those that no choice has looked at do not count."""
+        with self._lock:
+            if not (known := self._choices.get((schedule, target))):
+                stored = disk.load_choices(self.key_of_choices(schedule, target))
+                known = stored, Choices(MOST_CHOICES)
+                remember(self._choices, (schedule, target), known, MOST_SCHEDULES)
+            (stored, recent), program = known, None
+            if not (chosen := stored.find(sizes) or recent.find(sizes)):
+                chosen, program = choose(self.prepared(target), schedule, target, sizes)
+            if not (code := self._codes.get((chosen.text, target))):
+                context = passes.Context(target, schedule, sizes)
+                code = Code(chosen.text, context, program, "llvm", self.check_tilings, self._built)
+            if program:
+                recent.add(chosen._replace(text=code.text))  # Equal choices then share one string.
+            return remember(self._codes, (code.text, target), code, MOST_CODES)
 
 
 class Source:
@@ -236,6 +282,7 @@ class Source:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.parameters = function, language.signature(function)
+        self.built: MutableMapping[str, Code] = WeakValueDictionary()
         self._variants: dict[Hashable, list[Variant]] = {}
         self._lock = Lock()
 
@@ -258,6 +305,6 @@ class Source:
             for variant in known:
                 if variant.has_pins_of(call):
                     return variant
-            variant = Variant(self.function, call, types)
+            variant = Variant(self, call, types)
             remember(self._variants, key, [variant, *known][:MOST_VARIANTS], MOST_VARIANTS)
             return variant

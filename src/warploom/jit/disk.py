@@ -1,4 +1,8 @@
-"""The disk cache: one file for each compiled program.
+"""The disk cache, which has three kinds of file.
+
+    KEY.kernel     a thread-level program and its binary, under the key of that program
+    KEY.link       the key of that file, under the key of a program with its schedule chosen
+    KEY.choices    what `precompile` chose for each class of sizes, under the key of a trace
 
 A file is a line with the format's name and version, a line with the SHA-256 of its key and the
 rest, and then JSON. Writers rename whole files into place, so processes need no locks, and any
@@ -17,24 +21,28 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
+from typing import Any, Literal
 
 import warploom
 from warploom import codegen, files
 from warploom.errors import WarploomError
-from warploom.ir import Program, to_text
+from warploom.ir import Program
 from warploom.ir.parser import parse
+from warploom.jit.choices import Choices
+from warploom.schedule import Schedule
 from warploom.targets import Target
 from warploom.targets.ptx import Cubin
 
-HEADER = b"warploom-cache 2"
+HEADER = b"warploom-cache 3"
 MOST_BYTES = 64 << 20
 """Larger entries are neither written nor read."""
-TOTAL_BYTES, MOST_ENTRIES = 1 << 30, 8192
+TOTAL_BYTES, MOST_ENTRIES = 1 << 30, 16384
 """Beyond either, the entries that were used longest ago are deleted."""
 DRAFT_SECONDS = 3600
 """A draft of this age was left by a writer that was killed."""
 
-_ENTRY = re.compile(r"[0-9a-f]{64}\.kernel")
+_Kind = Literal["kernel", "link", "choices"]
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(kernel|link|choices)")
 _COMPILER_PACKAGES = ("ir", "targets", "passes", "codegen", "elf")
 
 
@@ -47,15 +55,75 @@ def _source_fingerprint() -> str:
     return digest.hexdigest()
 
 
-def key_for(chosen: str, target: Target, via: codegen.Route = "llvm") -> str:
-    """The key of a program, as text after the passes that choose its schedule."""
-    parts = chosen, repr(target), via, codegen.fingerprint(target, via), _source_fingerprint()
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(json.dumps([*parts, _source_fingerprint()]).encode()).hexdigest()
 
 
-def _path(key: str) -> Path | None:
+def key_for(text: str, target: Target, via: codegen.Route = "llvm") -> str:
+    """The key of a program, as text at any stage after its schedule is chosen."""
+    return _digest(text, repr(target), via, codegen.fingerprint(target, via))
+
+
+def key_of_choices(traced: str, schedule: Schedule, target: Target) -> str:
+    """No tool has a part in it, so emulation can do without them."""
+    return _digest(traced, schedule.to_json(), repr(target))
+
+
+def load(key: str) -> tuple[Program, codegen.Binary] | None:
+    """The final program and its binary, if a sound entry has them."""
+    if (entry := _read(key, "kernel")) is None:
+        return None
+    try:
+        kernels = tuple(codegen.Resources(**kernel) for kernel in entry["kernels"])
+        image, notices = base64.b64decode(entry["image"]), tuple(entry["notices"])
+        if "ptx" in entry["stages"]:
+            image = Cubin.assembled(image, entry["stages"]["ptx"], entry["stand_in"])
+        binary = codegen.Binary(dict(entry["stages"]), image, kernels, notices)
+        return parse(entry["program"], str(_path(key, "kernel"))), binary
+    except (ValueError, KeyError, TypeError, WarploomError):
+        return None
+
+
+def store(key: str, program: str, binary: codegen.Binary) -> None:
+    entry = {
+        "program": program,
+        "stages": binary.stages,
+        "image": base64.b64encode(binary.image).decode(),
+        "stand_in": isinstance(binary.image, Cubin) and binary.image.stand_in,
+        "kernels": [asdict(kernel) for kernel in binary.kernels],
+        "notices": binary.notices,
+    }
+    _write(key, "kernel", entry)
+
+
+def holds(key: str) -> bool:
+    """Whether the binary under a key is there, and is sound."""
+    return _read(key, "kernel") is not None
+
+
+def follow(key: str) -> str | None:
+    """The key of the binary that a link leads to."""
+    found = _read(key, "link")
+    return found if isinstance(found, str) else None
+
+
+def link(key: str, binary_key: str) -> None:
+    """Make a key lead to a binary, unless the directory has refused that."""
+    if (path := _path(binary_key, "kernel")) and os.path.isfile(path):  # noqa: PTH113 (it never raises)
+        _write(key, "link", binary_key)
+
+
+def load_choices(key: str) -> Choices:
+    return Choices.from_json(_read(key, "choices") or {})
+
+
+def store_choices(key: str, choices: Choices) -> bool:
+    return _write(key, "choices", choices.to_json())
+
+
+def _path(key: str, kind: _Kind) -> Path | None:
     root = files.cache_directory()
-    return root and root / f"{key}.kernel"
+    return root and root / f"{key}.{kind}"
 
 
 def _sealed(key: str, body: bytes) -> bytes:
@@ -63,9 +131,9 @@ def _sealed(key: str, body: bytes) -> bytes:
     return b"\n".join([HEADER, checksum.encode(), body])
 
 
-def load(key: str) -> tuple[Program, codegen.Binary] | None:
-    """The final program and its binary, if a sound entry has them."""
-    path = _path(key)
+def _read(key: str, kind: _Kind) -> Any:
+    """What a sound file holds, or else None."""
+    path = _path(key, kind)
     try:
         if path is None or not path.is_file() or path.stat().st_size > MOST_BYTES:
             return None
@@ -75,33 +143,22 @@ def load(key: str) -> tuple[Program, codegen.Binary] | None:
             return None
         with suppress(OSError):
             os.utime(path)  # It is now the last to be evicted.
-        entry = json.loads(body)
-        kernels = tuple(codegen.Resources(**kernel) for kernel in entry["kernels"])
-        image, notices = base64.b64decode(entry["image"]), tuple(entry["notices"])
-        if "ptx" in entry["stages"]:
-            image = Cubin.assembled(image, entry["stages"]["ptx"], entry["stand_in"])
-        binary = codegen.Binary(dict(entry["stages"]), image, kernels, notices)
-        return parse(entry["program"], str(path)), binary
-    except (OSError, ValueError, KeyError, TypeError, WarploomError):
+        return json.loads(body)
+    except (OSError, ValueError):
         return None
 
 
-def store(key: str, program: Program, binary: codegen.Binary) -> None:
-    """Write an entry, if the directory allows it."""
-    entry = {
-        "program": to_text(program),
-        "stages": binary.stages,
-        "image": base64.b64encode(binary.image).decode(),
-        "stand_in": isinstance(binary.image, Cubin) and binary.image.stand_in,
-        "kernels": [asdict(kernel) for kernel in binary.kernels],
-        "notices": binary.notices,
-    }
-    path, data = _path(key), _sealed(key, json.dumps(entry).encode())
+def _write(key: str, kind: _Kind, document: object) -> bool:
+    """Write a file, and say whether the directory allowed it."""
+    path, data, written = _path(key, kind), _sealed(key, json.dumps(document).encode()), False
     if path and len(data) <= MOST_BYTES:
         with suppress(WarploomError):
             files.write_whole(path, data)
-        with suppress(OSError):
-            _evict(path.parent)
+            written = True
+        if kind != "link":  # It is tiny, and as a rule follows its binary.
+            with suppress(OSError):
+                _evict(path.parent)
+    return written
 
 
 def _evict(root: Path) -> None:

@@ -27,6 +27,14 @@ def reason() -> str:
     return runtime.why_no_device()
 
 
+def target_for(call: Call, target: Target | str | None) -> Target:
+    """The target that is asked for, or else that of the GPU or the emulator that gets the call."""
+    if target is None:
+        emulated = call.device is None and reason()
+        return TARGET if emulated else runtime.get_device(call.device or 0).target
+    return target if isinstance(target, Target) else get_target(target)
+
+
 def announce(why: str, stacklevel: int) -> None:
     global _announced
     if not _announced:

@@ -14,7 +14,7 @@ from math import gcd
 import numpy as np
 
 from warploom.errors import ArgumentError
-from warploom.ir import Fact, Tensor
+from warploom.ir import Fact, Program, Tensor, ops
 from warploom.ir.types import LONGEST_REGULAR_DIMENSION
 from warploom.runtime import View
 
@@ -133,6 +133,18 @@ class Overlaps:
             for name in (names[member] for member in group):
                 result[name] = replace(types[name], overlap=number, shifted=shifted)
         return result
+
+
+def erase_divisors(program: Program) -> None:
+    """Erase what a thread-level program has no more use for, so that equal code has equal text.
+
+    A temporary keeps its strides' divisors, which say how its rows are padded.
+    """
+    temporaries = (op.result for op in program.body.find(ops.Temporary))
+    for value in (*program.body.arguments, *temporaries):
+        if isinstance(kind := value.type, Tensor):
+            shape = tuple(Fact(fact.value) for fact in kind.shape)
+            value.type = replace(kind if value.op else kind.unaligned(), shape=shape)
 
 
 def _holds(fact: Fact, number: int) -> bool:

@@ -14,6 +14,7 @@ from warploom.codegen import Route
 from warploom.errors import LimitError, ScheduleError
 from warploom.jit import emulation
 from warploom.jit.arguments import Call
+from warploom.jit.choices import Sizes
 from warploom.jit.compiled import Compiled
 from warploom.jit.compiler import Code, Source, Variant
 from warploom.jit.dispatch import Dispatcher
@@ -22,7 +23,7 @@ from warploom.jit.writes import writes_of
 from warploom.runtime.dynamo import untraced
 from warploom.runtime.writes import writing
 from warploom.schedule import Schedule
-from warploom.targets import Target, get_target
+from warploom.targets import Target
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -115,12 +116,23 @@ class Kernel(Dispatcher, Generic[Parameters]):
         With `via="mlir"`, the code goes through MLIR on its way to LLVM.
         """
         call = Call(self._source.parameters, self._bind(args, kwargs), specs=True)
-        if target is None:
-            emulated = call.device is None and emulation.reason()
-            target = emulation.TARGET if emulated else runtime.get_device(call.device or 0).target
-        chip = target if isinstance(target, Target) else get_target(target)
-        variant, code = self._select(call, chip)
+        variant, code = self._select(call, emulation.target_for(call, target))
         return Compiled(self._source, variant, code.through(via), call.host_values)
+
+    @untraced
+    def precompile(self, /, *args: Any, target: Target | str | None = None, **kwargs: Any) -> int:
+        """Build every binary that calls of these sizes need, in parallel and into the disk cache.
+
+        A `spec` may have a `range` for a size, and an `int` argument may be one. One `range` object
+        stands for one size. It gives the number of binaries, and needs no GPU.
+        """
+        from warploom.jit.precompile import precompile
+        from warploom.jit.size_ranges import SizeRanges
+
+        parameters = self._source.parameters
+        values = {x.name: y for x, y in zip(parameters, self._bind(args, kwargs), strict=True)}
+        ranges = SizeRanges(values, [x.name for x in parameters if x.kind == "const"])
+        return precompile(lambda given: (self, [*given.values()]), ranges, target)
 
     @untraced
     def tune(
@@ -153,7 +165,7 @@ class Kernel(Dispatcher, Generic[Parameters]):
     def schedule_for(self, /, *args: Any, **kwargs: Any) -> Schedule:
         """The schedule of a call on this machine's GPU: a stored winner, or this kernel's own."""
         variant, call = self.trace(*args, **kwargs)
-        return self._winner(variant, call) or self._schedule
+        return self._winner(variant, call.sizes, call.device) or self._schedule
 
     @untraced
     def trace(self, /, *args: Any, **kwargs: Any) -> tuple[Variant, Call]:
@@ -165,7 +177,7 @@ class Kernel(Dispatcher, Generic[Parameters]):
 
     def _select(self, call: Call, target: Target) -> tuple[Variant, Code]:
         variant = self._source.variant(call)
-        if winner := self._winner(variant, call, target):
+        if winner := self._winner(variant, call.sizes, call.device, target):
             with suppress(ScheduleError, LimitError):  # A later compiler may refuse it.
                 code = variant.code(call, winner, target)
                 code.kernels(target)
@@ -173,16 +185,16 @@ class Kernel(Dispatcher, Generic[Parameters]):
         return variant, variant.code(call, self._schedule, target)
 
     def _winner(
-        self, variant: Variant, call: Call, target: Target | None = None
+        self, variant: Variant, sizes: Sizes, index: int | None, target: Target | None = None
     ) -> Schedule | None:
-        """The schedule that a search has stored for this call on this machine's GPU."""
+        """The schedule that a search has stored for these sizes on a GPU of this machine."""
         folder = store.folder_of(variant.traced.program.name)
         if not (folder and os.access(folder, os.R_OK) and runtime.devices()):
             return None
-        device = runtime.get_device(call.device or 0)
+        device = runtime.get_device(index or 0)
         if target and not (device.runs(target) and device.target == target):
             return None
-        record = store.Entry(variant, call.sizes, self._schedule, device.name).load()
+        record = store.Entry(variant, sizes, self._schedule, device.name).load()
         return record.winner.schedule if record and record.winner else None
 
     def _without_gpu(self, call: Call, why: str) -> None:

@@ -8,7 +8,7 @@ Key = TypeVar("Key")
 Item = TypeVar("Item")
 
 
-def remember(cache: dict[Key, Item], key: Key, item: Item, most: int) -> Item:
+def remember(cache: dict[Key, Item], key: Key, item: Item, most: float) -> Item:
     """Add an entry, and forget the oldest beyond `most`. Writers must hold the cache's lock."""
     cache.pop(key, None)
     cache[key] = item

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ from warploom.runtime.writes import Launch, Writes, unrecorded, warm_launch, wri
 
 Decision = tuple[Any, Dispatcher, tuple[Any, ...]]
 """A call's result, and the kernel and arguments that compute it."""
+_decisions: ContextVar[list[Decision] | None] = ContextVar("decisions", default=None)
 
 
 @dataclass(slots=True)
@@ -64,6 +66,9 @@ def shortcut(decide: Callable[..., Decision]) -> Callable[..., Any]:
     def call_with_checks(inputs: tuple[Any, ...], out: Any, options: tuple[Any, ...]) -> Any:
         with unrecorded():
             result, kernel, arguments = decide(*inputs, out, *options)
+        if (decisions := _decisions.get()) is not None:
+            decisions.append((result, kernel, arguments))
+            return result
         arrays = *inputs, result
         with writing(writes, arrays):
             kernel(*arguments)
@@ -76,3 +81,14 @@ def shortcut(decide: Callable[..., Decision]) -> Callable[..., Any]:
         return result
 
     return call
+
+
+def decision_of(call: Callable[[], object]) -> Decision:
+    """What such a function decides for specs. No plan fits a spec, so nothing is launched."""
+    token = _decisions.set(decisions := [])
+    try:
+        call()
+    finally:
+        _decisions.reset(token)
+    (decision,) = decisions
+    return decision

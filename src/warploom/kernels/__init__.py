@@ -10,6 +10,7 @@ from warploom.kernels.fused_gelu import fused_gelu
 from warploom.kernels.gemm import gemm
 from warploom.kernels.layernorm import layernorm
 from warploom.kernels.paged_attention import paged_attention
+from warploom.kernels.precompile import precompile
 from warploom.kernels.rmsnorm import rmsnorm
 from warploom.kernels.scan import scan
 from warploom.kernels.softmax import softmax
@@ -23,6 +24,7 @@ __all__ = [
     "gemm",
     "layernorm",
     "paged_attention",
+    "precompile",
     "rmsnorm",
     "scan",
     "softmax",

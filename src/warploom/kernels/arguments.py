@@ -12,7 +12,9 @@ import numpy as np
 from warploom import runtime
 from warploom.errors import ArgumentError
 from warploom.ir.dtypes import DTYPES, FP8_LARGEST, DType, bfloat16
+from warploom.jit import Spec, spec
 from warploom.runtime import frameworks
+from warploom.runtime.arrays import row_major
 
 Array = Any
 """An array of NumPy, PyTorch or CuPy, or any other that speaks DLPack."""
@@ -28,6 +30,8 @@ def _translated(dtype: object) -> DType:
 
 def describe(function: str, name: str, array: Array) -> tuple[Shape, DType]:
     """An argument's shape and dtype."""
+    if isinstance(array, Spec):
+        return array.view(f"{function}: {name}").shape, array.dtype
     frameworks.check(array, f"{function}: {name}")
     try:
         return array.shape, _translated(array.dtype)
@@ -83,6 +87,8 @@ def expect(function: str, name: str, array: Array, shape: Shape, dtype: DType | 
 
 def output(function: str, out: Array | None, like: Array, shape: Shape, dtype: DType) -> Array:
     """`out` once it is checked, or else a new array of the framework and device of `like`."""
+    if out is None and isinstance(like, Spec):
+        return spec(shape, dtype)
     if out is None:
         return runtime.empty_like(like, tuple(shape), dtype)
     expect(function, "out", out, shape, dtype)
@@ -99,12 +105,18 @@ def float_output(function: str, out: Array | None, like: Array, shape: Shape) ->
 
 def _is_contiguous(array: Array) -> bool | None:
     """None for an array that is not NumPy's, PyTorch's or CuPy's, whose `reshape` might copy."""
+    if isinstance(array, Spec):
+        view = array.view("the spec")
+        strides = zip(view.shape, view.strides, row_major(view.shape), strict=True)
+        return 0 in view.shape or all(size == 1 or own == usual for size, own, usual in strides)
     if hasattr(array, "is_contiguous"):
         return bool(array.is_contiguous())
     return getattr(getattr(array, "flags", None), "c_contiguous", None)
 
 
 def _with_leading_axis(array: Array) -> Array:
+    if isinstance(array, Spec):
+        return spec((1, *array.shape), array.dtype, (0, *(array.strides or ())))
     if _is_contiguous(array) is not None:
         return array[None]
     view = runtime.view(array)
@@ -134,4 +146,6 @@ def merged(arrays: tuple[Array, ...], shape: Shape, kept: int) -> tuple[Array, .
     if leading == 1 or not all(map(_is_contiguous, arrays)):
         return arrays
     new_shape = (prod(shape[:leading]), *shape[leading:])
-    return tuple(array.reshape(new_shape) for array in arrays)
+    return tuple(
+        spec(new_shape, x.dtype) if isinstance(x, Spec) else x.reshape(new_shape) for x in arrays
+    )

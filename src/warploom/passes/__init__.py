@@ -39,6 +39,7 @@ CHOOSE = (
     *_passes("schedule", "prepare-operands", "orient", "split-reduction"),
     *_passes("simplify", "extremes-first"),
     *_passes("schedule", "tile"),
+    *_passes("simplify", "drop-facts"),
 )
 """These read the schedule and the sizes, and write every choice into the program."""
 

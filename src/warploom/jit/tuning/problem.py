@@ -18,7 +18,6 @@ from warploom import passes, runtime
 from warploom.ir import DType, Program, host, ops, to_text
 from warploom.ir.arithmetic import Array, Number
 from warploom.ir.dtypes import float16
-from warploom.ir.parser import parse
 from warploom.jit.arguments import Call
 from warploom.jit.checking import tensors_read
 from warploom.jit.compiler import Code, Variant
@@ -45,7 +44,7 @@ class Built(NamedTuple):
 
 def build(text: str, target: Target) -> Built:
     """Compile IR whose schedule is chosen. A later call finds the result in the disk cache."""
-    return Built.of(Code(parse(text, "a candidate"), text, passes.Context(target)))
+    return Built.of(Code(text, passes.Context(target)))
 
 
 class Placed(NamedTuple):

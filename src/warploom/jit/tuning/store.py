@@ -11,7 +11,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
@@ -20,13 +20,15 @@ from weakref import WeakKeyDictionary
 from warploom import files
 from warploom.errors import ArgumentError, WarploomError
 from warploom.ir import Program, to_text
-from warploom.jit.compiler import Size, Variant
+from warploom.jit.choices import Sizes, sizes_from_json
+from warploom.jit.compiler import Variant
 from warploom.schedule import Schedule
 
 FORMAT_VERSION = 1
 MOST_BYTES = 8 << 20
 _HASHED_HEADER = "warploom-ir 1"
 """A record's key has this line for the IR's own, so that it outlasts new versions of the IR."""
+_DAMAGE = (ValueError, TypeError, KeyError, RecursionError)
 Status = Literal["ok", "wrong", "refused", "crashed", "hung"]
 
 
@@ -66,12 +68,23 @@ def folder_of(kernel: str) -> Path | None:
     return root and root / re.sub(r"\W", "_", kernel)[:60]
 
 
+def tuned_sizes(variant: Variant) -> list[Sizes]:
+    """The sizes of all records that may be for this variant. `Entry` tells which of them are."""
+    folder, found = folder_of(variant.traced.program.name), list[Sizes]()
+    ranks = {name: kind.rank for name, kind in variant.types.items()}
+    for path in sorted(folder.glob("*.json")) if folder and os.access(folder, os.R_OK) else ():
+        with suppress(WarploomError, *_DAMAGE, AttributeError):  # `Entry.load` warns of it.
+            sizes = sizes_from_json(json.loads(files.read_bytes(path, MOST_BYTES))["shapes"])
+            if ranks == {name: len(x) for name, x in sizes.items() if isinstance(x, tuple)}:
+                variant.rounded(sizes)
+                found.append(sizes)
+    return found
+
+
 class Entry:
     """The file for one call on one card. `schedule` holds the choices that the search keeps."""
 
-    def __init__(
-        self, variant: Variant, sizes: Mapping[str, Size], schedule: Schedule, device: str
-    ) -> None:
+    def __init__(self, variant: Variant, sizes: Sizes, schedule: Schedule, device: str) -> None:
         self._key = {
             "kernel": variant.traced.program.name,
             "code": _fingerprint(variant.as_written(sizes)),
@@ -90,7 +103,7 @@ class Entry:
             return _record(json.loads(files.read_bytes(self.path, MOST_BYTES)))
         except WarploomError as error:
             reason = error.message
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+        except _DAMAGE as error:
             reason = f"it is damaged ({type(error).__name__}: {str(error)[:100]})"
         warnings.warn(f"ignoring the tuning record {self.path}: {reason}", stacklevel=1)
         return None
