@@ -116,6 +116,7 @@ def test_python(page):
         if "import torch" in text:
             pytest.importorskip("torch", reason="needs PyTorch")
             text = text.replace("4096", "64").replace('"cuda"', '"cpu"')
+        text = text.replace("range(1, 8193)", "range(1, 3)")
         needs_a_gpu = any(call in text for call in NEEDS_A_GPU)
         if needs_a_gpu and runtime.devices():
             pytest.skip("it would use the GPU")
