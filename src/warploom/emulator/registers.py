@@ -85,6 +85,14 @@ def _elect(frame: Warpgroup, op: ops.Elect) -> None:
     frame.give(frame.threads % frame.run.lanes == 0)
 
 
+@handles(ops.Ballot)
+def _ballot(frame: Warpgroup, op: ops.Ballot) -> None:
+    frame.whole_warps()
+    lanes = frame.run.lanes
+    votes = frame.each(op.mask).reshape(-1, lanes) << np.arange(lanes)
+    frame.give(votes.sum(axis=1).astype(np.uint32).repeat(lanes))
+
+
 @handles(ops.Shuffle)
 def _shuffle(frame: Warpgroup, op: ops.Shuffle) -> None:
     frame.whole_warps()

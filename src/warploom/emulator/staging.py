@@ -130,12 +130,15 @@ def _acquire(frame: Frame, op: ops.Acquire) -> Coroutine:
     pipeline.acquired += 1
 
 
-@handles(ops.CopyIn)
-def _copy_in(frame: Frame, op: ops.CopyIn) -> None:
+@handles(ops.CopyIn, ops.CopyRows)
+def _copy_in(frame: Frame, op: ops.CopyIn | ops.CopyRows) -> None:
     pipeline: _Pipeline = frame.values[op.pipeline]
     if pipeline.acquired == pipeline.committed:
         raise Fault(f"it copies with no slot acquired from {pipeline}")
-    offsets, live = locate(frame, op, op.mask, clips=pipeline.op.engine == "tma")
+    if isinstance(op, ops.CopyRows):
+        offsets, live = locate(frame, op, op.rows, op.columns)
+    else:
+        offsets, live = locate(frame, op, op.mask, clips=pipeline.op.engine == "tma")
     frame.values[op.buffer].write(load(frame, op, offsets, live, None))
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from warploom.emulator.barriers import Barrier, Mbarrier, Meeting
-from warploom.emulator.clocks import GLOBAL, ORDERED, Agent
+from warploom.emulator.clocks import BOTH_MEMORIES, GLOBAL, ORDERED, Agent
 from warploom.emulator.interpreter import Fault, handles
 from warploom.emulator.machine import MBARRIER_BYTES, Warpgroup
 from warploom.emulator.waiting import Coroutine
@@ -95,6 +95,16 @@ def _mbarrier_arrive(frame: Warpgroup, op: ops.MbarrierArrive) -> None:
         frame.visit(block, warp, stamp)
         mbarrier = block.mbarrier(address, thread)
         mbarrier.arrive(frame.clocks.publish(warp), arrivals, arrivals * op.bytes)
+
+
+@handles(ops.CopyAsyncArrive)
+def _copy_async_arrive(frame: Warpgroup, op: ops.CopyAsyncArrive) -> None:
+    """It tells of the copies, and of nothing else that the threads did."""
+    clocks = frame.clocks
+    for warp, thread, arrivals, (address,) in frame.requests(op.address):
+        clock = np.zeros_like(clocks.known[warp])
+        clock[BOTH_MEMORIES, clocks.copies(warp)] = clocks.now
+        frame.block.mbarrier(address, thread).arrive(clock, arrivals, 0)
 
 
 @handles(ops.MbarrierWait)

@@ -40,7 +40,7 @@ def _positions(frame: Frame, index: Index, axes: tuple[Axis, ...], shape: tuple[
 
 
 def locate(
-    frame: Frame, op: ops.Access, mask: Value | None, clips: bool = False
+    frame: Frame, op: ops.Access, *masks: Value | None, clips: bool = False
 ) -> tuple[Array, Array]:
     """The offset of each position of an access, and whether it touches memory.
 
@@ -51,7 +51,7 @@ def locate(
     shape = frame.shape(axes)
     indices = [_positions(frame, index, axes, shape) for index in op.indices]
     offsets, live = np.zeros((1, *shape), np.int64), np.ones((1, *shape), bool)
-    if mask:
+    for mask in filter(None, masks):
         live &= frame.aligned(mask, axes)
     for positions, size, stride in zip(indices, memory.shape, memory.strides, strict=True):
         offsets += positions * stride

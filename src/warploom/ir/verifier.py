@@ -39,8 +39,10 @@ class _Verifier:
         self.defined: set[Value] = set()
         self.visible: set[Value] = set()
         self.launch: ops.Launch | None = None
+        self.role_warps = 0
+        """Those of a role that lays its tiles over warps of its own."""
         self.sound_types: set[Type] = set()
-        """Those that have been checked within `launch`."""
+        """Those that have been checked within `launch`, or within such a role."""
 
     def run(self) -> None:
         body = self.program.body
@@ -83,10 +85,14 @@ class _Verifier:
             check_limits(op, self.limits)
         if isinstance(op, ops.Launch):
             self.launch, self.sound_types = op, set()
+        if isinstance(op, ops.Role):
+            self.role_warps, self.sound_types = op.warps, set()
         for block in op.blocks:
             if block.yields and op.returns is None:
                 raise self.error(op, "its blocks must yield nothing")
             self.block(block, op)
+        if isinstance(op, ops.Role):
+            self.role_warps, self.sound_types = 0, set()
         if op is self.launch:
             self.launch, self.sound_types = None, set()
         self.visible.update(op.results)
@@ -177,7 +183,9 @@ class _Verifier:
         counts = (self.limits.lanes,) if self.limits else _LANE_COUNTS
         if lanes not in counts:
             return f"spans {lanes} lanes, but a warp has {' or '.join(map(str, counts))}"
-        if self.launch and warps != self.launch.warps:
+        if self.role_warps and warps != self.role_warps:
+            return f"spans {warps} warps, but its role has {self.role_warps}"
+        if self.launch and not self.role_warps and warps != self.launch.warps:
             return f"spans {warps} warps, but the launch has {self.launch.warps}"
         if self.launch and blocks != (spread := (self.launch.spread or ("", 1))[1]):
             return f"spans {blocks} blocks, but the launch spreads its tiles over {spread}"

@@ -49,6 +49,13 @@ def _copy_async(emitter: Emitter, op: ops.CopyAsync) -> None:
         ptx.emit(f"cp.async.{cache}.shared.global {', '.join(operands)};")
 
 
+@RULES.of(ops.CopyAsyncArrive)
+def _copy_async_arrive(emitter: Emitter, op: ops.CopyAsyncArrive) -> None:
+    ptx = Inline(emitter.code)
+    barrier = ptx.at(local_address(emitter, op.address))
+    ptx.emit(f"cp.async.mbarrier.arrive.noinc.shared::cta.b64 {barrier};")
+
+
 @RULES.of(ops.PrefetchMap)
 def _prefetch_map(emitter: Emitter, op: ops.PrefetchMap) -> None:
     ptx = Inline(emitter.code)

@@ -45,6 +45,12 @@ def _elect(emitter: Emitter, op: ops.Elect) -> None:
         emitter.define(op.result, [code.binary("icmp eq", lane, 0)])
 
 
+@RULES.of(ops.Ballot)
+def _ballot(emitter: Emitter, op: ops.Ballot) -> None:
+    arguments = integer(-1), emitter.scalar(op.mask)
+    emitter.define(op.result, [emitter.code.collective("i32", "nvvm.vote.ballot.sync", *arguments)])
+
+
 @RULES.of(ops.SetRegisters)
 def _set_registers(emitter: Emitter, op: ops.SetRegisters) -> None:
     Inline(emitter.code).emit(f"setmaxnreg.{op.change}.sync.aligned.u32 {op.count};")

@@ -16,8 +16,10 @@ from warploom.ir.ops.control import (
 from warploom.ir.ops.grid import ClaimTile, GridBarrier
 from warploom.ir.ops.memory import Access, Atomic, AtomicFunction, Load, Order, Poll, Store, Vector
 from warploom.ir.ops.nvidia import (
+    Ballot,
     CommitGroup,
     CopyAsync,
+    CopyAsyncArrive,
     Elect,
     GridDependency,
     LoadMatrix,
@@ -49,6 +51,7 @@ from warploom.ir.ops.staging import (
     CopyIn,
     CopyOut,
     CopyOutSlot,
+    CopyRows,
     Drain,
     Fence,
     NextTeam,
@@ -109,6 +112,7 @@ __all__ = [
     "AtomicGlobal",
     "AtomicShared",
     "Await",
+    "Ballot",
     "Barrier",
     "Broadcast",
     "ClaimTile",
@@ -119,9 +123,11 @@ __all__ = [
     "Constant",
     "Convert",
     "CopyAsync",
+    "CopyAsyncArrive",
     "CopyIn",
     "CopyOut",
     "CopyOutSlot",
+    "CopyRows",
     "Dot",
     "Drain",
     "Elect",

@@ -29,6 +29,12 @@ class Elect(Op, name="elect", returns="scalar", effects=STATE, level="threads"):
     """`elect.sync`: true in one lane of a warp, and always the same one."""
 
 
+class Ballot(Op, name="ballot", returns="scalar", effects=STATE, level="threads"):
+    """`vote.sync.ballot`: a uint32 with each lane's `mask` as a bit. All lanes take part."""
+
+    mask: ScalarValue
+
+
 class SetRegisters(Op, name="set_registers", effects=STATE, level="threads"):
     """`setmaxnreg`, for a whole warpgroup."""
 
@@ -143,6 +149,12 @@ class CopyAsync(Op, name="cp_async", effects=Effect.READ | STATE, level="threads
     offset: TileValue
     bytes: int
     mask: MaskValue | None = None
+
+
+class CopyAsyncArrive(Op, name="cp_async_arrive", effects=STATE, level="threads"):
+    """`cp.async.mbarrier.arrive.noinc`: an arrival once the thread's `cp.async` have landed."""
+
+    address: ScalarValue
 
 
 class MbarrierInit(Op, name="mbarrier_init", effects=STATE, level="threads"):

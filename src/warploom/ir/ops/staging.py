@@ -103,6 +103,8 @@ class Pipeline(Op, name="pipeline", returns="pipeline", effects=STATE, level="ti
     multicast: bool = False
     """The other blocks of the cluster fill its slots too, so each release must reach them."""
     offset: int | None = None
+    gathers: bool = False
+    """`copy_rows` fills its slots, alone or beside TMA."""
 
 
 class Acquire(Op, name="acquire", returns="scalar", effects=STATE, level="tiles"):
@@ -162,6 +164,30 @@ class CopyIn(Access, name="copy_in", effects=Effect.READ | STATE, level="tiles")
         return self.buffer.tile
 
 
+class CopyRows(Access, name="copy_rows", effects=Effect.READ | STATE, level="tiles"):
+    """As `copy_in`, for a matrix whose rows may lie anywhere, by the `cp.async` of a load role.
+
+    Positions become 0 unless both masks are true. The layout of `rows`, which the indices share,
+    says which lane finds each row. That of `columns` says which lanes copy each 16 bytes of it.
+    """
+
+    buffer: SharedValue
+    pipeline: PipelineValue
+    rows: MaskValue
+    columns: MaskValue
+
+    @property
+    def tile(self) -> Tile:
+        return self.buffer.tile
+
+    def check(self) -> str | None:
+        if self.rows.axes + self.columns.axes != self.buffer.shared.axes:
+            return f"its masks must each have one of the two axes of {self.buffer.type}"
+        if not isinstance(self.pipeline.op, Pipeline) or not self.pipeline.op.gathers:
+            return "its pipeline must be one that `gathers`"
+        return super().check()
+
+
 class CopyOut(Access, name="copy_out", effects=Effect.WRITE | STATE, level="tiles"):
     """Stores a tile with TMA, which drops positions outside the tensor.
 
@@ -197,6 +223,8 @@ class Role(Op, name="role", effects=STATE, level="tiles"):
 
     kind: RoleKind
     body: Block
+    warps: int = 0
+    """A load role that gathers has so many whole warps instead, over which its tiles are laid."""
 
 
 class Roles(Op, name="roles", effects=STATE, level="tiles"):

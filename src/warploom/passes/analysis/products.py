@@ -12,8 +12,10 @@ from warploom.ir import Op, Value, constant_of, ops
 from warploom.ir.aliasing import read_only
 from warploom.ir.rewrite import users
 from warploom.passes.analysis.accesses import (
+    VECTOR_BYTES,
     contiguous_axis,
     likely_engine,
+    row_alignment,
     start_within,
     widened_row,
 )
@@ -170,7 +172,19 @@ class Products:
             engine = likely_engine(load, ranges)
             barred = not self.target.tma or not read_only(load.tensor, ranges.written)
             engines[load] = "copy" if engine == "tma" and barred else engine
+            whole_vectors = row_alignment(load, ranges) == VECTOR_BYTES
+            if engine == "copy" and whole_vectors and self.unit == "wgmma" and not barred:
+                engines[load] = "rows" if load in self.moving or not self.loops else engine
         return engines
+
+    @property
+    def gathers(self) -> bool:
+        """Whether a load role of four warps is likely to copy some operand row by row."""
+        return "rows" in self.engines.values()
+
+    @property
+    def has_loader(self) -> bool:
+        return self.gathers or "tma" in self.engines.values()
 
 
 def _moves(loop: ops.For, load: ops.Load) -> bool:

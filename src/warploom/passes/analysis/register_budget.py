@@ -12,6 +12,7 @@ ROOMY_RESULTS = 152
 """Dots whose results take more of a thread's registers than this are *crowded*."""
 _LOADER_REGISTERS = 32
 _CROWDED_LOADER_REGISTERS = 24
+_GATHERING_LOADER_REGISTERS = 56
 
 
 class RegisterSplit(NamedTuple):
@@ -21,9 +22,9 @@ class RegisterSplit(NamedTuple):
     compute: int
 
 
-def loader_warps(compute_warps: int) -> int:
-    """One warp loads. It takes a whole warpgroup along where that can give registers away."""
-    return GROUP_WARPS if compute_warps > GROUP_WARPS else 1
+def loader_warps(compute_warps: int, gathers: bool = False) -> int:
+    """A warpgroup gathers. One warp starts TMA, and takes three along to give registers away."""
+    return GROUP_WARPS if gathers or compute_warps > GROUP_WARPS else 1
 
 
 def registers_per_thread(target: Target, warps: int, blocks: int = 1) -> int:
@@ -33,17 +34,20 @@ def registers_per_thread(target: Target, warps: int, blocks: int = 1) -> int:
     return min(each - each % target.register_unit, target.registers_per_thread)
 
 
-def register_split(target: Target, compute_warps: int, crowded: bool = False) -> RegisterSplit:
+def register_split(
+    target: Target, compute_warps: int, crowded: bool = False, gathers: bool = False
+) -> RegisterSplit:
     """How a block with a loader shares its registers. `compute_warps` counts those of all teams.
 
     On Hopper, 4, 8, 12 and 16 warps get 255, 232, 160 and 112 each. Where the dots are `crowded`,
-    the loader keeps fewer, and 8 warps get 240.
+    the loader keeps fewer, and 8 warps get 240. One that `gathers` keeps more, and they get 224.
     """
-    at_launch = registers_per_thread(target, compute_warps + loader_warps(compute_warps))
-    if loader_warps(compute_warps) < GROUP_WARPS:
+    at_launch = registers_per_thread(target, compute_warps + loader_warps(compute_warps, gathers))
+    if compute_warps <= GROUP_WARPS:
         return RegisterSplit(at_launch, at_launch)
     groups, unit = compute_warps // GROUP_WARPS, target.register_unit
     pool = at_launch * (groups + 1)
     kept = _CROWDED_LOADER_REGISTERS if crowded else _LOADER_REGISTERS
+    kept = _GATHERING_LOADER_REGISTERS if gathers else kept
     compute = min((pool - kept) // groups, target.registers_per_thread) // unit * unit
     return RegisterSplit((pool - groups * compute) // unit * unit, compute)

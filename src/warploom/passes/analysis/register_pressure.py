@@ -108,11 +108,11 @@ class RegisterPressure:
         return piece_width(bands, 2 * whole // bands) // 2
 
     def _budget(self, sizes: Sizes, warps: int, teams: int, piece: int) -> int:
-        if "tma" not in self.products.engines.values() or warps % GROUP_WARPS:
+        if not self.products.has_loader or warps % GROUP_WARPS:
             return registers_per_thread(self.target, warps)
         results = sum(elements(dot.result, sizes) for dot in distinct_dots(self.products.dots))
         crowded = results > (ROOMY_RESULTS - piece) * warps * self.target.lanes
-        return register_split(self.target, teams * warps, crowded).compute
+        return register_split(self.target, teams * warps, crowded, self.products.gathers).compute
 
     def _find_held(self) -> set[Value]:
         """The tiles that take registers. Indices and masks are computed afresh where needed."""

@@ -12,6 +12,12 @@ from warploom.passes.lower.registers import heads
 from warploom.passes.lower.threads import Threads, held
 
 
+def stride_of(b: Threads, tensor: Value, dimension: int) -> Value:
+    if (known := tensor.tensor.strides[dimension].value) is not None:
+        return b.constant(known)
+    return b.value(ops.Stride(tensor, dimension), Tile(int64))
+
+
 def offsets(b: Threads, access: ops.Access, tile: Tile, vector: ops.Vector | None) -> Value:
     """One base for the thread, plus terms that vary by register, with the constant ones last.
 
@@ -20,9 +26,7 @@ def offsets(b: Threads, access: ops.Access, tile: Tile, vector: ops.Vector | Non
     base, gathered = b.constant(0), []
     moves: dict[str, Value] = {}
     for dimension, (origin, steps) in enumerate(access.indices):
-        known = access.tensor.tensor.strides[dimension].value
-        measured = ops.Stride(access.tensor, dimension)
-        stride = b.value(measured, Tile(int64)) if known is None else b.constant(known)
+        stride = stride_of(b, access.tensor, dimension)
         term = b.mul(heads(b, b.get(origin), vector), stride)
         if term.axes:
             gathered.append(term)

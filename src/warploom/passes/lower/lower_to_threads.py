@@ -27,6 +27,7 @@ from warploom.passes.lower import (
     random_bits,
     registers,
     roles,
+    row_copies,
     shared_memory,
     shuffles,
     sort,
@@ -35,7 +36,12 @@ from warploom.passes.lower import (
 )
 from warploom.passes.lower.masks import narrowed
 from warploom.passes.lower.ping_pong import PingPong
-from warploom.passes.lower.pipelines import CopyPipeline, StorePipeline, TmaPipeline
+from warploom.passes.lower.pipelines import (
+    CopyPipeline,
+    GatherPipeline,
+    StorePipeline,
+    TmaPipeline,
+)
 from warploom.passes.lower.threads import Threads, held
 from warploom.passes.simplify.cse import tidy
 from warploom.passes.simplify.hoist import hoist_to_host
@@ -68,7 +74,8 @@ def lower_to_threads(program: Program, context: Context) -> None:
         if b.has_roles:
             # Roles that trade registers share out all of a multiprocessor's.
             op.resident = 1 if op.all_warps > GROUP_WARPS else op.resident or 1
-            op.warps, op.teams = op.all_warps + max(loader_warps(op.all_warps), others), 1
+            loaders = loader_warps(op.all_warps, bool(b.role_warps))
+            op.warps, op.teams = op.all_warps + max(loaders, others), 1
 
     rewrite(program.body, rule)
     program.level = "threads"
@@ -162,7 +169,8 @@ class _Lowering:
             case ops.CopyOutSlot():
                 tma.copy_out_slot(b, op)
             case ops.Pipeline():
-                self.pipelines[op.result] = _PIPELINES[op.engine](b, op)
+                kind = GatherPipeline if op.gathers else _PIPELINES[op.engine]
+                self.pipelines[op.result] = kind(b, op)
             case ops.Roles():
                 roles.roles(b, op, self.block)
             case ops.PingPong():
@@ -191,7 +199,10 @@ class _Lowering:
             case ops.Drain():
                 self.pipelines[op.pipeline].drain()
             case ops.CopyIn() if isinstance(pipeline := self.pipelines[op.pipeline], TmaPipeline):
-                tma.copy_in(b, op, pipeline.filling)
+                with b.tma_thread():
+                    tma.copy_in(b, op, pipeline.filling)
+            case ops.CopyRows():
+                row_copies.copy_rows(b, op)
             case ops.CopyIn():
                 global_memory.copy_async(b, op)
         return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+
 from warploom.ir import Handle, Tile, Value, ops
 from warploom.ir.dtypes import int32
 from warploom.passes.analysis.buffers import pipeline_of
@@ -81,22 +83,29 @@ class MbarrierPipeline:
     def at(self, mbarriers: Value, slot: Value) -> Value:
         return self.builder.add(mbarriers, self.builder.mul(slot, MBARRIER_BYTES))
 
-    def wait_at(self, cursor: Cursor, mbarriers: Value) -> Value:
-        slot, parity = cursor.advance()
-        self.builder.emit(ops.MbarrierWait(self.at(mbarriers, slot), parity))
+    def producing(self) -> AbstractContextManager[None]:
+        """The threads of the producer's role that wait for empty slots."""
+        return nullcontext()
+
+    def wait_for_empty(self) -> Value:
+        slot, parity = self.head.advance()
+        with self.producing():
+            self.builder.emit(ops.MbarrierWait(self.at(self.empty, slot), parity))
         return slot
 
     def acquire(self, size: int) -> Value:
-        slot = self.wait_at(self.head, self.empty)
+        slot = self.wait_for_empty()
         self.filling = self.at(self.full, slot)
         return slot
 
     def wait(self) -> Value:
-        return self.wait_at(self.tail, self.full)
+        slot, parity = self.tail.advance()
+        self.builder.emit(ops.MbarrierWait(self.at(self.full, slot), parity))
+        return slot
 
     def drain(self) -> None:
         for _ in range(self.slots):
-            self.wait_at(self.head, self.empty)
+            self.wait_for_empty()
 
 
 class StorePipeline(MbarrierPipeline):
@@ -124,9 +133,9 @@ class StorePipeline(MbarrierPipeline):
 class TmaPipeline(MbarrierPipeline):
     """TMA completes a slot's `full` mbarrier, and the computing warps its `empty` one."""
 
-    def __init__(self, b: Threads, op: ops.Pipeline) -> None:
+    def __init__(self, b: Threads, op: ops.Pipeline, producers: int = 1) -> None:
         self.sharers = b.launch.cluster if op.multicast else 1
-        super().__init__(b, op, producers=1, consumers=b.launch.warps * self.sharers)
+        super().__init__(b, op, producers, consumers=b.launch.warps * self.sharers)
         self.by_hand = False
         """The loader writes the slot last acquired itself, and no TMA will complete it."""
         readers = (x for x in b.launch.body.walk() if isinstance(x, ops.Read | ops.Dot))
@@ -135,12 +144,18 @@ class TmaPipeline(MbarrierPipeline):
         )
         """No mbarrier orders such reads before TMA's next write, unless a proxy fence follows."""
 
+    def producing(self) -> AbstractContextManager[None]:
+        """A thread that takes no part in filling a slot could fall a whole phase behind."""
+        return self.builder.tma_thread()
+
     def acquire(self, size: int) -> Value:
+        b = self.builder
         slot, self.by_hand = super().acquire(size), not size
-        if size and self.read_by_threads:
-            self.builder.emit(ops.Fence("proxy"))
         if size:
-            self.builder.emit(ops.MbarrierArrive(self.filling, size))
+            with b.tma_thread():
+                if self.read_by_threads:
+                    b.emit(ops.Fence("proxy"))
+                b.emit(ops.MbarrierArrive(self.filling, size))
         return slot
 
     def commit(self) -> None:
@@ -179,3 +194,27 @@ class TmaPipeline(MbarrierPipeline):
     def _word_for(self, team: Value) -> Value:
         b = self.builder
         return b.add(b.add(self.empty, self.slots * MBARRIER_BYTES), b.mul(team, CURSOR_BYTES))
+
+
+_FENCES = True
+
+
+class GatherPipeline(TmaPipeline):
+    """Each thread of the load role also arrives at `full`, once its `cp.async` have landed."""
+
+    def __init__(self, b: Threads, op: ops.Pipeline) -> None:
+        with_tma = any(copy.pipeline.op is op for copy in b.launch.body.find(ops.CopyIn))
+        super().__init__(b, op, b.role_warps * b.target.lanes + with_tma)
+
+    def producing(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def commit(self) -> None:
+        self.builder.emit(ops.CopyAsyncArrive(self.filling))
+
+    def wait(self) -> Value:
+        """`cp.async` writes as ordinary stores do, so wgmma may read only after a proxy fence."""
+        slot = super().wait()
+        if _FENCES:
+            self.builder.emit(ops.Fence("proxy"))
+        return slot

@@ -11,9 +11,9 @@ from warploom.passes.analysis.register_budget import (
     GROUP_WARPS,
     ROOMY_RESULTS,
     RegisterSplit,
-    loader_warps,
     register_split,
 )
+from warploom.passes.lower.row_copies import hoist_exchanges
 from warploom.passes.lower.threads import Threads, held
 
 
@@ -22,7 +22,7 @@ def _register_split(b: Threads) -> RegisterSplit:
     sizes = {dot: held(dot.result.tile).elements for dot in dots}
     partial = max((n // 2 for dot, n in sizes.items() if isinstance(dot, ops.ScaledDot)), default=0)
     crowded = sum(sizes.values()) + partial > ROOMY_RESULTS
-    return register_split(b.target, b.launch.all_warps, crowded)
+    return register_split(b.target, b.launch.all_warps, crowded, bool(b.role_warps))
 
 
 def roles(b: Threads, op: ops.Roles, lower: Callable[[Block], object]) -> None:
@@ -33,13 +33,16 @@ def roles(b: Threads, op: ops.Roles, lower: Callable[[Block], object]) -> None:
     b.emit(ops.Barrier())
     if clustered:
         b.emit(ops.Barrier("cluster", relaxed=True))
-    trades = loader_warps(b.launch.all_warps) == GROUP_WARPS
+    trades = b.launch.all_warps > GROUP_WARPS
     few, many = _register_split(b)
     with b.inside(Block()) as others:
         if trades:
             b.emit(ops.SetRegisters("dec", few))
         bodies = [body for kind, body in op.by_kind.items() if kind != "compute"]
-        _one_thread_each(b, bodies, b.launch.all_warps, lower)
+        if b.role_warps:
+            _gather(b, *bodies, lower=lower)
+        else:
+            _one_thread_each(b, bodies, b.launch.all_warps, lower)
     with b.inside(Block()) as compute, b.within_team():
         if trades:
             b.emit(ops.SetRegisters("inc", many))
@@ -50,6 +53,16 @@ def roles(b: Threads, op: ops.Roles, lower: Callable[[Block], object]) -> None:
     b.location = op.location
     _prefetch_maps(b, [compute, others], opening)
     b.emit(ops.If(b.less(b.warp, b.launch.all_warps), compute, others))
+
+
+def _gather(b: Threads, body: Block, lower: Callable[[Block], object]) -> None:
+    """The whole warpgroup runs the load role, and stays until its copies have landed."""
+    with b.within_load_role():
+        b.follow_previous_kernel()
+        lower(body)
+    hoist_exchanges(b.block)
+    b.emit(ops.CommitGroup("copy"))
+    b.emit(ops.WaitGroup("copy", 0))
 
 
 def _one_thread_each(

@@ -32,6 +32,8 @@ class Threads(Builder):
         super().__init__(Block(launch.body.arguments), launch.location)
         self.launch, self.ranges, self.target = launch, ranges, target
         self.has_roles = bool(launch.body.find(ops.Roles))
+        self.role_warps = max((role.warps for role in launch.body.find(ops.Role)), default=0)
+        """Those of a load role that gathers."""
         self.starts_early = target.early_launch and not launch.cooperative
         self.alone = False
         """One thread runs the code that is being built."""
@@ -144,6 +146,24 @@ class Threads(Builder):
             self.thread = self.remainder(self.thread, warps * self.target.lanes)
         yield
         self.team, self.warp, self.thread = outside
+
+    @contextmanager
+    def within_load_role(self) -> Iterator[None]:
+        """Number the threads and warps of a role that gathers as if they were the whole block."""
+        outside, first = (self.warp, self.thread), self.launch.all_warps
+        self.warp = self.sub(self.warp, first)
+        self.thread = self.sub(self.thread, first * self.target.lanes)
+        yield
+        self.warp, self.thread = outside
+
+    @contextmanager
+    def tma_thread(self) -> Iterator[None]:
+        """The one thread of the load role that starts TMA."""
+        if self.alone:
+            yield
+            return
+        with self.when(self.equal(self.warp, 0)), self.one_lane():
+            yield
 
     @contextmanager
     def one_lane(self) -> Iterator[None]:

@@ -4,17 +4,22 @@
              wait(…); dot(…) }        →    role(compute) { for %k { wait(…); dot(…) } }
 
 The side of a pipeline that TMA serves belongs to a role of one thread. That role gets its own copy
-of the loops and branches around its ops, and of the scalars that they need.
+of the loops and branches around its ops, and of the indices that they need. A load role that
+gathers has a whole warpgroup, and works out each index in the outermost loop that it can.
 """
 
 from __future__ import annotations
 
-from warploom.ir import Block, Builder, Op, ops
-from warploom.ir.rewrite import blocks_in, clone_block
+from warploom.ir import Block, Builder, Op, Value, ops
+from warploom.ir.rewrite import blocks_in, clone_block, written_tensors
 from warploom.passes.analysis.buffers import allocation_of, pipeline_of
+from warploom.passes.analysis.effects import is_repeatable
+from warploom.passes.analysis.register_budget import GROUP_WARPS
 from warploom.passes.simplify.cse import drop_unused
+from warploom.passes.simplify.hoist import invariant
 
 _SCALAR_WORK = ops.Constant | ops.Measure | ops.Apply | ops.Load | ops.Slot
+_INDEX_WORK = _SCALAR_WORK | ops.Iota | ops.Broadcast | ops.Repeat
 
 
 def compute_body(launch: ops.Launch) -> Block:
@@ -26,7 +31,7 @@ def _role_of(op: Op) -> ops.RoleKind:
     if isinstance(op, ops.CopyOutSlot):
         return "store"
     engine = op.pipeline.op.engine if hasattr(op, "pipeline") else None
-    if isinstance(op, ops.Acquire | ops.CopyIn | ops.Commit):
+    if isinstance(op, ops.Acquire | ops.CopyIn | ops.CopyRows | ops.Commit):
         return "load" if engine == "tma" else "compute"
     return "store" if engine == "store" else "compute"
 
@@ -48,19 +53,34 @@ def assign_roles(launch: ops.Launch) -> None:
         Builder(bodies["load"], pipeline.location).emit(ops.Drain(pipeline.result))
     roles = Builder(Block(), launch.location)
     for kind, block in bodies.items():
-        roles.emit(ops.Role(kind, block))
+        warps = GROUP_WARPS if block.find(ops.CopyRows) else 0
+        if warps:
+            _hoist_indices(block, written_tensors(body))
+        roles.emit(ops.Role(kind, block, warps))
     roles.emit(ops.Role("compute", compute))
     body.ops = [op for op in body.ops if op in common]
     Builder(body, launch.location).emit(ops.Roles(roles.block))
 
 
+def _hoist_indices(block: Block, written: set[Value]) -> None:
+    moved: list[Op] = []
+    for op in block.ops:
+        for inner in op.blocks:
+            _hoist_indices(inner, written)
+        if isinstance(op, ops.For) and not op.unordered:
+            moved += (steady := invariant(op.body, lambda x: is_repeatable(x, written)))
+            op.body.ops = [x for x in op.body.ops if x not in steady]
+        moved.append(op)
+    block.ops = moved
+
+
 def _stripped(body: Block, kind: ops.RoleKind) -> Block:
-    """Keep one role's ops, the loops and branches around them, and the scalars that they need."""
+    """Keep one role's ops, the loops and branches around them, and the indices that they need."""
     for block in blocks_in(body):
         block.ops = [
             op
             for op in block.ops
-            if isinstance(op, _SCALAR_WORK) or any(_role_of(inner) == kind for inner in op.walk())
+            if isinstance(op, _INDEX_WORK) or any(_role_of(inner) == kind for inner in op.walk())
         ]
         for op in block.ops:
             if isinstance(op, ops.If) or (isinstance(op, ops.For) and not op.unordered):

@@ -43,7 +43,8 @@ class StageAssigner:
         self._launch, self._ranges, self._context = launch, ranges, context
         self._written, target = written_tensors(launch.body), context.target
         if launch.body.find(ops.Roles):
-            self._registers = register_split(target, launch.all_warps, crowded=True).compute
+            gathers = bool(launch.body.find(ops.CopyRows))
+            self._registers = register_split(target, launch.all_warps, True, gathers).compute
         else:
             self._registers = registers_per_thread(target, launch.warps, launch.resident or 1)
         shared = sum(op.result.shared.bytes for op in launch.body.find(ops.Allocate))

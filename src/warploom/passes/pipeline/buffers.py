@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from warploom.ir import Block, Builder, Handle, Op, Value, ops
 from warploom.ir.rewrite import blocks_in, inputs, rewrite, users
@@ -12,7 +13,8 @@ from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.products import SLOTS_BESIDE_EPILOGUE
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.allocate_shared import SMALL
-from warploom.passes.pipeline.engines import Engine, Engines, Path, placed_blocks
+from warploom.passes.pipeline.engines import Engines, Path, placed_blocks
+from warploom.passes.pipeline.gathers import Originals
 from warploom.passes.pipeline.stores import staging_bytes, tma_stores
 from warploom.targets import Target
 
@@ -24,13 +26,16 @@ _MBARRIER_ROOM = 512
 
 @dataclass
 class LoadGroup:
-    """Loads that share a pipeline: all `cp.async` ones, or those with the same first reader."""
+    """Loads that share a pipeline: all of the computing warps', or else those of the load role that
+    have the same first reader."""
 
-    engine: Engine
+    engine: Literal["tma", "copy"]
     block: Block
     path: Path
     writes: list[ops.Write] = field(default_factory=list)
     slots: int = 1
+    gathered: dict[ops.Load, Originals] = field(default_factory=dict)
+    """The loads that the load role copies row by row, with what it needs to index them."""
 
     @property
     def loads(self) -> list[ops.Load]:
@@ -44,7 +49,8 @@ class LoadGroup:
     def repeats(self) -> bool:
         """Whether it gets several slots. A TMA tile that is loaded once an output tile has one."""
         loops = [op for _, op in self.path if isinstance(op, ops.For)]
-        return self.engine == "copy" or any(not loop.unordered for loop in loops)
+        serial = any(not loop.unordered for loop in loops)
+        return self.engine == "copy" or serial or bool(self.gathered)
 
     @property
     def opens_tile(self) -> bool:
@@ -54,9 +60,8 @@ class LoadGroup:
 
     def declare(self, builder: Builder, multicast: bool = False) -> tuple[Value, list[Value]]:
         """The pipeline, and for each load a buffer with a slot for each of the pipeline's."""
-        pipeline = builder.value(
-            ops.Pipeline(self.engine, self.slots, multicast), Handle("pipeline")
-        )
+        op = ops.Pipeline(self.engine, self.slots, multicast, gathers=bool(self.gathered))
+        pipeline = builder.value(op, Handle("pipeline"))
         pipeline.hint, buffers = "pipeline", []
         for write in self.writes:
             kind = replace(write.buffer.shared, slots=self.slots)
@@ -131,7 +136,7 @@ def widen_panels(launch: ops.Launch, plan: Plan, ranges: ValueRanges) -> bool:
         for load, buffer in zip(group.loads, (x.buffer for x in group.writes), strict=True):
             readers = (op for op in uses[buffer] if not isinstance(op, ops.Write))
             multiplied = all(isinstance(op, ops.Dot) and is_wgmma(op) for op in readers)
-            if multiplied and widened_row(load, load.tile.sizes, ranges):
+            if multiplied and load not in group.gathered and widened_row(load, load.tile.sizes, ranges):
                 wider[buffer] = replace(buffer.shared, swizzle=PANEL_BYTES)
                 extra = wider[buffer].bytes - buffer.shared.bytes
                 growth += extra if group.repeats else extra / (launch.stages or 2)
@@ -159,12 +164,13 @@ def _wanted_bytes(
 
 def _groups(engines: Engines, joining: Collection[ops.Load]) -> Iterator[LoadGroup]:
     for block, path in placed_blocks(engines.launch.body):
-        found: dict[tuple[Engine, Op | None], LoadGroup] = {}
+        found: dict[tuple[str, Op | None], LoadGroup] = {}
         takers = [op for op in reversed(block.ops) if not isinstance(op, ops.Write)]
         first_reader = {value: op for op in takers for value in inputs(op)}
         is_lone = sum(isinstance(op, ops.Dot) for op in block.ops) == 1
         for load in (op for op in block.ops if isinstance(op, ops.Load)):
-            if (write := engines.write_of(load)) and (engine := engines.choose(load)):
+            if (write := engines.write_of(load)) and (chosen := engines.choose(load)):
+                engine: Literal["tma", "copy"] = "copy" if chosen == "copy" else "tma"
                 key = engine, first_reader[write.buffer] if engine == "tma" else None
                 earlier = block.ops[: block.ops.index(load)]
                 late = isinstance(key[1], ops.Read) and any(map(is_wgmma, earlier))
@@ -174,7 +180,10 @@ def _groups(engines: Engines, joining: Collection[ops.Load]) -> Iterator[LoadGro
                     and LoadGroup(engine, block, path).repeats
                 ):
                     key = next((x for x in reversed(found) if x[0] == "tma"), key)
-                found.setdefault(key, LoadGroup(engine, block, path)).writes.append(write)
+                group = found.setdefault(key, LoadGroup(engine, block, path))
+                group.writes.append(write)
+                if chosen == "rows":
+                    group.gathered[load] = engines.originals
         yield from found.values()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from typing import Literal
 
 from warploom.ir import Block, Op, Shared, Value, ops
@@ -15,13 +15,16 @@ from warploom.passes.analysis.accesses import (
     suits_cp_async,
     tma_obstacle,
 )
+from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.effects import is_repeatable, updated_in_place
 from warploom.passes.analysis.prefetchable import prefetchable_loads
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.promote_shared import swizzle_for
+from warploom.passes.pipeline import gathers
 from warploom.targets import Target
 
-Engine = Literal["tma", "copy"]
+Engine = Literal["tma", "rows", "copy"]
+"""TMA, the `cp.async` of a load role, or that of the computing warps."""
 Path = tuple[tuple[Block, Op], ...]
 """The ops that hold a block, outermost first, each with the block that it stands in."""
 
@@ -98,6 +101,8 @@ class Engines:
     def choose(self, load: ops.Load) -> Engine | None:
         if not self.why_not_tma(load):
             return "tma"
+        if not self.why_not_rows(load):
+            return "rows"
         possible = self.write_of(load) and not self._why_not_ahead(load)
         return "copy" if possible and self._suits_cp_async(load) else None
 
@@ -138,11 +143,46 @@ class Engines:
 
     def why_not_loader(self, load: ops.Load) -> str | None:
         """Why a load role could not fetch a tile with TMA, into a buffer that suits it."""
-        warps, (_, path) = self.launch.warps, self.places[load]
         if reason := self._why_not_ahead(load) or tma_obstacle(load, self.ranges):
             return reason
         if load.conditional:
             return "it has a `where`, and TMA takes no mask"
+        return self._why_no_role(load, [index.origin for index in load.indices])
+
+    def why_not_rows(self, load: ops.Load) -> str | None:
+        """Why a load role of four warps could not copy a tile row by row."""
+        write, (_, path) = self.write_of(load), self.places[load]
+        if reason := self._why_no_gathering_role:
+            return reason
+        if not write:
+            return "its values are needed in registers"
+        loops = [op for _, op in path if isinstance(op, ops.For)]
+        if all(loop.unordered for loop in loops) and load not in self._copyable(path):
+            return "it is loaded only once for each tile"
+        shape = gathers.row_obstacle(load, write.buffer.shared, self.ranges, self.target.lanes)
+        scalars = gathers.scalars_behind(load, self.originals, self.written)
+        return self._why_not_ahead(load) or shape or self._why_no_role(load, scalars)
+
+    @cached_property
+    def originals(self) -> gathers.Originals:
+        return gathers.originals(self.launch.body, self.uses)
+
+    @cached_property
+    def _why_no_gathering_role(self) -> str | None:
+        body = self.launch.body
+        if not self.target.tma or not any(map(is_wgmma, body.walk())):
+            return "Warploom has them only beside wgmma"
+        if any(loop.tile_counter for loop in body.find(ops.For)):
+            return "only a single thread can claim tiles from the dynamic scheduler"
+        serial = (op for loop in body.find(ops.For) if not loop.unordered for op in loop.walk())
+        outputs = (op for op in serial if isinstance(op, ops.Store | ops.Atomic))
+        if any(len(op.tile.axes) == 2 and not tma_obstacle(op, self.ranges) for op in outputs):
+            return "they would leave no warp for the role that stores a loop's results"
+        return None
+
+    def _why_no_role(self, load: ops.Load, scalars: Iterable[Value] | None) -> str | None:
+        """`scalars` are those that the role would need, or None if it would need tiles too."""
+        warps, (_, path) = self.launch.warps, self.places[load]
         if not is_repeatable(load, self.written) and load not in self._in_place:
             return "an earlier loop of the launch may write it, and a loader waits for no barrier"
         if any(isinstance(op, ops.For) and op.tile_counter for op in _inner_loops(path)):
@@ -151,14 +191,17 @@ class Engines:
             )
         if warps not in _LOADED_WARPS:
             return f"a loader joins only 4, 8, 12 or 16 warps, and not {warps}"
-        if not self.another_role_can_follow(load):
+        if scalars is None or not self._can_reach(path, scalars):
             return "its address or its loop depends on what the computing warps find"
         return None
 
     def another_role_can_follow(self, access: ops.Access, conditions: Iterable[Value] = ()) -> bool:
         """Whether a role could work out for itself when an access happens, and where."""
-        _, path = self.places[access]
-        needed = [*steering(path), *conditions, *(index.origin for index in access.indices)]
+        origins = (index.origin for index in access.indices)
+        return self._can_reach(self.places[access][1], [*conditions, *origins])
+
+    def _can_reach(self, path: Path, scalars: Iterable[Value]) -> bool:
+        needed = [*steering(path), *scalars]
         tile_loops = [op for _, op in path if isinstance(op, ops.For) and op.unordered]
         needed += [value for loop in tile_loops for value in loop.body.yields]
         waits = any(isinstance(op, ops.While) for _, op in path)

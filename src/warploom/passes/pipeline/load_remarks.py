@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from warploom.ir import ops
+from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.pipeline.buffers import Plan
@@ -26,6 +27,7 @@ def remark_on_loads(
         return
     engines = Engines(launch, ranges, context.target)
     by_tma = {load for group in plan.groups if group.engine == "tma" for load in group.loads}
+    by_tma -= {load for group in plan.groups for load in group.gathered}
     for load in launch.body.find(ops.Load):
         block, _ = engines.places[load]
         candidate = engines.write_of(load) or any(isinstance(op, ops.Dot) for op in block.ops)
@@ -33,3 +35,6 @@ def remark_on_loads(
             reason = unstaged.get(load) or engines.why_not_tma(load)
             text = f"not TMA, as {reason or 'the kernel has too many loads for a pipeline each'}"
             context.remark(load.location, "load", f"{load.tensor.hint}: {text}")
+            if candidate and any(map(is_wgmma, block.ops)) and engines.choose(load) == "copy":
+                text = f"not copied by loading warps, as {engines.why_not_rows(load)}"
+                context.remark(load.location, "load", f"{load.tensor.hint}: {text}")

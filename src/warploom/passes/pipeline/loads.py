@@ -34,6 +34,7 @@ from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.pipeline.buffers import LoadGroup, Plan
 from warploom.passes.pipeline.engines import Engines, tma_buffer, why_no_buffer
+from warploom.passes.pipeline.gathers import copy_rows
 
 SMALL_VECTOR_REGISTERS = 4
 """A load of no more than this comes an iteration early, straight into registers."""
@@ -113,30 +114,37 @@ def _summed_axes(launch: ops.Launch) -> set[str]:
     return {op.axis for op in launch.body.walk() if isinstance(op, ops.Dot | ops.Reduce)}
 
 
-def connect(launch: ops.Launch, group: LoadGroup, ranges: ValueRanges) -> None:
+def connect(launch: ops.Launch, group: LoadGroup, ranges: ValueRanges, lanes: int) -> None:
     if group.engine == "tma":
-        _connect_by_tma(launch, group, ranges)
+        _connect_to_load_role(launch, group, ranges, lanes)
     else:
         _connect_by_cp_async(group, ranges)
 
 
-def _connect_by_tma(launch: ops.Launch, group: LoadGroup, ranges: ValueRanges) -> None:
+def _connect_to_load_role(
+    launch: ops.Launch, group: LoadGroup, ranges: ValueRanges, lanes: int
+) -> None:
     loads = group.loads
-    multicast = [_can_multicast(launch, write) for write in group.writes]
+    boxes = {n: load for n, load in enumerate(loads) if load not in group.gathered}
+    multicast = {n: _can_multicast(launch, group.writes[n]) for n in boxes}
     prelude, builder = (Builder(Block(), loads[0].location) for _ in range(2))
-    pipeline, buffers = group.declare(prelude, any(multicast))
-    size = sum(buffer.shared.filled_bytes for buffer in buffers)
+    pipeline, buffers = group.declare(prelude, any(multicast.values()))
+    size = sum(buffers[n].shared.filled_bytes for n in boxes)
     number = builder.value(ops.Acquire(pipeline, size), Tile(int32))
-    for load, buffer, shared in zip(loads, buffers, multicast, strict=True):
+    for n, load in boxes.items():
         builder.location = load.location
-        slot = take_slot(builder, buffer, number)
-        builder.emit(ops.CopyIn(load.tensor, load.indices, slot, pipeline, multicast=shared))
+        slot = take_slot(builder, buffers[n], number)
+        builder.emit(ops.CopyIn(load.tensor, load.indices, slot, pipeline, multicast=multicast[n]))
+    for load, originals in group.gathered.items():
+        builder.location = load.location
+        slot = take_slot(builder, buffers[loads.index(load)], number)
+        copy_rows(builder, load, slot, pipeline, originals, lanes)
     builder.emit(ops.Commit(pipeline))
 
     slots = _wait(builder, pipeline, buffers)
     summed = _summed_axes(launch)
-    for load, slot in zip(loads, slots, strict=True):
-        _clear_overhang(builder, load, slot, ranges, summed)
+    for n, load in boxes.items():
+        _clear_overhang(builder, load, slots[n], ranges, summed)
     _redirect_readers(group, pipeline, builder.block.ops, slots)
     launch.body.ops[:0] = prelude.block.ops
 

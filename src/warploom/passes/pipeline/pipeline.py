@@ -12,7 +12,9 @@ Each step has a file of its own:
 |---|---|
 | `buffers` | Which loads share a pipeline, and how many slots fit in shared memory |
 | `loads`, `stores` | The producer's and the consumer's ops of each pipeline |
+| `gathers` | How a load role copies the rows that TMA cannot address |
 | `assign_roles` | Which warps run each op: those that load, compute or store |
+| `collapse_loops` | Which nests the computing warps run as one loop |
 | `assign_stages` | Which iteration each op of a loop works on, from its `dependence_graph` |
 | `expand` | The prologue, steady state and epilogue that those stages need |
 | `issue_order` | When each dot starts, so that other work runs under it |
@@ -35,6 +37,7 @@ from warploom.passes.pipeline.assign_roles import assign_roles, compute_body
 from warploom.passes.pipeline.assign_stages import StageAssigner
 from warploom.passes.pipeline.awaits import place_awaits
 from warploom.passes.pipeline.buffers import hoist_small_buffers, plan_buffers, widen_panels
+from warploom.passes.pipeline.collapse_loops import collapse_loops
 from warploom.passes.pipeline.early_waits import wait_early
 from warploom.passes.pipeline.engines import Engines
 from warploom.passes.pipeline.expand import expand
@@ -51,6 +54,8 @@ def pipeline(program: Program, context: Context) -> None:
         _connect_pipelines(launch, ranges, context)
         assign_roles(launch)
         drop_unused(launch.body)
+        if launch.body.find(ops.Roles):
+            collapse_loops(compute_body(launch), ranges, context)
         _expand_loops(launch, ranges, context)
     tidy(program)
     split_edges(program, context)
@@ -74,7 +79,7 @@ def _connect_pipelines(launch: ops.Launch, ranges: ValueRanges, context: Context
     if plan.uses_tma:
         stores.use_tma(Engines(launch, ranges, context.target), plan.spare_bytes, context)
     for group in plan.groups:
-        loads.connect(launch, group, ranges)
+        loads.connect(launch, group, ranges, context.target.lanes)
     if plan.groups:
         hoist_small_buffers(launch)
 

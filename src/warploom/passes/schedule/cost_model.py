@@ -121,8 +121,8 @@ class CostModel:
         if self.products and (not choice.stages or choice.resident == 1):
             return 1
         warps, registers = choice.teams * choice.warps, self.registers(choice)
-        if self.products and "tma" in self.products.engines.values():
-            warps += loader_warps(warps)
+        if self.products and self.products.has_loader:
+            warps += loader_warps(warps, self.products.gathers)
         each = min(registers.needed + _SLACK_REGISTERS, registers.budget)
         threads, shared = warps * self.target.lanes, self.shared_bytes(choice)
         return max(occupancy(self.target, threads, each, shared).blocks, 1)
