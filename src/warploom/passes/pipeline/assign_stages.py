@@ -64,6 +64,12 @@ class StageAssigner:
             return plain
         return self._overlapped(loop, plain) if all(map(runs_ahead, dots)) else plain
 
+    def stages_of_gather(self, loop: ops.For) -> Stages:
+        """A load role that gathers loads its indices a step early, or each step would wait."""
+        early = set() if loop.unordered else prefetchable_loads(loop, self._written)
+        loads: list[Op] = [op for op in loop.body.ops if op in early]
+        return Stages([Prefetch(loads, 1, repeats=True)] if loads else [], self._written, 0)
+
     # Early stages
 
     def _operands(self, loop: ops.For) -> list[Prefetch]:

@@ -14,7 +14,7 @@ from warploom.passes.analysis.products import SLOTS_BESIDE_EPILOGUE
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.allocate_shared import SMALL
 from warploom.passes.pipeline.engines import Engines, Path, placed_blocks
-from warploom.passes.pipeline.gathers import Originals
+from warploom.passes.pipeline.relayout import Originals
 from warploom.passes.pipeline.stores import staging_bytes, tma_stores
 from warploom.targets import Target
 
@@ -136,7 +136,11 @@ def widen_panels(launch: ops.Launch, plan: Plan, ranges: ValueRanges) -> bool:
         for load, buffer in zip(group.loads, (x.buffer for x in group.writes), strict=True):
             readers = (op for op in uses[buffer] if not isinstance(op, ops.Write))
             multiplied = all(isinstance(op, ops.Dot) and is_wgmma(op) for op in readers)
-            if multiplied and load not in group.gathered and widened_row(load, load.tile.sizes, ranges):
+            if (
+                multiplied
+                and load not in group.gathered
+                and widened_row(load, load.tile.sizes, ranges)
+            ):
                 wider[buffer] = replace(buffer.shared, swizzle=PANEL_BYTES)
                 extra = wider[buffer].bytes - buffer.shared.bytes
                 growth += extra if group.repeats else extra / (launch.stages or 2)

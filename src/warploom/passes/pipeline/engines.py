@@ -15,12 +15,13 @@ from warploom.passes.analysis.accesses import (
     suits_cp_async,
     tma_obstacle,
 )
+from warploom.passes.analysis.comparisons import conjuncts
 from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.effects import is_repeatable, updated_in_place
 from warploom.passes.analysis.prefetchable import prefetchable_loads
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.promote_shared import swizzle_for
-from warploom.passes.pipeline import gathers
+from warploom.passes.pipeline import gathers, relayout
 from warploom.targets import Target
 
 Engine = Literal["tma", "rows", "copy"]
@@ -160,12 +161,13 @@ class Engines:
         if all(loop.unordered for loop in loops) and load not in self._copyable(path):
             return "it is loaded only once for each tile"
         shape = gathers.row_obstacle(load, write.buffer.shared, self.ranges, self.target.lanes)
-        scalars = gathers.scalars_behind(load, self.originals, self.written)
+        vectors = [*(index.origin for index in load.indices), *conjuncts(load.mask)]
+        scalars = relayout.scalars_behind(vectors, self.originals, self.written)
         return self._why_not_ahead(load) or shape or self._why_no_role(load, scalars)
 
     @cached_property
-    def originals(self) -> gathers.Originals:
-        return gathers.originals(self.launch.body, self.uses)
+    def originals(self) -> relayout.Originals:
+        return relayout.originals(self.launch.body, self.uses)
 
     @cached_property
     def _why_no_gathering_role(self) -> str | None:

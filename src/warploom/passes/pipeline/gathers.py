@@ -11,15 +11,11 @@ again in a layout with one row to a lane, and the lanes pass the results on when
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from copy import copy
-from dataclasses import replace
+from collections.abc import Iterable
 from math import gcd
 
-from warploom.ir import Block, Builder, Digit, Layout, Op, Shared, Tile, Value, ops
+from warploom.ir import Builder, Digit, Layout, Shared, Tile, Value, ops
 from warploom.ir.dtypes import bool_
-from warploom.ir.memo import Memo, Recursion, each
-from warploom.ir.rewrite import Uses
 from warploom.passes.analysis.accesses import (
     PANEL_BYTES,
     VECTOR_BYTES,
@@ -28,21 +24,9 @@ from warploom.passes.analysis.accesses import (
     uniform_width,
 )
 from warploom.passes.analysis.comparisons import conjuncts
-from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.register_budget import GROUP_WARPS
 from warploom.passes.analysis.value_ranges import ValueRanges
-
-Originals = Mapping[Value, Value]
-"""For each tile that is another one in a new layout, that other one."""
-
-
-def originals(body: Block, uses: Uses) -> Originals:
-    found = {op.result: op.tile for op in body.find(ops.Convert)}
-    for read in body.find(ops.Read):
-        match [op for op in uses[read.buffer] if not isinstance(op, ops.Read | ops.Dot)]:
-            case [ops.Write(mask=None) as write]:
-                found[read.result] = write.tile
-    return found
+from warploom.passes.pipeline.relayout import Originals, recomputer
 
 
 def _lanes_in_row(buffer: Shared) -> int:
@@ -61,22 +45,6 @@ def row_obstacle(load: ops.Load, buffer: Shared, ranges: ValueRanges, lanes: int
     if buffer.axes[0].size % (unit := GROUP_WARPS * lanes // _lanes_in_row(buffer)):
         return f"its rows are no multiple of {unit}"
     return None
-
-
-def scalars_behind(load: ops.Load, sources: Originals, written: set[Value]) -> set[Value] | None:
-    """What a load's indices and mask are computed from, if other threads can repeat the rest."""
-    pending, seen = [*(index.origin for index in load.indices), *conjuncts(load.mask)], set()
-    while pending:
-        if (value := pending.pop()) in seen:
-            continue
-        seen.add(value)
-        if value in sources:
-            pending.append(sources[value])
-        elif value.axes:
-            if not value.op or not is_repeatable(value.op, written):
-                return None
-            pending += value.op.operands
-    return {value for value in seen if isinstance(value.type, Tile) and not value.axes}
 
 
 def copy_rows(
@@ -98,20 +66,7 @@ def copy_rows(
         ),
     }
 
-    def again(wanted: tuple[Value, Layout]) -> Recursion[tuple[Value, Layout], Value]:
-        value, layout = wanted
-        if not isinstance(value.type, Tile) or not value.axes:
-            return value
-        if value in sources:
-            return (yield sources[value], layout)
-        op, own = value.op, layout
-        assert op
-        if isinstance(op, ops.Repeat):
-            own = layout.coarsened(op.fine, op.coarse, op.factor)
-        operands = yield from each((operand, own) for operand in op.operands)
-        return _with_operands(b, op, operands, replace(value.tile, layout=layout))
-
-    recomputed = Memo(again)
+    recomputed = recomputer(b, sources)
 
     def all_of(masks: Iterable[Value], axis: int) -> Value:
         along = slot.shared.axes[axis]
@@ -125,11 +80,3 @@ def copy_rows(
         index._replace(origin=recomputed((index.origin, layouts[outer]))) for index in load.indices
     )
     b.emit(ops.CopyRows(load.tensor, indices, slot, pipeline, rows, columns))
-
-
-def _with_operands(b: Builder, op: Op, operands: list[Value], kind: Tile) -> Value:
-    twin = copy(op)
-    twin.map_operands(dict(zip(op.operands, operands, strict=True)).__getitem__)
-    result = Builder(b.block, op.location).value(twin, kind)
-    result.hint = op.result.hint
-    return result

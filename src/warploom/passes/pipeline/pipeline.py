@@ -13,6 +13,7 @@ Each step has a file of its own:
 | `buffers` | Which loads share a pipeline, and how many slots fit in shared memory |
 | `loads`, `stores` | The producer's and the consumer's ops of each pipeline |
 | `gathers` | How a load role copies the rows that TMA cannot address |
+| `scatters` | How a dot's result goes to rows that TMA cannot address |
 | `assign_roles` | Which warps run each op: those that load, compute or store |
 | `collapse_loops` | Which nests the computing warps run as one loop |
 | `assign_stages` | Which iteration each op of a loop works on, from its `dependence_graph` |
@@ -43,6 +44,7 @@ from warploom.passes.pipeline.engines import Engines
 from warploom.passes.pipeline.expand import expand
 from warploom.passes.pipeline.load_remarks import remark_on_loads
 from warploom.passes.pipeline.ping_pong import insert_ping_pong
+from warploom.passes.pipeline.scatters import widen_scatters
 from warploom.passes.pipeline.split_edges import split_edges
 from warploom.passes.simplify.cse import drop_unused, tidy
 from warploom.passes.simplify.hoist import hoist_scalars
@@ -80,6 +82,7 @@ def _connect_pipelines(launch: ops.Launch, ranges: ValueRanges, context: Context
         stores.use_tma(Engines(launch, ranges, context.target), plan.spare_bytes, context)
     for group in plan.groups:
         loads.connect(launch, group, ranges, context.target.lanes)
+    widen_scatters(launch, ranges)
     if plan.groups:
         hoist_small_buffers(launch)
 
@@ -93,4 +96,12 @@ def _expand_loops(launch: ops.Launch, ranges: ValueRanges, context: Context) -> 
             return None
         return expand(builder, op, assigner.stages_of(op), ranges)
 
+    def prefetch_indices(builder: Builder, op: Op) -> Sequence[Value] | None:
+        if not isinstance(op, ops.For):
+            return None
+        return expand(builder, op, assigner.stages_of_gather(op), ranges)
+
     rewrite(body, rule)
+    for role in launch.body.find(ops.Role):
+        if role.warps:
+            rewrite(role.body, prefetch_indices)

@@ -68,7 +68,7 @@ def _split_loop(
 ) -> Sequence[Value] | None:
     if not isinstance(loop, ops.For) or not loop.axis or loop.counter.dtype != int64:
         return None
-    if any(inner.axis for inner in loop.body.find(ops.For)):
+    if any(inner.axis for inner in loop.body.find(ops.For)) or loop.body.find(ops.CopyRows):
         return None
     # Without a dot, a loop waits for memory, and the low edge's masks cost it little.
     has_dot = bool(loop.body.find(ops.Dot))
