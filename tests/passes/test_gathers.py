@@ -155,3 +155,33 @@ def test_the_emulator_misses_no_step_of_the_hand_over(doomed, fault):
 def test_a_remark_says_why_the_computing_warps_gather():
     remarks = compiled(gathered_twice(SMALL.persistent(dynamic=True))).remarks
     assert any("not copied by loading warps, as only a single thread" in x.text for x in remarks)
+
+
+@wl.kernel
+def divided(x: T, quotients: T, remainders: T, divisor: int):
+    for i in wl.parallel(x.shape[0]):
+        quotients[i], remainders[i] = x[i] // divisor, x[i] % divisor
+
+
+def divides_exactly(run):
+    rng, edges = np.random.default_rng(0), [0, 1, 3, 784, 2**32 - 1, 2**32, 2**63 - 1]
+    x = rng.integers(-(2**63), 2**63, 256) >> rng.integers(0, 63, 256)
+    numbers = [*edges, *(-n for n in edges), -(2**63), *x[:8].tolist()]
+    x[: len(numbers)] = numbers
+    for divisor in numbers:
+        found = np.ones_like(x), np.ones_like(x)
+        run(x, *found, divisor)
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(found, np.divmod(x, divisor))
+
+
+def test_positions_are_divided_by_the_host_s_reciprocal():
+    program = stages(divided, *[np.zeros(256, np.int64)] * 3, 7)["unroll"]
+    (launch,) = program.body.find(ops.Launch)
+    assert not [x for x in launch.body.find(ops.Apply) if x.function in ("floordiv", "mod")]
+    divides_exactly(lambda *arguments: emulator.run(program, arguments))
+
+
+@pytest.mark.gpu
+def test_positions_are_divided_on_the_gpu():
+    divides_exactly(divided)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import partial
 
 from warploom.ir import Block, Builder, DType, Op, Program, Value, constant_of, ops
-from warploom.ir.dtypes import bfloat16, float16, float32, uint32
+from warploom.ir.dtypes import bfloat16, float16, float32, int64, uint32
 from warploom.ir.rewrite import parameters, rewrite, users
 from warploom.passes.context import Context
 from warploom.passes.lower.math import division, exponential, logarithm, random, trigonometry
@@ -94,6 +94,11 @@ def _shorten(narrowed: set[Value], from_host: set[Value], builder: Builder, op: 
             return builder.cast(builder.select(mask, wide, number), op.result.dtype)
         case ops.Apply("floordiv", (a, b)) if b.dtype == uint32 and b in from_host:
             return division.by_reciprocal(Term(builder, a), Term(builder, b)).value
+        case ops.Apply("floordiv" | "mod", (a, b)) if (
+            a.axes and b.dtype == int64 and b in from_host
+        ):
+            quotient, remainder = division.wide_by_reciprocal(Term(builder, a), Term(builder, b))
+            return (quotient if op.function == "floordiv" else remainder).value
         case ops.Apply("lt" | "le", operands):
             for drawn, bound in (operands, operands[::-1]):
                 match drawn.op:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from warploom.ir.dtypes import uint32, uint64
+from warploom.ir.dtypes import int64, uint32, uint64
 from warploom.passes.lower.math.terms import Term, choose, iterate
 
 STEPS = 3
@@ -76,5 +76,31 @@ def by_reciprocal(a: Term, b: Term) -> Term:
     """
     a, b = a.cast(uint64), b.cast(uint64)
     reciprocal = b.like(2**64 - 1).apply("floordiv", b)
-    low, high = (half.cast(uint32).cast(uint64) for half in (reciprocal, reciprocal >> 32))
+    low, high = _halves(reciprocal)
     return ((a * high + high + ((a * low + low) >> 32)) >> 32).cast(uint32)
+
+
+def _halves(number: Term) -> tuple[Term, Term]:
+    low, high = (half.cast(uint32).cast(uint64) for half in (number, number >> 32))
+    return low, high
+
+
+def _high_product(a: Term, b: Term) -> Term:
+    """The upper 64 bits of the product of two uint64s."""
+    (a_low, a_high), (b_low, b_high) = _halves(a), _halves(b)
+    middle, carried = _halves(a_high * b_low + (a_low * b_low >> 32))
+    return a_high * b_high + carried + ((a_low * b_high + middle) >> 32)
+
+
+def wide_by_reciprocal(a: Term, b: Term) -> tuple[Term, Term]:
+    """`divmod(a, b)` of int64s, with no branch or call once the host has worked out the rest.
+
+    With r = (2⁶⁴ - 1) // |b|, the quotient x r / 2⁶⁴ falls short of x / |b| by less than 1.
+    A negative quotient is ~((|a| - 1) // |b|). Both results are 0 where b is.
+    """
+    negative = ((a < 0) & (b > 0)) | ((a > 0) & (b < 0))
+    x, divisor = abs(a).cast(uint64) - negative.cast(uint64), abs(b).cast(uint64)
+    estimate = _high_product(x, divisor.like(2**64 - 1).apply("floordiv", divisor))
+    size = estimate + (divisor - 1 < x - estimate * divisor).cast(uint64)
+    quotient = negative.select(~size, size).cast(int64)
+    return quotient, b.equals(0).select(b, a - quotient * b)
