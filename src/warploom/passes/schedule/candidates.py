@@ -155,7 +155,7 @@ class _ForProducts:
         sized = said.tiles or said.warp_count or said.clusters or said.team_count
         if not self.wgmma or sized or said.is_persistent is False or info.loop.must_persist:
             return False
-        fed = all(products.engines.get(x.op) in ("tma", "rows") for x in products.operands)
+        fed = all(products.engines.get(x.op) == "tma" for x in products.operands)
         sums = all(dot.accumulator and dot in products.main_loop for dot in products.dots)
         sums &= not products.promoted and not any(map(computed_on, products.main_loop))
         tiled = {products.rows, products.columns} <= set(info.parallel)
