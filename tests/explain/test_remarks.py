@@ -97,7 +97,7 @@ def test_a_binary_from_the_disk_has_the_same_remarks(monkeypatch):
 
 
 def test_why_a_load_is_not_tma_is_said_once():
-    text = said(gemm(k=4095), "load")
+    text = said(gemm(n=128, k=4095), "load")
     assert re.findall(r"(\w+): not TMA, as its rows are not known", text) == ["a"]
     assert text.count("not TMA") == 1
     assert re.search(r"b, .*: TMA into a pipeline", text)
@@ -209,7 +209,7 @@ def test_a_dot_in_a_branch_does_not_overlap():
 def test_teams_take_turns_or_are_said_not_to():
     teams = DEFAULT.tile(m=64, n=64).warps(4).persistent().teams(2)
     assert said(gemm(teams), "ping-pong").startswith("2 teams take tiles in turn")
-    assert said(gemm(teams, n=4095, k=4095), "ping-pong").startswith("no teams take turns, as")
+    assert said(gemm(teams, n=127, k=63), "ping-pong").startswith("no teams take turns, as")
 
 
 def test_a_mask_of_positions_that_stays_and_one_of_data():

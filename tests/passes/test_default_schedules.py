@@ -12,6 +12,7 @@ from warploom.kernels.attention import attention_kernel
 from warploom.kernels.gemm import gemm_kernel
 from warploom.kernels.scan import scan_kernel
 from warploom.passes.analysis.register_budget import register_split
+from warploom.passes.schedule import prepare_operands
 from warploom.targets import get_target
 
 from .cases import added_to, with_relu
@@ -179,7 +180,8 @@ def test_scaled_products_of_bytes_spill_nothing(kernel):
     assert_clean(kernel, matrix, matrix, scales, scales, *halves((4096, 4096)))
 
 
-def test_operands_that_no_engine_can_copy_spill_nothing():
+def test_operands_that_no_engine_can_copy_spill_nothing(monkeypatch):
+    monkeypatch.setattr(prepare_operands, "_LEAST_REUSE_TO_ALIGN", np.inf)
     a, b, c = np.empty((4096, 4095), BF16), np.empty((4096, 4095), BF16), *halves((4096, 4096))
     assert_clean(gemm_kernel, a, b.T, c)
 

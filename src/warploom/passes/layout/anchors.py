@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
-from warploom.ir import Digit, Layout, Tile, ops
+from warploom.ir import Axis, Digit, Layout, Tile, ops
 from warploom.ir.dtypes import float64
 from warploom.passes.analysis.accesses import (
     PANEL_BYTES,
@@ -29,6 +29,8 @@ _NARROWEST_WGMMA = 16
 _QUAD = 4
 """The lanes that share a row of an operand."""
 _LONGEST_RUN = 16
+_SEGMENT_LANES = 8
+"""So many lanes move a cache line with one vector each."""
 _FLOAT64_RUN = 2
 """A lane takes pairs along the sum. That is how a result lies, so it feeds the next dot as it is.
 And where the sum runs down a buffer's rows, the swizzle then sends each lane to its own banks."""
@@ -92,6 +94,22 @@ def blocked(
         top = pool.high[in_runs]
         lanes = [x._replace(stride=top // x.size) if x.axis == in_runs else x for x in lanes]
     return Layout.of(lanes, warps, blocks)
+
+
+def in_segments(
+    tile: Tile, threads: BlockThreads, order: Sequence[str], run: int, reduced: set[str]
+) -> Layout:
+    """As `blocked`, but a thread has few rows, since each costs a head and a tail."""
+    axis, usual = order[0], blocked(tile, threads, order, run, reduced)
+    lanes = _count(digit for digit in usual.lanes if digit.axis == axis)
+    rows = prod(usual.held(name, size) for name, size in tile.axes if name != axis)
+    fold = gcd(rows, max(lanes // _SEGMENT_LANES, 1))
+    if fold == 1 or threads.spread:
+        return usual
+    shorter = Tile.of(tile.dtype, (*tile.without(axis).axes, Axis(axis, tile.sizes[axis] // fold)))
+    layout = blocked(shorter, threads, order, run, reduced)
+    warps = (x._replace(stride=x.stride * fold) if x.axis == axis else x for x in layout.warps)
+    return Layout.of(layout.lanes, warps, layout.blocks)
 
 
 def squares(tile: Tile, threads: BlockThreads, runs: Mapping[str, int]) -> Layout | None:

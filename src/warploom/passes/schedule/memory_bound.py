@@ -8,6 +8,7 @@ from math import prod
 from warploom.ir import ops
 from warploom.passes.analysis.accesses import VECTOR_BYTES, nearest_axis
 from warploom.passes.analysis.loop_info import LoopInfo
+from warploom.passes.analysis.misalignment import needs_realigning
 from warploom.passes.analysis.reordering import sorted_axes
 from warploom.passes.analysis.scans import carried_scan
 from warploom.passes.context import Context
@@ -19,6 +20,9 @@ from warploom.targets.occupancy import occupancy
 _HELD = 32
 """The elements of a row that a thread likes to hold. Twice as many is the most."""
 _FEWEST_HELD = 4
+_REALIGNED_ROW, _REALIGNED_BYTES = 64, 64
+"""The elements that a thread holds of a whole row that is misaligned, and the bytes of another."""
+_MANY_ELEMENTS = 2**20
 _MOST_WARPS = 16
 _ROW_PER_BLOCK = 16384
 """A longer row is spread over a cluster, where it can be."""
@@ -77,6 +81,9 @@ class MemoryBound:
         keeps = not info.wholes and not reduced.issuperset(info.parallel)
         self.summed_over = [axis for axis in info.parallel if axis in reduced and keeps]
         """The parallel axes that it reduces, as in column sums that end in atomics."""
+        is_large = info.tiles(self.sizes) * info.largest(self.sizes) >= _MANY_ELEMENTS
+        self.realigns = (is_large or bool(info.serial)) and needs_realigning(self.main)
+        """Each thread then holds several vectors, as every row costs a warp a head and a tail."""
 
     def choose(self) -> Choice:
         if (scan := carried_scan(self.info.loop)) and not self.info.loop.body.find(ops.Dot):
@@ -101,6 +108,8 @@ class MemoryBound:
             any(axis not in near or axis in self.fixed for axis in walked) and not info.wholes
         )
         widest = 4 * lanes if walks_down else 8 * lanes if self.reads_neighbours() else room
+        if self.realigns and len(self.free) > 1 and not info.serial:
+            widest = min(widest, room // warps)  # A warp to a row, so few are idle at its end.
         self.sizes |= self.patch(warps)
         if info.largest(self.sizes) <= room:
             self.grow(nearest, widest, room)
@@ -132,6 +141,8 @@ class MemoryBound:
         """How many of a block's elements each thread should hold."""
         if self.sorted:
             return self.keys_per_thread()
+        if self.realigns and self.info.wholes:
+            return _REALIGNED_ROW
         if elements >= _ROW_PER_BLOCK:
             return 2 * _HELD  # Few warps let several long rows share a multiprocessor.
         is_long = elements > _SHORT_ROW or self.info.loop.body.find(ops.For)
@@ -218,6 +229,11 @@ class MemoryBound:
             return _HELD if self.info.serial else self.keys_per_thread()
         if contiguous_axes > 1:
             return max(VECTOR_BYTES // max(narrowest, 2), 2) ** 2  # A square turns in registers.
+        if self.realigns and self.info.wholes:  # A warp takes one row if it can.
+            is_short = self.info.largest(self.sizes) <= _HELD * self.target.lanes
+            return _HELD if is_short else _REALIGNED_ROW
+        if self.realigns:
+            return _REALIGNED_BYTES // narrowest
         if self.info.serial or self.summed_over or self.is_ordered:
             return _HELD
         if self.reads_neighbours():
