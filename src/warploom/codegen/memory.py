@@ -126,6 +126,21 @@ def _load_shared(emitter: Emitter, op: ops.LoadShared) -> None:
     transfer.define(op.result, [transfer.load(address) for address in addresses])
 
 
+@RULES.of(ops.BaseAddress)
+def _base_address(emitter: Emitter, op: ops.BaseAddress) -> None:
+    emitter.define(
+        op.result, [emitter.code.convert("ptrtoint", emitter.pointers[op.tensor], "i64")]
+    )
+
+
+@RULES.of(ops.Repack)
+def _repack(emitter: Emitter, op: ops.Repack) -> None:
+    code, type_ = emitter.code, llvm_type(op.result.dtype)
+    word = type_ if op.result.dtype.bytes == 4 else "i32"
+    words = (code.convert("bitcast", x, word) for x in to_words(code, emitter.flat(op.tile)))
+    emitter.define(op.result, from_words(words, type_))
+
+
 ON_BOOLS = {"add": "or", "max": "or", "min": "and"}
 """What an atomic function comes to on the byte of a bool."""
 

@@ -83,7 +83,7 @@ def _along(value: Value, vector: ops.Vector | None) -> Iterator[tuple[Value, Dis
 def _needed(op: Op) -> Iterator[tuple[Value, Distances]]:
     if isinstance(op, ops.Mma | ops.Wgmma | ops.StoreMatrix | ops.Wmma | ops.Mfma):
         yield from ((fragment, (1, 2)) for fragment in op.operands)
-    elif isinstance(op, ops.Shuffle) and op.tile.dtype.bytes == 1:
+    elif isinstance(op, ops.Repack) or (isinstance(op, ops.Shuffle) and op.tile.dtype.bytes == 1):
         yield op.tile, (1, 2)
     elif isinstance(op, ops.StoreGlobal | ops.StoreShared | ops.AtomicGlobal) and op.value:
         yield from _along(op.value, op.vector)

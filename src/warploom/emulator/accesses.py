@@ -9,6 +9,7 @@ from warploom.emulator.clocks import Agent
 from warploom.emulator.interpreter import Fault, handles
 from warploom.emulator.machine import Warpgroup
 from warploom.emulator.tensors import Memory
+from warploom.emulator.values import scalar
 from warploom.ir import Tile, Value, ops
 from warploom.ir.arithmetic import Array
 
@@ -71,6 +72,18 @@ def _elements(memory: Memory, starts: Array, width: int, verb: str) -> Array:
     memory.check_inside(offsets, verb)
     memory.check_aligned(starts, width * memory.dtype.bytes)
     return offsets
+
+
+@handles(ops.BaseAddress)
+def _base_address(frame: Warpgroup, op: ops.BaseAddress) -> None:
+    frame.give(scalar(frame.values[op.tensor].address, op.result))
+
+
+@handles(ops.Repack)
+def _repack(frame: Warpgroup, op: ops.Repack) -> None:
+    registers, kind = np.ascontiguousarray(frame[op.tile]), op.result.tile
+    rows = registers.reshape(len(registers), -1).view(kind.dtype.numpy)
+    frame.give(rows.reshape(len(rows), *kind.shape))
 
 
 @handles(ops.PrefetchGlobal)

@@ -24,6 +24,7 @@ from warploom.ir.core import (
     TileValue,
     VariableValue,
 )
+from warploom.ir.dtypes import uint32
 from warploom.ir.layout import Pattern, expand
 from warploom.ir.ops.memory import AtomicFunction, Order, Vector, adds_narrow_floats
 from warploom.ir.ops.values import Combiner
@@ -38,6 +39,12 @@ class ThreadId(Op, name="thread_id", returns="scalar", level="threads"):
 
 class SharedBase(Op, name="shared_base", returns="scalar", level="threads"):
     """The address of the block's shared memory: a multiple of 1024, and not 0."""
+
+
+class BaseAddress(Op, name="base_address", returns="scalar", level="threads"):
+    """The int64 address of a tensor's first element. Only the device knows it."""
+
+    tensor: TensorValue
 
 
 class Pause(Op, name="pause", effects=STATE, level="threads"):
@@ -69,6 +76,20 @@ class Pick(Op, name="pick", returns="tile", level="threads"):
             return f"the pattern does not pick {self.result.type} from {available} registers"
         same = all(source.dtype == self.result.dtype for source in self.sources)
         return None if same else "it cannot change the dtype"
+
+
+class Repack(Op, name="repack", returns="tile", level="threads"):
+    """The bytes that some registers would be in memory, as u32 words, or the reverse."""
+
+    tile: TileValue
+
+    def check(self) -> str | None:
+        kinds = self.tile.tile, self.result.tile
+        dtypes = {kind.dtype for kind in kinds}
+        if uint32 not in dtypes or any(x.kind == "bool" or x.bytes > uint32.bytes for x in dtypes):
+            return "one side must be u32, and the other numbers that are no wider"
+        same = len({kind.elements * kind.dtype.bytes for kind in kinds}) == 1
+        return None if same else "it cannot change the number of bytes"
 
 
 class Shuffle(Op, name="shuffle", returns="tile", effects=STATE, level="threads"):
