@@ -51,6 +51,8 @@ class For(Op, name="for", returns="many"):
     """The launch's `step` blocks share the iterations, and may claim the later ones from here."""
     reverse: bool = False
     """The counter takes the same values, from the last to the first."""
+    mean_length: int = 0
+    """An estimate, where the iterations of a `grid` each have their own bounds."""
 
     @property
     def counter(self) -> Value:
@@ -129,6 +131,8 @@ class Parallel(Op, name="parallel", level="tiles"):
     teams: int = 1
     spread_scan: tuple[str, int] | None = None
     """The axis of a carried scan whose tiles each get a block, and how far ahead those sum."""
+    lockstep: bool = False
+    """It was a `grid`, and the iterations of a tile go through the body's loops together."""
 
     @property
     def must_persist(self) -> bool:

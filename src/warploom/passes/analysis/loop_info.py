@@ -65,6 +65,8 @@ class LoopInfo:
     trips: dict[ops.For, int]
     """Estimates for the loops without an axis, where there are any."""
     ranges: ValueRanges
+    dimensions: dict[Value, int]
+    """Estimates for the dimensions that are not axes, by their counters."""
 
     @cached_property
     def shapes_with(self) -> defaultdict[str, list[frozenset[str]]]:
@@ -133,7 +135,9 @@ def loop_info(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> Loop
     used = set[str]().union(*shapes)
     wholes = {axis: extent for axis, extent in ranges.wholes.items() if axis in used}
     extents = {a: extent(ranges.axes[a].start, ranges.axes[a].stop) for a in parallel + serial}
-    grid = prod(extent(start, stop) for axis, start, stop in bounds if not axis)
+    extents |= {x.axis: x.mean_length for x in loop.body.find(ops.For) if x.axis and x.mean_length}
+    own = zip((counter for x in nest for counter in x.body.arguments), bounds, strict=True)
+    dimensions = {counter: extent(start, stop) for counter, (axis, start, stop) in own if not axis}
     lengths = [ranges.affine(x.stop) - ranges.affine(x.start) for x in loop.body.find(ops.For)]
     even = all(inside.isdisjoint(length.terms) for length in lengths)
     streaming = [
@@ -158,13 +162,14 @@ def loop_info(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> Loop
         serial,
         wholes,
         extents,
-        grid,
+        prod(dimensions.values()),
         shapes,
         even,
         streaming,
         diagonals,
         trips,
         ranges,
+        dimensions,
     )
 
 

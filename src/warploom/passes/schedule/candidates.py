@@ -21,6 +21,7 @@ from warploom.passes.analysis.work import computed_on
 from warploom.passes.context import Context
 from warploom.passes.schedule.choice import Choice, given
 from warploom.passes.schedule.cost_model import CostModel
+from warploom.passes.schedule.lockstep_tiles import for_lockstep
 from warploom.passes.schedule.memory_bound import MemoryBound
 from warploom.passes.schedule.work_queues import for_queue
 
@@ -88,6 +89,8 @@ def candidates(model: CostModel, context: Context) -> list[Choice]:
     info, found = model.info, []
     if model.products:
         found = _ranked(model, _ForProducts(model, model.products, context).all())
+    if info.loop.lockstep:
+        return [for_lockstep(info, context)]
     if info.loop.every_block:
         return [for_queue(info, context, found[0] if found else None)]
     return found or [MemoryBound(info, context).choose()]

@@ -26,7 +26,8 @@ from warploom.passes.context import Context
 from warploom.passes.schedule import defaults
 from warploom.passes.schedule.choice import padded_sizes, power_of_two_from
 from warploom.passes.schedule.defaults import Choice, given
-from warploom.passes.simplify.canonicalize import fold
+from warploom.passes.schedule.tile_grid import dimension_labels
+from warploom.passes.simplify.canonicalize import as_sum_of_products, fold
 from warploom.passes.simplify.cse import tidy
 
 
@@ -54,11 +55,19 @@ def tile(program: Program, context: Context) -> None:
 def _check_labels(program: Program, ranges: ValueRanges, context: Context) -> None:
     tiled = {label for axis in ranges.axes for label in labels(axis)}
     known = tiled | {label for axis in ranges.wholes for label in labels(axis)}
-    shown = sorted(label for label in known if not label.startswith("_"))
+    dimensions = set(dimension_labels(program).values())
+    shown = sorted(label for label in known | dimensions if not label.startswith("_"))
     schedule = context.schedule
     verbs = {"tile": schedule.tiles, "cluster": schedule.clusters, "split": schedule.splits}
     for verb, pairs in verbs.items():
         for label, _ in pairs:
+            if label in dimensions - known:
+                if verb == "tile":
+                    continue
+                raise ScheduleError(
+                    f"{verb}: {label!r} is a dimension of a grid, whose iterations each get a block",
+                    hint="leave it out of the schedule",
+                )
             if label not in known:
                 near = get_close_matches(label, shown, 1)
                 hint = f"did you mean {near[0]!r}?" if near else f"its axes are {', '.join(shown)}"
@@ -167,9 +176,5 @@ def _without_lost_axes(builder: Builder, op: Op) -> Value | Sequence[Value] | No
         case ops.Take() if op.axis not in op.tile.tile.sizes:
             return builder.select(builder.equal(op.index, 0), op.tile, 0)
         case ops.Dot() if op.axis not in op.a.tile.sizes or not all(free_axes(op)):
-            result = op.result.tile
-            total = builder.mul(*(builder.cast(x, result.dtype) for x in (op.a, op.b)))
-            if op.axis in total.tile.sizes:
-                total = builder.reduce("add", total, op.axis)
-            return builder.add(op.accumulator, total) if op.accumulator else total
+            return as_sum_of_products(builder, op)
     return None

@@ -51,6 +51,26 @@ def canonicalize(program: Program, context: Context) -> None:
     drop_unused(program.body)
 
 
+def find_steps(program: Program) -> None:
+    """Give every index its steps, after a pass has made tiles of scalars."""
+    ranges = ValueRanges(program)
+
+    def rule(builder: Builder, op: Op) -> Value | Sequence[Value] | None:
+        if isinstance(op, ops.Access):
+            op.indices = tuple(_with_steps(builder, index, ranges) for index in op.indices)
+        return fold(builder, op)
+
+    rewrite(program.body, rule)
+
+
+def as_sum_of_products(builder: Builder, dot: ops.Dot) -> Value:
+    """A dot as element-wise products and a reduction, for one that is no matrix product."""
+    total = builder.mul(*(builder.cast(x, dot.result.dtype) for x in (dot.a, dot.b)))
+    if dot.axis in total.tile.sizes:
+        total = builder.reduce("add", total, dot.axis)
+    return builder.add(dot.accumulator, total) if dot.accumulator else total
+
+
 def fold(builder: Builder, op: Op) -> Value | Sequence[Value] | None:
     """The rule that simplifies an op whose operands have become known."""
     match op:

@@ -1,0 +1,68 @@
+"""Rules for iterations that go through loops in lockstep: a few lanes for each.
+
+A step waits for its loads, so threads should be many and hold little. A ragged loop wastes what its
+last step does not fill, so its tile is a fraction of the mean length.
+"""
+
+from __future__ import annotations
+
+from math import gcd, prod
+
+from warploom.ir import ops
+from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis, nearest_axis
+from warploom.passes.analysis.loop_info import LoopInfo
+from warploom.passes.context import Context
+from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
+
+_WARPS = 4
+_LOADS_IN_FLIGHT = 4
+"""For each thread and access."""
+_STEPS = 4
+"""Those of a ragged loop of the mean length."""
+_WAVES = 4
+"""Threads hold less where there would be fewer blocks for each multiprocessor."""
+
+
+def for_lockstep(info: LoopInfo, context: Context) -> Choice:
+    lanes, body = context.target.lanes, info.loop.body
+    fixed = given(context.schedule.tiles, info.parallel + info.serial)
+    tiles = dict.fromkeys(info.parallel + info.serial, 1) | fixed
+    warps, accesses = context.schedule.warp_count or _WARPS, body.find(ops.Access)
+    one_each = warps * lanes * max((_vector(info, access) for access in accesses), default=1)
+    room = one_each * _LOADS_IN_FLIGHT
+
+    def largest(axes: list[str]) -> int:
+        """The elements of the largest tile that has one of some axes."""
+        sizes = {axis: padded(size) for axis, size in (info.wholes | tiles).items()}
+        shapes = (shape for axis in axes for shape in info.shapes_with[axis])
+        return max((prod(sizes[axis] for axis in shape) for shape in shapes), default=0)
+
+    def grow(axis: str, most: int, room: int, fewest_blocks: int = 0) -> None:
+        while axis not in fixed and tiles[axis] < most and 0 < 2 * largest([axis]) <= room:
+            if info.tiles(tiles) < 2 * fewest_blocks:
+                return
+            tiles[axis] *= 2
+
+    # Each iteration has its own tiles along an inner axis. The others serve the whole block.
+    beside_parallel = set[str]().union(*(y for x in info.parallel for y in info.shapes_with[x]))
+    inner = [axis for axis in info.serial[::-1] if axis in beside_parallel]
+    ragged = {loop.axis for loop in body.find(ops.For) if loop.mean_length}
+    for axis in inner:
+        grow(axis, info.extents[axis] // (_STEPS if axis in ragged else 1), room // warps)
+    near, chips = set(map(nearest_axis, accesses)), context.target.multiprocessors
+    for axis in sorted(info.parallel[::-1], key=lambda axis: axis not in near):
+        grow(axis, info.extents[axis], one_each, chips)
+        grow(axis, info.extents[axis], room, _WAVES * chips)
+    for axis in inner:
+        grow(axis, info.extents[axis], one_each)
+    for axis in (axis for axis in info.serial[::-1] if axis not in inner):
+        grow(axis, 2 * room, 2 * room)
+    needed = power_of_two_from(-(-largest(info.parallel) // lanes))
+    return Choice(tiles, context.schedule.warp_count or min(warps, needed))
+
+
+def _vector(info: LoopInfo, access: ops.Access) -> int:
+    """The elements that one instruction is likely to move."""
+    axis = contiguous_axis(access) or ""
+    width = VECTOR_BYTES // max(access.tensor.dtype.bytes, 2)
+    return gcd(width, info.wholes[axis]) if axis in info.wholes else 1

@@ -1,0 +1,203 @@
+"""Gives several iterations of a `grid` to one block, where each has too little work for it.
+
+    parallel([none], …) body(%row) {            parallel([row], …) body(%row) {
+      %x = load(%t, [%row, d]) : f32[d]    →      %x = load(%t, [%row + row, d]) : f32[d, row]
+
+Each dimension becomes a tiled axis with the name of its variable, and `lockstep.py` rewrites the
+body. A tile waits for its longest iteration. So one whose serial loop is far longer than the mean
+is left out of the tile, and the whole block runs it afterwards with the original body.
+"""
+
+from __future__ import annotations
+
+from copy import copy
+
+from warploom.errors import ScheduleError
+from warploom.ir import Axis, Block, Builder, Effect, Op, Program, Tile, Value, ops
+from warploom.ir.dtypes import int32, int64
+from warploom.ir.rewrite import dependencies, inline, inputs, substitute, values_in
+from warploom.ir.types import labels
+from warploom.passes.analysis.effects import is_repeatable
+from warploom.passes.analysis.loop_info import LoopInfo, loop_info, outer_loops
+from warploom.passes.analysis.mean_lengths import mean_lengths
+from warploom.passes.analysis.value_ranges import ValueRanges
+from warploom.passes.context import Context
+from warploom.passes.schedule.choice import given, padded
+from warploom.passes.schedule.lockstep import Lockstep, obstacle
+from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes
+from warploom.passes.simplify.canonicalize import find_steps
+from warploom.passes.simplify.cse import tidy
+
+_ENOUGH_WORK = 1024
+"""An iteration with tiles of so many elements keeps a block busy by itself."""
+_FEW_WAVES = 2
+"""With no more iterations than this for each multiprocessor, each may as well have a block."""
+_LONG_MEANS, _LONG_STEPS = 4, 16
+"""A loop is long if it has over so many times the mean length, and over so many steps."""
+_NONE_LEFT = 2**31 - 1
+
+
+def tile_grid(program: Program, context: Context) -> None:
+    grids = [loop for loop in outer_loops(program) if None in loop.axes]
+    if not grids:
+        return
+    ranges, taken, changed = ValueRanges(program), axis_names(program), False
+    names = dimension_labels(program)
+    for loop in grids:
+        said = given(context.schedule.tiles, [names[x] for x in loop.body.arguments if x in names])
+        asked = [label for label, size in said.items() if size > 1]
+        reason = _obstacle(loop, ranges, context)
+        if reason and asked:
+            message = f"tile: a block can run only one iteration of {asked[0]!r}, as {reason}"
+            raise ScheduleError(message, loop.location)
+        counters = [x for x in loop.body.arguments if x in names and said.get(names[x]) != 1]
+        if not counters or any(loop.axes):
+            continue
+        info = loop_info(loop, ranges, context)
+        if not asked and info.grid <= _FEW_WAVES * context.target.multiprocessors:
+            continue
+        means = mean_lengths(info, context)
+        if reason := reason or (None if asked else _why_it_would_not_pay(info, means, context)):
+            context.remark(loop.location, "grid", f"each iteration gets a block, as {reason}")
+            continue
+        for inner, mean in means.items():
+            inner.mean_length = mean
+        axes = {x: fresh_axis(names[x], taken) for x in counters}
+        program.body.ops[:0] = _Tiler(loop, axes, ranges, taken).tile(context)
+        changed = True
+    if changed:
+        find_steps(program)
+        tidy(program)
+
+
+def dimension_labels(program: Program) -> dict[Value, str]:
+    """What a schedule calls each dimension of a `grid`. Axes keep their own names to themselves."""
+    theirs = {label for axis in axis_names(program) for label in labels(axis)}
+    return {
+        counter: (counter.hint or "_grid") + "_" * (counter.hint in theirs)
+        for loop in program.body.find(ops.Parallel)
+        for axis, counter in zip(loop.axes, loop.body.arguments, strict=True)
+        if not axis
+    }
+
+
+def _obstacle(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> str | None:
+    if any(loop.axes):
+        return "its loop has tiled axes"
+    if loop.streamed:
+        return "stream-K shares out its steps"
+    clusters = given(context.schedule.clusters, list(ranges.wholes))
+    if max(clusters.values(), default=1) > 1:
+        return "a cluster shares each iteration"
+    return obstacle(loop.body, ranges.written)
+
+
+def _why_it_would_not_pay(
+    info: LoopInfo, means: dict[ops.For, int], context: Context
+) -> str | None:
+    lengths = {loop.axis: mean for loop, mean in means.items() if loop.axis}
+    fixed = given(context.schedule.tiles, info.serial)
+    wholes = {axis: padded(extent) for axis, extent in info.wholes.items()}
+    if info.largest(wholes | fixed) >= _ENOUGH_WORK:
+        return "it has enough work for one"
+    for loop in info.loop.body.find(ops.For):
+        if loop.axis and lengths.get(loop.axis, info.extents[loop.axis]) >= _ENOUGH_WORK:
+            return f"its loop over {labels(loop.axis)[0]} may be long"
+        if loop.axis and loop in means and _prologue(info.loop, loop, info.ranges) is None:
+            return f"the length of its loop over {labels(loop.axis)[0]} is not known at its start"
+    return None
+
+
+def _prologue(grid: ops.Parallel, loop: ops.For, ranges: ValueRanges) -> list[Op] | None:
+    """The ops that find a loop's bounds, if they can run before all else in the iteration."""
+
+    def only_reads(op: Op) -> bool:
+        if any(isinstance(x, ops.For) and x.axis for x in op.walk()):
+            return False
+        return all(x.effects == Effect.NONE or is_repeatable(x, ranges.written) for x in op.walk())
+
+    body = grid.body
+    movable = [x for x in body.walk() if (x in body.ops or not x.blocks) and only_reads(x)]
+    nested = {inner for op in movable for block in op.blocks for inner in block.walk()}
+    found = dependencies((loop.start, loop.stop), [x for x in movable if x not in nested])
+    needed = {loop.start, loop.stop, *(value for op in found for value in inputs(op))}
+    needed.difference_update(body.arguments, *(op.results for op in found))
+    return found if needed.isdisjoint(values_in(body)) else None
+
+
+class _Tiler:
+    def __init__(
+        self, loop: ops.Parallel, axes: dict[Value, str], ranges: ValueRanges, taken: set[str]
+    ) -> None:
+        self.loop, self.axes, self.ranges, self.taken = loop, axes, ranges, taken
+        self.host = Builder(Block(), loop.location)
+        self.steps = {x: self.host.value(ops.TileSize(axes[x]), Tile(int64)) for x in axes}
+        self.starts = {x: copy(x) for x in loop.body.arguments}
+        self.b = b = Builder(Block(tuple(self.starts.values())), loop.location)
+        tiles = {x: b.add(self.starts[x], b.iota(Axis(axis))) for x, axis in axes.items()}
+        self.lockstep = Lockstep(b, loop.body, self.starts | tiles, ranges)
+
+    def tile(self, context: Context) -> list[Op]:
+        """Change the loop, and give the ops that must come before it."""
+        loop, b, lockstep = self.loop, self.b, self.lockstep
+        is_long = self.long_iterations()
+        with lockstep.under(*[b.apply("not", is_long)] if is_long else []):
+            lockstep.run(loop.body.ops)
+        text = "a block runs a tile of iterations"
+        if is_long:
+            b.location = loop.location
+            self.one_by_one(is_long)
+            text += ", and then any that are much longer than the mean, one by one"
+        context.remark(loop.location, "grid", text)
+        counters = loop.body.arguments
+        loop.axes = tuple(map(self.axes.get, counters))
+        loop.steps = tuple(map(self.steps.get, counters, loop.steps))
+        loop.lockstep = any(isinstance(op, ops.For | ops.While) for op in loop.body.walk())
+        loop.body = b.block
+        return self.host.block.ops
+
+    def long_iterations(self) -> Value | None:
+        b, lockstep, found = self.b, self.lockstep, None
+        for inner in self.loop.body.find(ops.For):
+            is_ragged = inner.axis and not lockstep.varying.isdisjoint((inner.start, inner.stop))
+            prologue = _prologue(self.loop, inner, self.ranges) if is_ragged else None
+            lockstep.run(prologue or ())
+            if prologue is not None and (length := lockstep.length(inner)).axes:
+                lockstep.short.add(inner)
+                least = min(_LONG_MEANS * inner.mean_length, _NONE_LEFT)
+                most = b.clamp(b.mul(inner.step, _LONG_STEPS), least, _NONE_LEFT)
+                is_long = b.less(most, length)
+                found = b.apply("or", found, is_long) if found else is_long
+        return found
+
+    def one_by_one(self, chosen: Value) -> None:
+        """Run the original body for each chosen iteration, in the order of their places."""
+        b, place = self.b, self.b.constant(0, int32)
+        for counter, axis in self.axes.items():
+            earlier = b.mul(place, b.cast(self.steps[counter], int32))
+            place = b.add(earlier, b.iota(Axis(axis), int32))
+        place = b.select(chosen, place, _NONE_LEFT)
+        first = self.lockstep.across("min", place, self.lockstep.axes)
+        with b.inside(Block((Value(first.type, "place"),))) as test:
+            test.yields = (b.less(test.arguments[0], _NONE_LEFT),)
+        with b.inside(Block((Value(first.type, "place"),))) as body:
+            rest, counters = b.cast(body.arguments[0], int64), dict(self.starts)
+            for counter, step in reversed(self.steps.items()):
+                counters[counter] = b.add(counters[counter], b.mod(rest, step))
+                rest = b.floordiv(rest, step)
+            inline(b, self.loop.body, list(counters.values()))
+            self.give_own_axes(body)
+            later = b.select(b.less(body.arguments[0], place), place, _NONE_LEFT)
+            body.yields = (self.lockstep.across("min", later, self.lockstep.axes),)
+        b.emit(ops.While((first,), test, body), first.type)
+
+    def give_own_axes(self, body: Block) -> None:
+        """No schedule can name them. Their loops seldom run, so their mean length is the least."""
+        names, steps = {}, {}
+        for loop in body.find(ops.For):
+            if loop.axis:
+                names[loop.axis] = name = fresh_axis(f"_{labels(loop.axis)[0]}.long", self.taken)
+                steps[loop.step] = self.host.value(ops.TileSize(name), Tile(int64))
+                loop.mean_length = 1
+        rename_axes(body, names)
+        substitute(body, steps)
