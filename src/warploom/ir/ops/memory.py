@@ -67,6 +67,8 @@ class Load(Access, name="load", returns="tile", effects=Effect.READ, level="tile
     """The mask also hides positions that exist, as the author's `where=` does."""
     common: bool = False
     """All blocks of a cluster load the same tile here, the same number of times."""
+    inside: tuple[int, ...] = ()
+    """The dimensions along which the mask is known to keep it inside the tensor."""
 
 
 class Store(Access, name="store", effects=Effect.WRITE, level="tiles"):
@@ -77,6 +79,7 @@ class Store(Access, name="store", effects=Effect.WRITE, level="tiles"):
     clipped: bool = False
     """The mask says no more than the tensor's own bounds do, and no index is far outside."""
     vector: Vector | None = None
+    inside: tuple[int, ...] = ()
 
     @property
     def tile(self) -> Tile:

@@ -16,8 +16,9 @@ from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from math import gcd
 
-from warploom.ir import Builder, Layout, Op, Program, Tile, Value, ops
+from warploom.ir import Axis, Builder, Layout, Op, Program, Tile, Value, ops
 from warploom.ir.memo import Memo, Recursion, each
 from warploom.ir.rewrite import Uses, rewrite, users, values_in
 from warploom.passes.analysis.accesses import aligned_width, contiguous_axis, nearest_axis
@@ -112,6 +113,7 @@ class _Inference:
         self.ordered |= {x.axis for x in self.body.find(ops.Reduce) if not x.monoid.commutes}
         self.ordered -= {x.axis for x in self.body.find(ops.Sort)}
         """The axes along which only neighbours can be combined."""
+        self.ragged = {x.axis for x in self.body.find(ops.For) if x.mean_length}
         self.stored = {contiguous_axis(store) for store in self.body.find(ops.Store)}
         self.uses = users(self.body)
         self.layouts: dict[Value, Layout] = {}
@@ -219,12 +221,24 @@ class _Inference:
                 runs[axis] = min(width, runs.get(axis, width))
         if ordered := [axis for axis in tile.sizes if axis in self.ordered]:
             return self.in_runs(tile, accesses, ordered[-1], runs)
+        if len(tile.axes) > 1 and (ragged := [x for x in tile.sizes if x in self.ragged]):
+            return self.few_lanes_each(tile, ragged[-1], order or [ragged[-1]], runs)
         sides = {axis: min(run, _SQUARE_SIDE) for axis, run in runs.items()}
         if len(runs) == 2 and (layout := squares(tile, self.threads, sides)):
             return layout
         return blocked(
             tile, self.threads, order, runs.get(order[0], 1) if order else 1, self.reduced
         )
+
+    def few_lanes_each(
+        self, tile: Tile, axis: str, order: list[str], runs: dict[str, int]
+    ) -> Layout:
+        """Only spare threads go along a ragged axis, since each row costs a thread its own bounds."""
+        run = runs.get(order[0], 1) if order[0] != axis else 1
+        threads, rows = self.threads.lanes * self.threads.warps, tile.without(axis)
+        spare = Axis(axis, gcd(threads // gcd(rows.elements // run, threads), tile.sizes[axis]))
+        narrow = Tile.of(tile.dtype, (*rows.axes, spare))
+        return blocked(narrow, self.threads, order, run, self.reduced)
 
     def in_runs(
         self, tile: Tile, accesses: list[ops.Access], axis: str, runs: dict[str, int]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import gcd, prod
 
 from warploom.ir import Tile, Value, constant_of, ops
-from warploom.ir.dtypes import float32, int32, int64
+from warploom.ir.dtypes import float32, int32, int64, uint32, uint64
 from warploom.ir.ranges import MODERATE
 from warploom.passes.analysis.affine import Affine
 from warploom.passes.analysis.comparisons import inequality
@@ -24,7 +24,7 @@ def narrowed(b: Threads, op: ops.Apply) -> Value | None:
     if op.function == "cast" and (op.arguments[0].dtype, op.result.dtype) == (int64, float32):
         return _as_float(b, op.arguments[0])
     if op.function == "and":
-        return _low_bits(b, op)
+        return _low_bits(b, op) or _in_range(b, op)
     return _matched(b, op) if op.function in ("eq", "ne") else _compared(b, op)
 
 
@@ -39,6 +39,25 @@ def _low_bits(b: Threads, op: ops.Apply) -> Value | None:
     if gcd(b.ranges.divisor(sum_), tile.layout.run(*axis)) % period:
         return None
     return b.apply("and", b.offsets(tile, axis.name, int64), mask)
+
+
+def _in_range(b: Threads, op: ops.Apply) -> Value | None:
+    """A gather's `0 <= index` and `index < size`, as one comparison without signs."""
+    (low, high), others = op.arguments, []
+    if isinstance(low.op, ops.Apply) and low.op.function == "and":
+        *others, low = low.op.arguments
+    match low.op, high.op:
+        case ops.Apply("le", (zero, index)), ops.Apply("lt", (same, size)) if (
+            index is same
+            and index.dtype == int64
+            and constant_of(zero) == 0
+            and b.ranges.never_negative(size)
+            and not b.ranges.affine(index).is_regular
+        ):
+            is_narrow = all(b.ranges.interval(x).fits(int32) for x in (index, size))
+            sides = (b.cast(b.get(x), uint32 if is_narrow else uint64) for x in (index, size))
+            return b.all_of([*map(b.get, others), b.less(*sides)])
+    return None
 
 
 def _as_float(b: Threads, value: Value) -> Value | None:

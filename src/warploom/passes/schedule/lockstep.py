@@ -17,17 +17,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 
-from warploom.ir import Axis, Block, Builder, Index, Op, Tile, Value, arithmetic, ops
+from warploom.ir import Axis, Block, Builder, Effect, Index, Op, Tile, Value, arithmetic, constant_of, ops
 from warploom.ir.aliasing import read_only
 from warploom.ir.carries import carriers
 from warploom.ir.dtypes import bool_, int32, int64
 from warploom.ir.rewrite import users
 from warploom.passes.analysis import trip_counts
+from warploom.passes.analysis.comparisons import conjuncts
 from warploom.passes.analysis.dots import free_axes
+from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.simplify.canonicalize import as_sum_of_products
+from warploom.passes.simplify.hoist import invariant
 
 Values = tuple[Value, ...]
+UNROLLED = 4
+_MOST_OPS = 48
+_LONGEST_UNROLLED_STEP = 2**28
 
 
 def obstacle(body: Block, written: set[Value]) -> str | None:
@@ -72,6 +78,8 @@ class Lockstep:
         """For the axis of a ragged loop: the loop's own mask, and the positions that exist."""
         self.short: set[ops.For] = set()
         """Loops whose lengths fit int32 in every active iteration."""
+        self.inside: dict[Op, tuple[int, ...]] = {}
+        """The dimensions along which an access stays inside its tensor, in active iterations."""
         self.done: set[Op] = set()
 
     def get(self, value: Value) -> Value:
@@ -142,6 +150,8 @@ class Lockstep:
         twin = copy(op)
         twin.map_operands(self.get)
         axes = self.own_axes(twin.operands)
+        if isinstance(twin, ops.Load | ops.Store):
+            twin.inside = self.inside.get(op, ())
         match twin:
             case ops.Load():
                 return [self.load(twin)]
@@ -184,8 +194,24 @@ class Lockstep:
         is_steady = read_only(op.tensor, self.ranges.written)
         axes = self.own_axes(op.operands) if is_steady else set(self.axes)
         op.indices = _spanning(op.indices, axes)
-        op.mask = b.all_of([op.mask, *(x for x in masks if self.own_axes([x]) <= axes)])
+        kept = [mask for mask in masks if self.own_axes([mask]) <= axes]
+        if is_steady and self.follows_masked_load(op, masks):
+            kept = []
+        op.mask, op.inside = b.all_of([op.mask, *kept]), op.inside if kept == masks else ()
         return self.emit(op, op, axes)[0]
+
+    def follows_masked_load(self, op: ops.Load, masks: list[Value]) -> bool:
+        """Whether a gather's indices are 0 where it is masked. It then needs no mask of its own.
+
+        That place stays in L1, and ptxas starts loads one by one if many predicates are live.
+        """
+        for index in op.indices:
+            source = index.origin.op
+            if isinstance(source, ops.Apply) and source.function == "cast":
+                source = source.arguments[0].op
+            if isinstance(source, ops.Load) and not source.fill:
+                return set(conjuncts(source.mask)).issuperset(masks)
+        return False
 
     def write(self, op: ops.Store | ops.Atomic) -> Values:
         """Updates that several iterations make to one element are combined, where nobody sees."""
@@ -255,8 +281,15 @@ class Lockstep:
         b.location = loop.location
         return b.emit(twin, *(value.type for value in first))
 
+    def hoist(self, loop: ops.For | ops.While) -> None:
+        """Scalars that do not change in a loop leave it now, since its mask would keep them in."""
+        written = self.ranges.written
+        self.run(invariant(loop.body, lambda x: is_repeatable(x, written) and not x.result.axes))
+        self.b.location = loop.location
+
     def ragged_for(self, loop: ops.For) -> Values:
         """The new counter is the distance from each iteration's own start, or else its trips."""
+        self.hoist(loop)
         b, first, length = self.b, self.first_values(loop), self.length(loop)
         start, step, scale = self.get(loop.start), self.get(loop.step), b.constant(1)
         if loop.step in self.varying:
@@ -265,28 +298,40 @@ class Lockstep:
         if active := b.all_of(self.masks):
             length = b.select(active, length, 0)
         length = b.cast(length, int32 if loop in self.short else int64)
-        stop = b.cast(self.across("max", length, self.axes), int64)
+        stop, copies = b.cast(self.across("max", length, self.axes), int64), _copies(loop)
         if loop.axis:  # In whole tiles, so that the loop needs no mask but that of the lengths.
             stop = b.mul(b.ceildiv(stop, step), step)
         with b.inside(Block(_like((loop.counter, *first), loop.body.arguments))) as body:
-            distance, *old = body.arguments
-            left = b.sub(length, b.cast(distance, length.dtype))
-            going = b.less(0, left)
-            if loop.axis:
-                self.exists[loop.axis] = going, b.less(b.iota(Axis(loop.axis), left.dtype), left)
-            with self.under(going):
-                new = self.block(loop.body, (b.add(start, b.mul(distance, scale)), *old))
-            b.location, folded = loop.location, _folded(loop)
-            body.yields = tuple(
-                self.widened(x if place in folded else b.select(going, x, y), y.axes)
-                for place, (x, y) in enumerate(zip(new, old, strict=True))
-            )
-        twin = ops.For(b.constant(0), stop, step, first, body, loop.axis, reverse=loop.reverse)
-        twin.mean_length = loop.mean_length
+            values, done = body.arguments[1:], set(self.done)
+            left = b.sub(length, b.cast(body.arguments[0], length.dtype))
+            if left.dtype == int64:
+                left = b.cast(b.clamp(left, 0, 2**31 - 1), int32)
+            for number in range(copies):
+                further, self.done = b.mul(step, number), set(done)
+                counter = b.add(start, b.mul(b.add(body.arguments[0], further), scale))
+                values = self.trip(loop, counter, b.cast(further, int32), left, values)
+            body.yields = values
+        twin = ops.For(b.constant(0), stop, b.mul(step, copies), first, body, loop.axis)
+        twin.reverse, twin.mean_length = loop.reverse, loop.mean_length
         return b.emit(twin, *(value.type for value in first))
+
+    def trip(self, loop: ops.For, counter: Value, used: Value, left: Value, old: Values) -> Values:
+        """A loop's body, for the iterations that have more positions `left` than are `used`."""
+        b, folded = self.b, _folded(loop)
+        going = b.less(used, left)
+        if loop.axis:
+            self.exists[loop.axis] = going, b.less(b.iota(Axis(loop.axis), left.dtype), left)
+        with self.under(going):
+            new = self.block(loop.body, (counter, *old))
+        b.location = loop.location
+        return tuple(
+            self.widened(x if place in folded else b.select(going, x, y), y.axes)
+            for place, (x, y) in enumerate(zip(new, old, strict=True))
+        )
 
     def ragged_while(self, loop: ops.While) -> Values:
         """It also carries which iterations have passed every test so far."""
+        self.hoist(loop)
         b, first = self.b, self.first_values(loop)
         active = self.widened(b.all_of(self.masks) or b.constant(True, bool_), self.axes)
         first, names = (active, *first), (Value(active.type, "going"), *loop.results)
@@ -313,6 +358,15 @@ def _spanning(indices: tuple[Index, ...], axes: set[Axis]) -> tuple[Index, ...]:
         return indices
     (origin, steps), *others = indices
     return Index(origin, tuple(sorted((*steps, *((x.name, 0) for x in missing))))), *others
+
+
+def _copies(loop: ops.For) -> int:
+    """A short `range` loop that loads is unrolled, so that several loads are under way at once."""
+    steps = list(loop.body.walk())
+    if loop.axis or loop.reverse or not 0 < (constant_of(loop.step) or 0) <= _LONGEST_UNROLLED_STEP:
+        return 1
+    is_plain = not any(op.blocks or Effect.WRITE in op.effects for op in steps)
+    return UNROLLED if is_plain and loop.body.find(ops.Load) and len(steps) <= _MOST_OPS else 1
 
 
 def _folded(loop: ops.For) -> set[int]:

@@ -13,12 +13,16 @@ from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis, nea
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.context import Context
 from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
+from warploom.targets.occupancy import occupancy
 
 _WARPS = 4
 _LOADS_IN_FLIGHT = 4
 """For each thread and access."""
-_STEPS = 4
+_STEPS = 2
 """Those of a ragged loop of the mean length."""
+_ALONE = 8
+"""The elements that a thread loads at once where the whole block walks one loop."""
+_REGISTERS = 0
 _WAVES = 4
 """Threads hold less where there would be fewer blocks for each multiprocessor."""
 
@@ -48,17 +52,20 @@ def for_lockstep(info: LoopInfo, context: Context) -> Choice:
     inner = [axis for axis in info.serial[::-1] if axis in beside_parallel]
     ragged = {loop.axis for loop in body.find(ops.For) if loop.mean_length}
     for axis in inner:
-        grow(axis, info.extents[axis] // (_STEPS if axis in ragged else 1), room // warps)
+        most = info.extents[axis] // (_STEPS if axis in ragged else 1)
+        grow(axis, max(most, min(_LOADS_IN_FLIGHT, info.extents[axis])), room // warps)
     near, chips = set(map(nearest_axis, accesses)), context.target.multiprocessors
     for axis in sorted(info.parallel[::-1], key=lambda axis: axis not in near):
         grow(axis, info.extents[axis], one_each, chips)
-        grow(axis, info.extents[axis], room, _WAVES * chips)
+        if inner or None not in ragged:  # A ragged `range` has its loads in flight by unrolling.
+            grow(axis, info.extents[axis], room, _WAVES * chips)
     for axis in inner:
         grow(axis, info.extents[axis], one_each)
     for axis in (axis for axis in info.serial[::-1] if axis not in inner):
-        grow(axis, 2 * room, 2 * room)
+        grow(axis, 2 * room, max(room, _ALONE * warps * lanes))
     needed = power_of_two_from(-(-largest(info.parallel) // lanes))
-    return Choice(tiles, context.schedule.warp_count or min(warps, needed))
+    warps = context.schedule.warp_count or min(warps, needed)
+    return Choice(tiles, warps, resident=_REGISTERS and occupancy(context.target, warps * lanes, _REGISTERS, 0).blocks)
 
 
 def _vector(info: LoopInfo, access: ops.Access) -> int:

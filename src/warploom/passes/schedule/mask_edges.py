@@ -96,7 +96,8 @@ class _Masker:
         edges = {axis.name: self.live(builder, axis) for axis in op.tile.axes}
         masks = [op.mask, *edges.values()]
         for dimension in range(len(op.indices)):
-            masks += self.bounds(builder, op, dimension)
+            if isinstance(op, ops.Atomic) or dimension not in op.inside:
+                masks += self.bounds(builder, op, dimension)
         if not isinstance(op, ops.Atomic):
             flush = {
                 index.steps[0][0]

@@ -5,15 +5,18 @@
 
 Each dimension becomes a tiled axis with the name of its variable, and `lockstep.py` rewrites the
 body. A tile waits for its longest iteration. So one whose serial loop is far longer than the mean
-is left out of the tile, and the whole block runs it afterwards with the original body.
+is left out of the tile, and the whole block runs it afterwards with the original body. The same
+goes for one whose loop leaves a tensor, which spares the others their bounds checks.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from copy import copy
+from functools import partial, reduce
 
 from warploom.errors import ScheduleError
-from warploom.ir import Axis, Block, Builder, Effect, Op, Program, Tile, Value, ops
+from warploom.ir import Axis, Block, Builder, Effect, Index, Op, Program, Tile, Value, ops
 from warploom.ir.dtypes import int32, int64
 from warploom.ir.rewrite import dependencies, inline, inputs, substitute, values_in
 from warploom.ir.types import labels
@@ -34,6 +37,7 @@ _FEW_WAVES = 2
 """With no more iterations than this for each multiprocessor, each may as well have a block."""
 _LONG_MEANS, _LONG_STEPS = 4, 16
 """A loop is long if it has over so many times the mean length, and over so many steps."""
+_LONGEST = 2**30
 _NONE_LEFT = 2**31 - 1
 
 
@@ -140,13 +144,13 @@ class _Tiler:
     def tile(self, context: Context) -> list[Op]:
         """Change the loop, and give the ops that must come before it."""
         loop, b, lockstep = self.loop, self.b, self.lockstep
-        is_long = self.long_iterations()
-        with lockstep.under(*[b.apply("not", is_long)] if is_long else []):
+        unusual = self.unusual_iterations()
+        with lockstep.under(*[b.apply("not", unusual)] if unusual else []):
             lockstep.run(loop.body.ops)
         text = "a block runs a tile of iterations"
-        if is_long:
+        if unusual:
             b.location = loop.location
-            self.one_by_one(is_long)
+            self.one_by_one(unusual)
             text += ", and then any that are much longer than the mean, one by one"
         context.remark(loop.location, "grid", text)
         counters = loop.body.arguments
@@ -156,19 +160,36 @@ class _Tiler:
         loop.body = b.block
         return self.host.block.ops
 
-    def long_iterations(self) -> Value | None:
-        b, lockstep, found = self.b, self.lockstep, None
+    def unusual_iterations(self) -> Value | None:
+        """Those with a ragged serial loop that is long, or that leaves a tensor."""
+        lockstep, found = self.lockstep, []
         for inner in self.loop.body.find(ops.For):
             is_ragged = inner.axis and not lockstep.varying.isdisjoint((inner.start, inner.stop))
             prologue = _prologue(self.loop, inner, self.ranges) if is_ragged else None
             lockstep.run(prologue or ())
             if prologue is not None and (length := lockstep.length(inner)).axes:
-                lockstep.short.add(inner)
-                least = min(_LONG_MEANS * inner.mean_length, _NONE_LEFT)
-                most = b.clamp(b.mul(inner.step, _LONG_STEPS), least, _NONE_LEFT)
-                is_long = b.less(most, length)
-                found = b.apply("or", found, is_long) if found else is_long
-        return found
+                found += [self.is_long(inner, length), *self.strays(inner, length)]
+        return reduce(partial(self.b.apply, "or"), found) if found else None
+
+    def is_long(self, inner: ops.For, length: Value) -> Value:
+        self.lockstep.short.add(inner)
+        least = min(_LONG_MEANS * inner.mean_length, _LONGEST)
+        return self.b.less(self.b.clamp(self.b.mul(inner.step, _LONG_STEPS), least, _LONGEST), length)
+
+    def strays(self, inner: ops.For, length: Value) -> Iterator[Value]:
+        """Where a loop leaves a dimension that its axis indexes. No other iteration checks that."""
+        b, lockstep, sizes = self.b, self.lockstep, []
+        bare = Index(inner.counter, ((inner.axis or "", 1),))
+        for op in inner.body.walk():
+            if isinstance(op, ops.Load | ops.Store):
+                lockstep.inside[op] = lockstep.inside.get(op, ())
+                for dimension in (d for d, index in enumerate(op.indices) if index == bare):
+                    lockstep.inside[op] += (dimension,)
+                    sizes.append(self.ranges.size(b, op.tensor, dimension))
+        if sizes:
+            beyond = b.less(reduce(partial(b.apply, "min"), sizes), lockstep.get(inner.stop))
+            outside = b.apply("or", b.less(lockstep.get(inner.start), 0), beyond)
+            yield b.apply("and", outside, b.less(0, length))
 
     def one_by_one(self, chosen: Value) -> None:
         """Run the original body for each chosen iteration, in the order of their places."""
