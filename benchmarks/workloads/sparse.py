@@ -81,9 +81,7 @@ def bag_kernel(table: wl.Tensor, ids: wl.Tensor, offsets: wl.Tensor, out: wl.Ten
         out[bag, d] = total / max(last - first, 1)
 
 
-@case(
-    small=dict(bags=300, rows=50, width=8), clicks=dict(bags=1 << 16, rows=1 << 20, width=64)
-)
+@case(small=dict(bags=300, rows=50, width=8), clicks=dict(bags=1 << 16, rows=1 << 20, width=64))
 def embedding_bag(device: str, bags: int, rows: int, width: int) -> Work:
     offsets = offsets_of(even_lengths(device, bags, 12))
     table = randn(device, rows, width, dtype=f32)

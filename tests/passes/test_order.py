@@ -19,12 +19,13 @@ def test_the_order_is_locked():
     assert [step.name for step in passes.PASSES] == [
         *("canonicalize", "cse", "fuse", "outline", "guard-writes", "pad-rows", "one-pass"),
         *("split-topk", "persist", "cover", "walk-scans", "reread", "prepare-operands", "orient"),
-        *("split-reduction", "extremes-first", "tile", "drop-facts"),
+        *("split-reduction", "tile-grid", "extremes-first", "tile", "drop-facts"),
         *("coarsen", "mask-edges", "reverse-loops", "spread-scans"),
         *("distribute", "log-reports", "privatize"),
         *("share-totals", "defer-reductions", "hoist"),
         *("infer-layouts", "promote-sums", "promote-shared", "pipeline", "fold-scales"),
-        *("dynamic-scheduler", "allocate-shared", "insert-barriers", "vectorize"),
+        *("dynamic-scheduler", "free-warps", "allocate-shared", "insert-barriers", "vectorize"),
+        "batch-loads",
         *("lower-to-threads", "prefetch-l2", "defer-shuffles"),
         *("fold-exponents", "expand-math", "unroll"),
     ]

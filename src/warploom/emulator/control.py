@@ -28,8 +28,10 @@ def _whole(frame: Frame, op: ops.Whole) -> None:
     frame.extents[op.axis] = max(stop, 0)
 
 
-def _range(frame: Frame, *bounds: Value) -> range:
-    start, stop, step = (frame.uniform(bound, "a loop's bound") for bound in bounds)
+def _range(frame: Frame, *bounds: Value | int) -> range:
+    start, stop, step = (
+        x if isinstance(x, int) else frame.uniform(x, "a loop's bound") for x in bounds
+    )
     if step <= 0:
         raise Fault(f"a loop's step is {step}, and must be positive")
     frame.run.trips_left -= max(-((start - stop) // step), 0)
@@ -46,12 +48,31 @@ def _enter(frame: Frame, counter: Value, axis: str | None, start: int, starts: r
 
 @handles(ops.For)
 def _for(frame: Frame, op: ops.For) -> Coroutine:
+    stops = frame[op.stop]
+    stops = stops if frame.active is None or len(stops) == 1 else stops[frame.active]
+    if stops.min() < stops.max() and not op.reverse:
+        yield from _ragged_for(frame, op, int(stops.max()))
+        return
     carried, starts = frame.held(op.initial), _range(frame, op.start, op.stop, op.step)
     for start in reversed(starts) if op.reverse else starts:
         _enter(frame, op.counter, op.axis, start, starts)
         frame.bind(op.carried, carried)
         yield from execute(frame, op.body)
         carried = frame.held(op.body.yields)
+    frame.bind(op.results, carried)
+
+
+def _ragged_for(frame: Frame, op: ops.For, longest: int) -> Coroutine:
+    """Threads with different stops leave one by one, and keep the values that they left with."""
+    carried, running = frame.held(op.initial), np.True_ if frame.active is None else frame.active
+    for start in _range(frame, op.start, longest, op.step):
+        staying = (start < frame[op.stop]) & running
+        rest = frame.narrowed(staying)
+        rest.values[op.counter] = scalar(start, op.counter)
+        rest.bind(op.carried, carried)
+        yield from execute(rest, op.body)
+        pairs = zip(rest.held(op.body.yields), carried, strict=True)
+        carried = [_chosen(staying, *pair) for pair in pairs]
     frame.bind(op.results, carried)
 
 

@@ -36,7 +36,7 @@ PREPARE = (
 
 CHOOSE = (
     *_passes("schedule", "split-topk", "persist", "cover", "walk-scans", "reread"),
-    *_passes("schedule", "prepare-operands", "orient", "split-reduction"),
+    *_passes("schedule", "prepare-operands", "orient", "split-reduction", "tile-grid"),
     *_passes("simplify", "extremes-first"),
     *_passes("schedule", "tile"),
     *_passes("simplify", "drop-facts"),
@@ -53,7 +53,8 @@ LOWER = (
     *_passes("pipeline", "pipeline"),
     *_passes("simplify", "fold-scales"),
     *_passes("grid", "dynamic-scheduler"),
-    *_passes("layout", "allocate-shared", "insert-barriers", "vectorize"),
+    *_passes("layout", "free-warps", "allocate-shared", "insert-barriers", "vectorize"),
+    *_passes("layout", "batch-loads"),
     *_passes("lower", "lower-to-threads", "prefetch-l2", "defer-shuffles", "fold-exponents"),
     *_passes("lower", "expand-math", "unroll"),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import get_args
+from typing import Literal, get_args
 
 from warploom.ir import arithmetic
 from warploom.ir.arithmetic import Array, Number
@@ -192,6 +192,8 @@ class Reduce(Op, Collective, name="reduce", returns="many"):
     captures: tuple[TileValue, ...] = ()
     scratch: tuple[SharedValue, ...] = ()
     mbarriers: SharedValue | None = None
+    steers: Literal["block", "warp", "thread"] | None = None
+    """It only decides how long some threads go on, and need cover no more than these hold."""
 
     def check(self) -> str | None:
         if [value.type for value in self.results] != self.total_types:

@@ -35,7 +35,9 @@ def _shares(info: LoopInfo, loop: ops.For, context: Context) -> list[int]:
     found = []
     for access in loop.body.find(ops.Access):
         shape = context.sizes.get(access.tensor.hint)
-        for index, size in zip(access.indices, shape if isinstance(shape, tuple) else (), strict=False):
+        for index, size in zip(
+            access.indices, shape if isinstance(shape, tuple) else (), strict=False
+        ):
             terms = info.ranges.affine(index.origin).terms
             if factor := terms.get(loop.counter):
                 offsets = [loop.start, *(x for x in terms if x is not loop.counter)]

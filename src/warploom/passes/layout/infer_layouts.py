@@ -238,7 +238,7 @@ class _Inference:
         threads, rows = self.threads.lanes * self.threads.warps, tile.without(axis)
         spare = Axis(axis, gcd(threads // gcd(rows.elements // run, threads), tile.sizes[axis]))
         narrow = Tile.of(tile.dtype, (*rows.axes, spare))
-        return blocked(narrow, self.threads, order, run, self.reduced)
+        return blocked(narrow, self.threads, [order[0], axis, *order], run, self.reduced)
 
     def in_runs(
         self, tile: Tile, accesses: list[ops.Access], axis: str, runs: dict[str, int]

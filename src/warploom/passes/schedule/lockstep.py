@@ -13,21 +13,33 @@ starts only if some iteration is active, so one that all agree on needs no chang
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 
-from warploom.ir import Axis, Block, Builder, Effect, Index, Op, Tile, Value, arithmetic, constant_of, ops
+from warploom.ir import (
+    Axis,
+    Block,
+    Builder,
+    Effect,
+    Index,
+    Op,
+    Tile,
+    Value,
+    arithmetic,
+    constant_of,
+    ops,
+)
 from warploom.ir.aliasing import read_only
 from warploom.ir.carries import carriers
-from warploom.ir.dtypes import bool_, int32, int64
+from warploom.ir.dtypes import int32, int64
 from warploom.ir.rewrite import users
 from warploom.passes.analysis import trip_counts
 from warploom.passes.analysis.comparisons import conjuncts
 from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.value_ranges import ValueRanges
-from warploom.passes.simplify.canonicalize import as_sum_of_products
 from warploom.passes.simplify.hoist import invariant
 
 Values = tuple[Value, ...]
@@ -49,7 +61,17 @@ def obstacle(body: Block, written: set[Value]) -> str | None:
             return "its iterations may wait for one another"
         if not op.indices and not read_only(op.tensor, written) and (is_seen or not _combiner(op)):
             return f"all its iterations access the one element of {op.tensor.hint}"
+    if not all(only_reads(op, written) for loop in body.find(ops.While) for op in loop.test.ops):
+        return "the test of its while loop does more than read what the kernel leaves unchanged"
     return None
+
+
+def only_reads(op: Op, written: set[Value]) -> bool:
+    """Whether an op may run again or early. One with a serial loop may not: it has an axis."""
+    return all(
+        is_repeatable(x, written) if x.effects else not (isinstance(x, ops.For) and x.axis)
+        for x in op.walk()
+    )
 
 
 def _combiner(op: ops.Access) -> ops.Combiner | None:
@@ -62,7 +84,7 @@ def _combiner(op: ops.Access) -> ops.Combiner | None:
 
 
 class Lockstep:
-    """Adds the new body's ops to a builder, and leaves the old body as it is."""
+    """Adds the new body's ops to a builder, and leaves the old body, which has no dot, as it is."""
 
     def __init__(
         self, b: Builder, body: Block, tiles: Mapping[Value, Value], ranges: ValueRanges
@@ -122,8 +144,15 @@ class Lockstep:
             tile = self.b.reduce(combiner, tile, axis.name) if axis in tile.axes else tile
         return tile
 
-    def any(self, mask: Value, axes: Iterable[Axis]) -> Value:
-        return self.b.less(0, self.across("max", self.b.cast(mask, int32), axes))
+    def longest(self, tile: Value) -> Value:
+        """The maximum over the iterations, for a scalar that steers them."""
+        for name, _ in sorted(self.own_axes([tile])):
+            op = ops.Reduce("max", (tile,), name, steers="block")
+            tile = self.b.value(op, tile.tile.without(name))
+        return tile
+
+    def any_active(self, mask: Value) -> Value:
+        return self.b.less(0, self.longest(self.b.cast(mask, int32)))
 
     def own_axes(self, values: Iterable[Value]) -> set[Axis]:
         """The axes of the iterations that some new values differ along."""
@@ -166,9 +195,6 @@ class Lockstep:
                 tiles = [self.neutralised(x, twin.axis, fill) for x, fill in parts]
                 axes |= self.own_axes(tiles)
                 twin.tiles = tuple(self.widened(x, axes) for x in tiles)
-            case ops.Dot():
-                twin.a, twin.b = (self.neutralised(x, twin.axis, 0) for x in (twin.a, twin.b))
-                return [as_sum_of_products(b, twin)]
             case ops.Sort():
                 twin.tile = self.widened(twin.tile, axes)
             case ops.InlinePtx():
@@ -223,9 +249,12 @@ class Lockstep:
             shared = [axis for axis in self.axes if axis not in axes]
             if shared and op.mask:
                 op.value = b.select(op.mask, op.value, arithmetic.identity(combiner, op.tile.dtype))
-                op.mask = self.any(op.mask, shared)
+                op.mask = b.less(0, self.across("max", b.cast(op.mask, int32), shared))
             op.value = self.across(combiner, self.widened(op.value, shared), shared)
-        op.indices, op.value = _spanning(op.indices, axes), op.value and self.widened(op.value, axes)
+        op.indices, op.value = (
+            _spanning(op.indices, axes),
+            op.value and self.widened(op.value, axes),
+        )
         return self.emit(op, op, axes)
 
     # Control flow
@@ -233,16 +262,16 @@ class Lockstep:
     def branches(self, op: ops.If) -> Sequence[Value]:
         b, condition = self.b, self.get(op.condition)
         if not condition.axes:
-            return self.either(condition, lambda: self.block(op.then), op.otherwise)
+            return self.either(condition, op.then, op.otherwise)
         then = self.masked(condition, op.then)
         otherwise = self.masked(b.apply("not", condition), op.otherwise)
         return [b.select(condition, *pair) for pair in zip(then, otherwise, strict=True)]
 
-    def either(self, condition: Value, first: Callable[[], Values], second: Block) -> Values:
+    def either(self, condition: Value, first: Block, second: Block) -> Values:
         """A branch that all iterations agree on."""
         b, location = self.b, self.b.location
         with b.inside(Block()) as then:
-            then.yields = first()
+            then.yields = self.block(first)
         with b.inside(Block()) as otherwise:
             otherwise.yields = self.block(second)
         axes = [{*x.axes, *y.axes} for x, y in zip(then.yields, otherwise.yields, strict=True)]
@@ -252,15 +281,17 @@ class Lockstep:
         b.location = location
         return b.emit(ops.If(condition, then, otherwise), *(x.type for x in then.yields))
 
-    def masked(self, condition: Value, block: Block, arguments: Sequence[Value] = ()) -> Values:
+    def masked(self, condition: Value, block: Block) -> Values:
         """A block for the active iterations that meet a condition. Others' results mean nothing."""
         with self.under(*self.masks, condition):
             if not any(isinstance(op, ops.For | ops.While) for op in block.walk()):
-                return self.block(block, arguments)
+                return self.block(block)
             skipped = Builder(Block(), self.b.location)
-            skipped.block.yields = tuple(skipped.constant(0, x.dtype) for x in block.yields)
-            wanted = self.any(self.b.all_of(self.masks) or condition, self.axes)
-            return self.either(wanted, lambda: self.block(block, arguments), skipped.block)
+            zeros = (skipped.constant(0, x.dtype) for x in block.yields)
+            tiles = (Tile.of(x.dtype, self.axes) for x in block.yields)
+            skipped.block.yields = tuple(map(skipped.broadcast, zeros, tiles))
+            wanted = self.any_active(self.b.all_of(self.masks) or condition)
+            return self.either(wanted, block, skipped.block)
 
     def first_values(self, loop: ops.For | ops.While) -> Values:
         pairs = zip(loop.initial, loop.results, strict=True)
@@ -298,7 +329,7 @@ class Lockstep:
         if active := b.all_of(self.masks):
             length = b.select(active, length, 0)
         length = b.cast(length, int32 if loop in self.short else int64)
-        stop, copies = b.cast(self.across("max", length, self.axes), int64), _copies(loop)
+        stop, copies = b.cast(self.longest(length), int64), _copies(loop)
         if loop.axis:  # In whole tiles, so that the loop needs no mask but that of the lengths.
             stop = b.mul(b.ceildiv(stop, step), step)
         with b.inside(Block(_like((loop.counter, *first), loop.body.arguments))) as body:
@@ -330,21 +361,25 @@ class Lockstep:
         )
 
     def ragged_while(self, loop: ops.While) -> Values:
-        """It also carries which iterations have passed every test so far."""
+        """An iteration that has left keeps its values, so it goes on failing the test."""
         self.hoist(loop)
-        b, first = self.b, self.first_values(loop)
-        active = self.widened(b.all_of(self.masks) or b.constant(True, bool_), self.axes)
-        first, names = (active, *first), (Value(active.type, "going"), *loop.results)
-        with b.inside(Block(_like(first, names))) as test:
-            test.yields = (self.any(test.arguments[0], self.axes),)
-        with b.inside(Block(_like(first, names))) as body, self.under(body.arguments[0]):
-            going, *old = body.arguments
-            (passed,) = self.block(loop.test, old)
-            new = self.masked(passed, loop.body, old)
+        b, first, done = self.b, self.first_values(loop), set(self.done)
+
+        def going(values: Values) -> Value:
+            self.done = set(done)
+            passed = b.all_of([*self.masks, *self.block(loop.test, values)])
             b.location = loop.location
-            going = b.apply("and", going, passed)
-            body.yields = going, *(b.select(going, *pair) for pair in zip(new, old, strict=True))
-        return b.emit(ops.While(first, test, body), *(value.type for value in first))[1:]
+            assert passed
+            return passed
+
+        with b.inside(Block(_like(first, loop.results))) as test:
+            test.yields = (self.any_active(going(test.arguments)),)
+        with b.inside(Block(_like(first, loop.results))) as body:
+            with self.under(active := going(body.arguments)):
+                new = self.block(loop.body, body.arguments)
+            body.yields = tuple(map(partial(b.select, active), new, body.arguments))
+        b.location = loop.location
+        return b.emit(ops.While(first, test, body), *(value.type for value in first))
 
 
 def _like(values: Iterable[Value], names: Iterable[Value]) -> Values:
@@ -416,7 +451,7 @@ def _varying(body: Block, counters: set[Value], written: set[Value]) -> set[Valu
                     join(zip(op.results, op.then.yields, op.otherwise.yields, strict=True), steered)
                 case ops.Access() if not read_only(op.tensor, written):
                     found.update(op.results)
-                case ops.Reduce() | ops.Scan() | ops.Dot() if op.axis in ragged:
+                case ops.Reduce() | ops.Scan() if op.axis in ragged:
                     found.update(op.results)
                 case _ if not found.isdisjoint(op.operands):
                     found.update(op.results)

@@ -57,7 +57,7 @@ def for_lockstep(info: LoopInfo, context: Context) -> Choice:
     near, chips = set(map(nearest_axis, accesses)), context.target.multiprocessors
     for axis in sorted(info.parallel[::-1], key=lambda axis: axis not in near):
         grow(axis, info.extents[axis], one_each, chips)
-        if inner or None not in ragged:  # A ragged `range` has its loads in flight by unrolling.
+        if inner or not (None in ragged or body.find(ops.While)):  # Or masks would take turns.
             grow(axis, info.extents[axis], room, _WAVES * chips)
     for axis in inner:
         grow(axis, info.extents[axis], one_each)
@@ -65,7 +65,8 @@ def for_lockstep(info: LoopInfo, context: Context) -> Choice:
         grow(axis, 2 * room, max(room, _ALONE * warps * lanes))
     needed = power_of_two_from(-(-largest(info.parallel) // lanes))
     warps = context.schedule.warp_count or min(warps, needed)
-    return Choice(tiles, warps, resident=_REGISTERS and occupancy(context.target, warps * lanes, _REGISTERS, 0).blocks)
+    resident = _REGISTERS and occupancy(context.target, warps * lanes, _REGISTERS, 0).blocks
+    return Choice(tiles, warps, resident=resident)
 
 
 def _vector(info: LoopInfo, access: ops.Access) -> int:

@@ -16,19 +16,18 @@ from copy import copy
 from functools import partial, reduce
 
 from warploom.errors import ScheduleError
-from warploom.ir import Axis, Block, Builder, Effect, Index, Op, Program, Tile, Value, ops
+from warploom.ir import Axis, Block, Builder, Index, Op, Program, Tile, Value, ops
 from warploom.ir.dtypes import int32, int64
-from warploom.ir.rewrite import dependencies, inline, inputs, substitute, values_in
+from warploom.ir.rewrite import dependencies, inline, inputs, rewrite, substitute, values_in
 from warploom.ir.types import labels
-from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.loop_info import LoopInfo, loop_info, outer_loops
 from warploom.passes.analysis.mean_lengths import mean_lengths
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.schedule.choice import given, padded
-from warploom.passes.schedule.lockstep import Lockstep, obstacle
+from warploom.passes.schedule.lockstep import Lockstep, obstacle, only_reads
 from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes
-from warploom.passes.simplify.canonicalize import find_steps
+from warploom.passes.simplify.canonicalize import as_sum_of_products, find_steps
 from warploom.passes.simplify.cse import tidy
 
 _ENOUGH_WORK = 1024
@@ -66,6 +65,7 @@ def tile_grid(program: Program, context: Context) -> None:
             continue
         for inner, mean in means.items():
             inner.mean_length = mean
+        rewrite(loop.body, _without_dots)
         axes = {x: fresh_axis(names[x], taken) for x in counters}
         program.body.ops[:0] = _Tiler(loop, axes, ranges, taken).tile(context)
         changed = True
@@ -112,16 +112,14 @@ def _why_it_would_not_pay(
     return None
 
 
+def _without_dots(b: Builder, op: Op) -> Value | None:
+    return as_sum_of_products(b, op) if isinstance(op, ops.Dot) else None
+
+
 def _prologue(grid: ops.Parallel, loop: ops.For, ranges: ValueRanges) -> list[Op] | None:
     """The ops that find a loop's bounds, if they can run before all else in the iteration."""
-
-    def only_reads(op: Op) -> bool:
-        if any(isinstance(x, ops.For) and x.axis for x in op.walk()):
-            return False
-        return all(x.effects == Effect.NONE or is_repeatable(x, ranges.written) for x in op.walk())
-
-    body = grid.body
-    movable = [x for x in body.walk() if (x in body.ops or not x.blocks) and only_reads(x)]
+    body, written = grid.body, ranges.written
+    movable = [x for x in body.walk() if (x in body.ops or not x.blocks) and only_reads(x, written)]
     nested = {inner for op in movable for block in op.blocks for inner in block.walk()}
     found = dependencies((loop.start, loop.stop), [x for x in movable if x not in nested])
     needed = {loop.start, loop.stop, *(value for op in found for value in inputs(op))}
@@ -174,7 +172,9 @@ class _Tiler:
     def is_long(self, inner: ops.For, length: Value) -> Value:
         self.lockstep.short.add(inner)
         least = min(_LONG_MEANS * inner.mean_length, _LONGEST)
-        return self.b.less(self.b.clamp(self.b.mul(inner.step, _LONG_STEPS), least, _LONGEST), length)
+        return self.b.less(
+            self.b.clamp(self.b.mul(inner.step, _LONG_STEPS), least, _LONGEST), length
+        )
 
     def strays(self, inner: ops.For, length: Value) -> Iterator[Value]:
         """Where a loop leaves a dimension that its axis indexes. No other iteration checks that."""
