@@ -31,10 +31,11 @@ class DrawnGrid:
         self.seed, self.random = seed, random.Random(seed)
         self.rows, self.heads = self.pick(1, 5, 8, 11), self.pick(1, 1, 3)
         self.lines: list[tuple[str, str]] = []
-        self.names, self.serial, self.stores, self.count = ["row", "head", "a", "b"], [], 0, 0
+        self.names, self.stores, self.count = ["row", "head", "a", "b"], 0, 0
         self.line(2, "a, b, seen = row, head, 0")
         self.line(2, "v = wl.zeros((d,), wl.int64)", f"v = np.zeros({WIDTH}, np.int64)")
         self.block(2, 3)
+        self.walk(2, 0)
         last = "= v + 3 * a + b + 100 * seen"
         self.line(2, f"out[row, head, 0, d] {last}", f"out[row, head, 0] {last}")
 
@@ -109,8 +110,11 @@ class DrawnGrid:
 
     def walk(self, depth: int, nesting: int) -> None:
         """A serial loop. Python takes its positions one by one."""
-        j, bounds, x = self.fresh("j"), self.bounds(), self.pick("row", "head", "1")
-        self.serial.append(j)
+        j, bounds, x = (
+            self.pick("j", "k") if nesting else "j",
+            self.bounds(),
+            self.pick("row", "head", "1"),
+        )
         loop = self.pick("wl.serial(({}))", "wl.serial(({}))", "reversed(wl.serial(({})))")
         self.line(depth, f"for {j} in {loop.format(bounds)}:", f"for {j} in range({bounds}):")
         term = self.pick(f"data[{j}]", f"(data[data[{j}]] + {x})", f"({j} + data[{j} + 1])")
@@ -141,7 +145,7 @@ class DrawnGrid:
         file, source, namespace = f"<grid-{self.seed}>", self.source(), {"wl": wl}
         linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
         exec(compile(source, file, "exec"), namespace)
-        tiles = {j: self.pick(1, 2, 4, 5, 16) for j in self.serial if self.pick(0, 1, 1)}
+        tiles = self.pick({}, *({"j": size} for size in (1, 2, 4, 5, 16)))
         schedule = wl.Schedule().tile(row=self.pick(2, 3, 8, 32), **tiles).warps(self.pick(1, 2, 4))
         schedule = schedule.tile(head=self.pick(1, 2, 4)).persistent(self.pick(False, False, True))
         return wl.kernel(namespace["drawn"]).with_schedule(schedule)

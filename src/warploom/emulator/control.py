@@ -48,10 +48,8 @@ def _enter(frame: Frame, counter: Value, axis: str | None, start: int, starts: r
 
 @handles(ops.For)
 def _for(frame: Frame, op: ops.For) -> Coroutine:
-    stops = frame[op.stop]
-    stops = stops if frame.active is None or len(stops) == 1 else stops[frame.active]
-    if stops.min() < stops.max() and not op.reverse:
-        yield from _ragged_for(frame, op, int(stops.max()))
+    if (longest := _longest_of_warps(frame, op.stop)) is not None and not op.reverse:
+        yield from _ragged_for(frame, op, longest)
         return
     carried, starts = frame.held(op.initial), _range(frame, op.start, op.stop, op.step)
     for start in reversed(starts) if op.reverse else starts:
@@ -62,8 +60,18 @@ def _for(frame: Frame, op: ops.For) -> Coroutine:
     frame.bind(op.results, carried)
 
 
+def _longest_of_warps(frame: Frame, stop: Value) -> int | None:
+    """The greatest of a loop's stops, if they differ from warp to warp and within none."""
+    stops = frame[stop]
+    if len(stops) == 1:
+        return None
+    threads = np.arange(len(stops)) if frame.active is None else np.flatnonzero(frame.active)
+    steps, warps = np.diff(stops[threads]) != 0, threads // frame.run.lanes
+    return int(stops[threads].max()) if steps.any() and np.diff(warps)[steps].all() else None
+
+
 def _ragged_for(frame: Frame, op: ops.For, longest: int) -> Coroutine:
-    """Threads with different stops leave one by one, and keep the values that they left with."""
+    """Warps with different stops leave one by one, and keep the values that they left with."""
     carried, running = frame.held(op.initial), np.True_ if frame.active is None else frame.active
     for start in _range(frame, op.start, longest, op.step):
         staying = (start < frame[op.stop]) & running

@@ -37,7 +37,7 @@ class For(Op, name="for", returns="many"):
 
     The body takes the counter and the carried values, and yields the next carried values. With an
     `axis` this is `wl.serial`: the tile covers counter + iota, below counter + step and stop.
-    At the thread level, threads may have different stops.
+    At the thread level, warps may have different stops.
     """
 
     start: ScalarValue

@@ -233,7 +233,7 @@ class _Inference:
     def few_lanes_each(
         self, tile: Tile, axis: str, order: list[str], runs: dict[str, int]
     ) -> Layout:
-        """Only spare threads go along a ragged axis, since each row costs a thread its own bounds."""
+        """Only spare threads go along a ragged axis, since a thread needs each row's bounds."""
         run = runs.get(order[0], 1) if order[0] != axis else 1
         threads, rows = self.threads.lanes * self.threads.warps, tile.without(axis)
         spare = Axis(axis, gcd(threads // gcd(rows.elements // run, threads), tile.sizes[axis]))

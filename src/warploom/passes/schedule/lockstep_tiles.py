@@ -55,7 +55,7 @@ def for_lockstep(info: LoopInfo, context: Context) -> Choice:
         most = info.extents[axis] // (_STEPS if axis in ragged else 1)
         grow(axis, max(most, min(_LOADS_IN_FLIGHT, info.extents[axis])), room // warps)
     near, chips = set(map(nearest_axis, accesses)), context.target.multiprocessors
-    for axis in sorted(info.parallel[::-1], key=lambda axis: axis not in near):
+    for axis in sorted(info.parallel, key=near.__contains__)[::-1]:
         grow(axis, info.extents[axis], one_each, chips)
         if inner or not (None in ragged or body.find(ops.While)):  # Or masks would take turns.
             grow(axis, info.extents[axis], room, _WAVES * chips)

@@ -65,7 +65,7 @@ def _check_labels(program: Program, ranges: ValueRanges, context: Context) -> No
                 if verb == "tile":
                     continue
                 raise ScheduleError(
-                    f"{verb}: {label!r} is a dimension of a grid, whose iterations each get a block",
+                    f"{verb}: {label!r} is a grid's dimension, whose iterations each get a block",
                     hint="leave it out of the schedule",
                 )
             if label not in known:
