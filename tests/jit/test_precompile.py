@@ -62,6 +62,10 @@ def test_facts_that_the_code_has_no_use_for_lead_to_no_more_work(steps, emulated
         built.emulate(x, lens, y)
         np.testing.assert_array_equal(y, lens)
     assert (steps["lower"], steps["build"]) == (1, 1)
+    built.emulate(x[:3], lens[1:], y[:3])
+    np.testing.assert_array_equal(y[:3], lens[1:])
+    with pytest.raises(wl.ArgumentError, match="x has size 63 along dimension 1"):
+        built.emulate(x[:, :63], lens, y)
 
 
 def test_facts_that_lower_to_the_same_code_share_a_binary_and_others_do_not(steps):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from warploom import runtime
 from warploom.codegen import Resources
-from warploom.errors import KernelError, NoDeviceError
+from warploom.errors import ArgumentError, KernelError, NoDeviceError, WarploomError
 from warploom.ir import host
 from warploom.ir.arithmetic import Number
 from warploom.jit import emulation
@@ -157,9 +157,21 @@ class Compiled(Dispatcher):
         return Instrumented(self._code)
 
     def _select(self, call: Call, target: Target) -> tuple[Variant, Code]:
-        self._variant.check_facts(call)
+        if (problem := self._variant.violation(call)) and not self._is_code_for(call):
+            raise ArgumentError(problem, hint="compile the kernel for these arguments")
         self._variant.check_call(call)
         return self._variant, self._code
+
+    def _is_code_for(self, call: Call) -> bool:
+        """Whether only divisors differ, and the call's own would have led to the same program."""
+        if self._variant.violation(call, divisors=False):
+            return False
+        context = self._code.context
+        try:
+            own = self._source.variant(call).code_for(context.sizes, context.schedule, self.target)
+        except WarploomError:
+            return False
+        return own.text == self._code.text
 
     def _without_gpu(self, call: Call, why: str) -> None:
         raise NoDeviceError(f"the binary needs a GPU, but {why}", hint="use .emulate(...)")

@@ -197,12 +197,14 @@ class Variant:
             try_tilings(self.traced)
             self._in_doubt = False
 
-    def check_facts(self, call: Call) -> None:
-        """Refuse arguments of which something that was assumed in tracing is untrue."""
-        for problem in self._violations(call):
-            raise ArgumentError(problem, hint="compile the kernel for these arguments")
+    def violation(self, call: Call, divisors: bool = True) -> str | None:
+        """What was assumed in tracing, and is untrue of some arguments."""
+        types = self.types
+        if not divisors:
+            types = {name: facts.without_divisors(kind) for name, kind in types.items()}
+        return next(self._violations(call, types), None)
 
-    def _violations(self, call: Call) -> Iterator[str]:
+    def _violations(self, call: Call, types: dict[str, Tensor]) -> Iterator[str]:
         for name in sorted(call.views.keys() ^ self.types.keys()):
             given, wanted = ("None", "an array") if name in self.types else ("an array", "None")
             yield f"{name} is {given}, but the code is for {wanted}"
@@ -211,7 +213,7 @@ class Variant:
                 yield f"{name} is {call.values[name]!r}, but the code is for another value"
         plain = {name: facts.tensor_type(view) for name, view in call.views.items()}
         for name, found in facts.Overlaps(call.views, self.outputs).marked(plain).items():
-            if problem := facts.violation(name, call.views[name], found, self.types[name]):
+            if problem := facts.violation(name, call.views[name], found, types[name]):
                 yield problem
         for (name, dimension), size in self.traced.pins.items():
             if (found_size := call.pinned(name, dimension)) != size:

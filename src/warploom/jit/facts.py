@@ -135,6 +135,10 @@ class Overlaps:
         return result
 
 
+def without_divisors(kind: Tensor) -> Tensor:
+    return replace(kind.unaligned(), shape=tuple(Fact(fact.value) for fact in kind.shape))
+
+
 def erase_divisors(program: Program) -> None:
     """Erase what a thread-level program has no more use for, so that equal code has equal text.
 
@@ -143,8 +147,8 @@ def erase_divisors(program: Program) -> None:
     temporaries = (op.result for op in program.body.find(ops.Temporary))
     for value in (*program.body.arguments, *temporaries):
         if isinstance(kind := value.type, Tensor):
-            shape = tuple(Fact(fact.value) for fact in kind.shape)
-            value.type = replace(kind if value.op else kind.unaligned(), shape=shape)
+            erased = without_divisors(kind)
+            value.type = replace(kind, shape=erased.shape) if value.op else erased
 
 
 def _holds(fact: Fact, number: int) -> bool:

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 PATIENCE_SECONDS = 900.0
 """How long a worker may take over one task."""
+MOST_WORKERS = 32
 _CHOICES_A_TASK = 16
 
 Decide = Callable[[dict[str, Any]], tuple["Kernel", Sequence[Any]]]
@@ -163,7 +164,7 @@ class _Workers:
     """A worker process for each core. Work that cannot be shared is done in this process."""
 
     def __init__(self) -> None:
-        self._pool, self._cores = WorkerPool(), usable_cores()
+        self._pool, self._cores = WorkerPool(), min(usable_cores(), MOST_WORKERS)
         self._threads = ThreadPoolExecutor(self._cores)
 
     def map(self, function: Callable[..., Result], tasks: Sequence[Iterable[Any]]) -> list[Result]:
