@@ -25,6 +25,7 @@ def test_the_order_is_locked():
         *("share-totals", "defer-reductions", "hoist"),
         *("infer-layouts", "promote-sums", "promote-shared", "pipeline", "fold-scales"),
         *("dynamic-scheduler", "free-warps", "allocate-shared", "insert-barriers", "vectorize"),
+        "realign",
         "batch-loads",
         *("lower-to-threads", "prefetch-l2", "defer-shuffles"),
         *("fold-exponents", "expand-math", "unroll"),

@@ -71,6 +71,8 @@ def _width(op: ops.Load | ops.Store | ops.CopyIn, ranges: ValueRanges) -> str:
     text = f"{count * size} byte{'s' * (count * size > 1)} an instruction"
     text += f" ({count} along {op.vector[0]})" if op.vector else ""
     text += ", masked" * _hides(op.mask)
+    if not isinstance(op, ops.CopyIn) and op.realigned:
+        return f"{text}, realigned between lanes, with each row's ends apart"
     if count * size >= accesses.VECTOR_BYTES or not op.tile.axes:
         return text
     axis = accesses.contiguous_axis(op)

@@ -54,6 +54,7 @@ LOWER = (
     *_passes("simplify", "fold-scales"),
     *_passes("grid", "dynamic-scheduler"),
     *_passes("layout", "free-warps", "allocate-shared", "insert-barriers", "vectorize"),
+    *_passes("layout", "realign"),
     *_passes("layout", "batch-loads"),
     *_passes("lower", "lower-to-threads", "prefetch-l2", "defer-shuffles", "fold-exponents"),
     *_passes("lower", "expand-math", "unroll"),

@@ -69,6 +69,8 @@ class Load(Access, name="load", returns="tile", effects=Effect.READ, level="tile
     """All blocks of a cluster load the same tile here, the same number of times."""
     inside: tuple[int, ...] = ()
     """The dimensions along which the mask is known to keep it inside the tensor."""
+    realigned: bool = False
+    """Its vectors need be neither aligned nor masked as a whole: lanes pass one another bytes."""
 
 
 class Store(Access, name="store", effects=Effect.WRITE, level="tiles"):
@@ -80,6 +82,7 @@ class Store(Access, name="store", effects=Effect.WRITE, level="tiles"):
     """The mask says no more than the tensor's own bounds do, and no index is far outside."""
     vector: Vector | None = None
     inside: tuple[int, ...] = ()
+    realigned: bool = False
 
     @property
     def tile(self) -> Tile:

@@ -99,7 +99,7 @@ def obstacle(access: ops.Load | ops.Store, ranges: ValueRanges) -> str | None:
 
 def needs_realigning(accesses: Sequence[ops.Access]) -> bool:
     """Whether some accesses of one shape would be slow without it. They need no sizes yet."""
-    along = [x for x in accesses if contiguous_axis(x)]
+    along = [x for x in accesses if contiguous_axis(x) and x.tile.dtype.kind != "bool"]
     loads = Counter(x.tensor for x in along if isinstance(x, ops.Load))
     if max(loads.values(), default=0) > _MOST_LOADS:
         return False
@@ -146,12 +146,12 @@ class Segments(NamedTuple):
     """The elements of a vector. If that is more than a run, the lanes first exchange runs."""
 
 
-def segments_of(tile: Tile, axis: str) -> Segments | None:
+def segments_of(tile: Tile, axis: str | None) -> Segments | None:
     """The segments of a tile along an axis, if its layout has any that vectors can move."""
-    layout, size = tile.layout, tile.sizes[axis]
-    if not layout or len(own := [x for x in layout.lanes if x.axis == axis]) != 1:
+    layout = tile.layout
+    if not axis or not layout or len(own := [x for x in layout.lanes if x.axis == axis]) != 1:
         return None
-    _, lanes, run = own[0]
+    size, (_, lanes, run) = tile.sizes[axis], own[0]
     length = layout.held(axis, size) * lanes
     distant = [x.stride for x in layout.warps + layout.blocks if x.axis == axis]
     rows = tile.registers // layout.held(axis, size)

@@ -21,14 +21,21 @@ from math import gcd
 from warploom.ir import Axis, Builder, Layout, Op, Program, Tile, Value, ops
 from warploom.ir.memo import Memo, Recursion, each
 from warploom.ir.rewrite import Uses, rewrite, users, values_in
-from warploom.passes.analysis.accesses import aligned_width, contiguous_axis, nearest_axis
+from warploom.passes.analysis.accesses import (
+    VECTOR_BYTES,
+    aligned_width,
+    contiguous_axis,
+    nearest_axis,
+)
 from warploom.passes.analysis.dots import can_read, is_chained, loads_behind, operand_loads
+from warploom.passes.analysis.misalignment import segments_of, worth_realigning
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.layout.anchors import (
     BlockThreads,
     blocked,
     coalesces,
+    in_segments,
     layout_for_b,
     operand_layout,
     product_layout,
@@ -209,6 +216,19 @@ class _Inference:
         """The layout that coalesces the first of some accesses, and as many others as it can."""
         accesses = [x for x in near if isinstance(x, ops.Access) and x.tile.axes == tile.axes]
         accesses.sort(key=lambda access: contiguous_axis(access) is None)
+        if narrow := worth_realigning(
+            accesses, self.threads.lanes * self.threads.warps, self.ranges
+        ):
+            wide = replace(tile, layout=self.for_accesses(tile, accesses, narrow))
+            if all(segments_of(wide.astype(x.tile.dtype), contiguous_axis(x)) for x in narrow):
+                assert wide.layout
+                return wide.layout
+        return self.for_accesses(tile, accesses, [])
+
+    def for_accesses(
+        self, tile: Tile, accesses: list[ops.Access], realigned: list[ops.Access]
+    ) -> Layout:
+        """The same, where some accesses are to have whole vectors whatever their addresses."""
         order = [axis for access in accesses if (axis := nearest_axis(access))]
         kept = [axis for axis in reversed(tile.sizes) if axis not in self.reduced]
         if not accesses and len(tile.axes) > len(kept) > 1:
@@ -217,6 +237,7 @@ class _Inference:
         runs: dict[str, int] = {}
         for access in accesses:
             axis, width = contiguous_axis(access), aligned_width(access, self.ranges)
+            width = VECTOR_BYTES // access.tile.dtype.bytes if access in realigned else width
             if axis and width > 1 and not isinstance(access, ops.Atomic):
                 runs[axis] = min(width, runs.get(axis, width))
         if ordered := [axis for axis in tile.sizes if axis in self.ordered]:
@@ -226,9 +247,8 @@ class _Inference:
         sides = {axis: min(run, _SQUARE_SIDE) for axis, run in runs.items()}
         if len(runs) == 2 and (layout := squares(tile, self.threads, sides)):
             return layout
-        return blocked(
-            tile, self.threads, order, runs.get(order[0], 1) if order else 1, self.reduced
-        )
+        run = runs.get(order[0], 1) if order else 1
+        return (in_segments if realigned else blocked)(tile, self.threads, order, run, self.reduced)
 
     def few_lanes_each(
         self, tile: Tile, axis: str, order: list[str], runs: dict[str, int]

@@ -13,7 +13,8 @@ from itertools import accumulate
 from math import gcd, prod
 from typing import NamedTuple
 
-from warploom.ir import Digit, Layout, Tile, Value, ops
+from warploom.ir import Axis, Block, Digit, Layout, Tile, Value, ops
+from warploom.ir.layout import expand
 from warploom.passes.layout.promote_shared import PARTS
 from warploom.passes.lower import registers, shared_memory
 from warploom.passes.lower.pipelines import Cursor
@@ -22,6 +23,9 @@ from warploom.passes.lower.threads import Threads, held
 
 Tuples = tuple[Value, ...]
 """A thread's share of a tile of tuples: one value for each place in the tuple."""
+
+_MANY_WARPS = 4
+"""The warp that holds a row's end takes both ways of a branch, so it should be one of several."""
 
 
 class _Step(NamedTuple):
@@ -68,7 +72,8 @@ def open_cluster(b: Threads) -> dict[ops.Reduce, Cursor]:
 def reduce(b: Threads, op: ops.Reduce, cursor: Cursor | None) -> Tuples:
     work = _Collective(b, op)
     if op.monoid.commutes:
-        total = work.reduce_in_warp(work.values, op.tile.tile, op.axis)
+        values = _without_edge_mask(b, op) or work.values
+        total = work.reduce_in_warp(values, op.tile.tile, op.axis)
     else:
         total = work.reduce_steps(work.values, work.steps, op.axis)
     if not op.scratch:
@@ -78,6 +83,33 @@ def reduce(b: Threads, op: ops.Reduce, cursor: Cursor | None) -> Tuples:
     written, gathered = work.part_tiles(over_lanes)
     parts = work.exchange(total, written, gathered, cursor)
     return work.reduce_in_warp(parts, gathered, PARTS)
+
+
+def _without_edge_mask(b: Threads, op: ops.Reduce) -> Tuples | None:
+    """A thread's own total of a long realigned row, which most threads find without any mask.
+
+    Such a row is short of instructions, and its mask would cost two for each element.
+    """
+    layout, axis = op.tile.tile.layout, op.axis
+    loads = (x for x in b.launch.body.find(ops.Load) if x.realigned and axis in x.tile.sizes)
+    if not layout or not op.kind or axis in b.ranges.axes or not any(loads):
+        return None
+    if prod(x.size for x in layout.warps + layout.blocks if x.axis == axis) < _MANY_WARPS:
+        return None
+    match b.get(op.tile).op:
+        case ops.Apply("select", (Value(op=ops.Apply("lt", (steps, room))), tile, fill)) if (
+            isinstance(steps.op, ops.Iota) and not room.axes and tile.axes == b.get(op.tile).axes
+        ):
+            last = int(expand(steps.op.pattern).max()) if steps.op.pattern else steps.tile.elements
+            with b.inside(Block()) as inner:
+                inner.yields = (b.reduce(op.kind, tile, axis),)
+            with b.inside(Block()) as edge:
+                # `<=`, so that the mask is not shared with one outside the branch.
+                live = b.apply("le", steps, b.sub(room, 1))
+                edge.yields = (b.reduce(op.kind, b.select(live, tile, fill), axis),)
+            total = b.value(ops.If(b.less(last, room), inner, edge), inner.yields[0].type)
+            return (b.broadcast(total, Tile.of(total.dtype, (*total.axes, Axis(axis, 1)))),)
+    return None
 
 
 def scan(b: Threads, op: ops.Scan) -> Tuples:

@@ -25,6 +25,7 @@ from warploom.passes.lower import (
     grid,
     products,
     random_bits,
+    realigned,
     registers,
     roles,
     row_copies,
@@ -99,12 +100,18 @@ class _Lowering:
 
     def block(self, block: Block) -> tuple[Value, ...]:
         b = self.builder
+        loads = realigned.Loads(b)
         for op in block.ops:
+            loads.finish_before(op)
             b.location = op.location
+            if isinstance(op, ops.Load) and op.realigned:
+                loads.start(op)
+                continue
             outcome = self.on_pipelines(op) if "pipeline" in op.field_names else self.op(op)
             values = [outcome] if isinstance(outcome, Value) else outcome or ()
             for result, value in zip(op.results, values, strict=False):
                 b.lowered[result] = b.named(result.hint, value)
+        loads.finish_before(None)
         return tuple(map(b.get, block.yields))
 
     def op(self, op: Op) -> Value | Sequence[Value] | None:
@@ -127,6 +134,8 @@ class _Lowering:
                 shared_memory.update(b, op)
             case ops.Load():
                 return global_memory.load(b, op)
+            case ops.Store(realigned=True):
+                realigned.store(b, op)
             case ops.Store():
                 global_memory.store(b, op)
             case ops.Poll():

@@ -42,7 +42,8 @@ class Threads(Builder):
         self.thread = self.named("thread", self.value(ops.ThreadId(), Tile(int32)))
         self.lane = self.named("lane", self.apply("and", self.thread, target.lanes - 1))
         self.warp = self.quotient(self.thread, target.lanes)
-        if self.has_roles:
+        accesses = (x for x in launch.body.walk() if isinstance(x, ops.Load | ops.Store))
+        if self.has_roles or any(x.realigned for x in accesses):
             # Taken from one lane, ptxas knows it to be uniform and keeps what follows from it so.
             self.warp = self.shuffle("index", self.warp, self.constant(0, int32))
         self.warp.hint = "warp"

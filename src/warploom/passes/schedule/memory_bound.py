@@ -6,7 +6,7 @@ from itertools import accumulate, cycle
 from math import prod
 
 from warploom.ir import ops
-from warploom.passes.analysis.accesses import VECTOR_BYTES, nearest_axis
+from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis, nearest_axis
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.analysis.misalignment import needs_realigning
 from warploom.passes.analysis.reordering import sorted_axes
@@ -82,7 +82,8 @@ class MemoryBound:
         self.summed_over = [axis for axis in info.parallel if axis in reduced and keeps]
         """The parallel axes that it reduces, as in column sums that end in atomics."""
         is_large = info.tiles(self.sizes) * info.largest(self.sizes) >= _MANY_ELEMENTS
-        self.realigns = (is_large or bool(info.serial)) and needs_realigning(self.main)
+        rows = [x for x in self.main if info.extents.get(contiguous_axis(x) or "", 0) > _HELD]
+        self.realigns = (is_large or bool(info.serial)) and needs_realigning(rows)
         """Each thread then holds several vectors, as every row costs a warp a head and a tail."""
 
     def choose(self) -> Choice:
