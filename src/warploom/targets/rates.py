@@ -38,10 +38,18 @@ class Rates:
     """The most that it can receive, from L2 or by multicast."""
     extra_requests: float
     """What a further request for the same 128 bytes costs, beside the first."""
+    fill_bytes: float
+    """A byte that TMA fills in beyond a tensor's edge takes as long as so many that it loads."""
     memory_bytes: float
     """Its share of the memory's bandwidth."""
     memory_cycles: float
     """The wait for a load that was not started ahead."""
+    late_share: float
+    """What two blocks on one pair of multiprocessors have left to do when lone blocks end."""
+    idle_gain: float
+    """The share of a last wave's idle time that comes back, as a faster clock and a quieter L2."""
+    step_cycles: float
+    """What a step of a plain product adds to its loads."""
     barrier_cycles: float
     """What each warpgroup adds to a step of a product, by awaiting and releasing its operands."""
     chain_cycles: float
@@ -63,6 +71,8 @@ class Rates:
     cluster_cycles: float
     """What that costs besides in a cluster."""
     launch_cycles: float
+    part_cycles: float
+    """What each part of a plain product adds to the launch that sums them."""
 
     source: str
     assumed: frozenset[str]
@@ -85,19 +95,24 @@ HOPPER = Rates(
     l2_bytes=62.9,
     intake_bytes=71.9,
     extra_requests=0.561,
+    fill_bytes=1.85,
     memory_bytes=16.8,
     memory_cycles=643,
-    barrier_cycles=21.5,
+    late_share=0.567,
+    idle_gain=0.08,
+    step_cycles=74,
+    barrier_cycles=10.6,
     chain_cycles=482,
     unpack_cycles=340,
     promote_cycles=100,
     clear_cycles=5420,
     tile_cycles=19.2,
     search_cycles=2690,
-    hidden_epilogue=0.634,
+    hidden_epilogue=0.472,
     block_cycles=163,
-    cluster_cycles=317,
+    cluster_cycles=760,
     launch_cycles=4580,
+    part_cycles=191,
     source="The multipliers' rates are the chip's peaks. The rest are fitted to trials on an H200.",
     assumed=frozenset({"mma_multiply_adds"}),
 )

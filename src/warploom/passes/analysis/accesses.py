@@ -67,9 +67,17 @@ def row_alignment(access: ops.Access, ranges: ValueRanges) -> int:
         for term, factor in origin.terms.items():
             span = ranges.spans.get(term)
             start = span.start if span and span.step in tiled else term
-            width = gcd(width, factor * ranges.divisor(start))
+            if not any(_is_multiple(start, step) for step in tiled):
+                width = gcd(width, factor * ranges.divisor(start))
         width = gcd(width, origin.constant)
     return width * tensor.dtype.bytes
+
+
+def _is_multiple(value: Value, factor: Value) -> bool:
+    match value.op:
+        case ops.Apply("mul", arguments):
+            return any(_is_multiple(x, factor) for x in arguments)
+    return value is factor
 
 
 def likely_engine(load: ops.Load, ranges: ValueRanges) -> Literal["tma", "copy", "registers"]:

@@ -58,7 +58,7 @@ class LoopInfo:
     shapes: set[frozenset[str]]
     """The sets of axes that its tiles have."""
     even: bool
-    """Every iteration walks serial loops of the same lengths."""
+    """Every iteration walks serial loops of the same lengths, but for the last of several parts."""
     streaming: list[StreamingLoop]
     diagonals: dict[str, Diagonal]
     """By serial axis."""
@@ -120,10 +120,7 @@ def loop_info(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> Loop
     estimates = {n: Memo(partial(_estimate, ranges, context, n)) for n in (0, _TYPICAL_TILE)}
 
     def extent(start: Value, stop: Value, tile: int = _TYPICAL_TILE) -> int:
-        match stop.op:
-            case ops.Apply("min", (Value(op=ops.Apply("add", (first, _))) as end, _)):
-                stop = end if first is start else stop  # Only the last of such runs is shorter.
-        ends = estimates[tile](start), estimates[tile](stop)
+        ends = estimates[tile](start), estimates[tile](_usual_stop(start, stop))
         return UNKNOWN_EXTENT if ends[0] is None or ends[1] is None else max(ends[1] - ends[0], 1)
 
     nest = [loop, *loop.body.find(ops.Parallel)]
@@ -138,7 +135,8 @@ def loop_info(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> Loop
     extents |= {x.axis: x.mean_length for x in loop.body.find(ops.For) if x.axis and x.mean_length}
     own = zip((counter for x in nest for counter in x.body.arguments), bounds, strict=True)
     dimensions = {counter: extent(start, stop) for counter, (axis, start, stop) in own if not axis}
-    lengths = [ranges.affine(x.stop) - ranges.affine(x.start) for x in loop.body.find(ops.For)]
+    walks = [(x.start, _usual_stop(x.start, x.stop)) for x in loop.body.find(ops.For)]
+    lengths = [ranges.affine(stop) - ranges.affine(start) for start, stop in walks]
     even = all(inside.isdisjoint(length.terms) for length in lengths)
     streaming = [
         StreamingLoop(x.axis, extent(x.start, x.stop), loads)
@@ -171,6 +169,14 @@ def loop_info(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> Loop
         ranges,
         dimensions,
     )
+
+
+def _usual_stop(start: Value, stop: Value) -> Value:
+    """Where a range is cut into runs of one length, only the last run is shorter."""
+    match stop.op:
+        case ops.Apply("min", (Value(op=ops.Apply("add", (first, _))) as end, _)) if first is start:
+            return end
+    return stop
 
 
 def behind(value: Value) -> set[Value]:

@@ -101,6 +101,14 @@ class Products:
         return bool(self.info.loop.body.find(ops.Parallel))
 
     @cached_property
+    def plain(self) -> bool:
+        """Whether wgmma only adds up operands that come by TMA, in tiles that the host counts."""
+        if self.unit != "wgmma" or self.chained or self.nested or not self.info.even:
+            return False
+        fed = all(self.engines.get(operand.op) == "tma" for operand in self.operands)
+        return fed and bool(self.moving) and {self.rows, self.columns} <= set(self.info.parallel)
+
+    @cached_property
     def loops(self) -> list[ops.For]:
         """The loops around dots."""
         return [x for x in self.info.loop.body.find(ops.For) if x.body.find(ops.Dot)]

@@ -19,18 +19,12 @@ from warploom.passes.analysis.products import WARPGROUP_ROWS, Products, Unit, el
 from warploom.passes.analysis.register_budget import GROUP_WARPS
 from warploom.passes.analysis.work import computed_on
 from warploom.passes.context import Context
-from warploom.passes.schedule.choice import Choice, given
+from warploom.passes.schedule.choice import Choice, given, power_of_two_from
 from warploom.passes.schedule.cost_model import CostModel
 from warploom.passes.schedule.lockstep_tiles import for_lockstep
+from warploom.passes.schedule.fitted_tiles import Shape, fitted_shapes
 from warploom.passes.schedule.memory_bound import MemoryBound
 from warploom.passes.schedule.work_queues import for_queue
-
-
-class _Shape(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-    teams: int = 1
 
 
 class _Menu(NamedTuple):
@@ -71,8 +65,10 @@ _IN_BANDS = (256, 128, 8)
 _IN_TEAMS = ((128, 192, 4), (128, 128, 4))
 """A team with a smaller tile would outrun L2."""
 
-_TIE = 1.02
+TIE = 1.02
 """The model cannot tell apart times this close. The menus' larger tiles then move fewer bytes."""
+_RECLUSTERED = 4
+"""So many of the best tiles are also weighed in other clusters."""
 _MOST_SUMS = 128
 """Registers. More would leave the epilogue too few, unless another team gives it time."""
 _UNEVEN_ROUNDS = 6
@@ -82,13 +78,18 @@ _STREAMED_BYTES = 96 << 10
 """A block that only streams keeps so much in flight. Twice that is up to 20% slower."""
 _MOST_STAGES = 12
 _MANY_STEPS = 64
+_WORTH_SHARING = 96
+"""Columns. Fewer are too small a part of a step's loads."""
 _BAND_ROWS = 2048
 
 
 def candidates(model: CostModel, context: Context) -> list[Choice]:
     info, found = model.info, []
     if model.products:
-        found = _ranked(model, _ForProducts(model, model.products, context).all())
+        ways = _ForProducts(model, model.products, context)
+        found = _ranked(model, ways.all())
+        if others := [x for choice in found[:_RECLUSTERED] for x in ways.other_clusters(choice)]:
+            found[:_RECLUSTERED] = _ranked(model, found[:_RECLUSTERED] + others)
     if info.loop.lockstep:
         return [for_lockstep(info, context)]
     if info.loop.every_block:
@@ -103,7 +104,7 @@ def _ranked(model: CostModel, choices: list[Choice]) -> list[Choice]:
     def rank(place: int) -> float:
         tiles = choices[place].tiles.items()
         filled = all(size <= model.info.extents[axis] for axis, size in tiles)
-        return min(times) if filled and times[place] <= _TIE * min(times) else times[place]
+        return min(times) if filled and times[place] <= TIE * min(times) else times[place]
 
     return [choices[place] for place in sorted(range(len(choices)), key=rank)]
 
@@ -121,6 +122,12 @@ class _ForProducts:
         rows = (self.info.wholes | self.fixed).get(products.rows, inf)
         self.has_few_rows = rows < WARPGROUP_ROWS
         """As in decoding. Too few for a wgmma, so the warps share out the columns."""
+        said, only_adds = self.schedule, not products.promoted and not products.scaled
+        self.is_free = not (said.tiles or said.warp_count or said.clusters or said.team_count)
+        self.can_fit = products.plain and self.is_free and only_adds and len(products.dots) == 1
+        """Whether it may have any tile that a wgmma allows, and any cluster."""
+        self.shorter_side = min(products.rows, products.columns, key=self.info.extents.__getitem__)
+        """Blocks that pair up along it share the larger operand."""
 
     def all(self) -> list[Choice]:
         """Each shape in its first form that does not spill, or else the one that spills least."""
@@ -133,21 +140,23 @@ class _ForProducts:
                 crowded.append(choice)
         return found or [min(crowded, key=lambda choice: self.model.registers(choice).tiles)]
 
-    def shapes(self) -> Iterator[_Shape]:
+    def shapes(self) -> Iterator[Shape]:
         if self.wgmma and self.products.splits_columns:
-            yield from (_Shape(*x) for x in _BY_COLUMNS)
+            yield from (Shape(*x) for x in _BY_COLUMNS)
             return
         if (teams := (self.wgmma and self.schedule.team_count) or 1) > 1:
-            yield from (_Shape(*x, teams) for x in (*_IN_TEAMS, (64, 128, 4), *_SMALL))
+            yield from (Shape(*x, teams) for x in (*_IN_TEAMS, (64, 128, 4), *_SMALL))
             return
-        teamed = [_Shape(*x, 2) for x in _IN_TEAMS] if self.can_have_teams() else []
+        teamed = [Shape(*x, 2) for x in _IN_TEAMS] if self.can_have_teams() else []
         alone = _CHAINED if self.wgmma and self.products.chained else self.menu.shapes
         if alone is _CHAINED and self.has_few_rows:
             alone = _SMALL
         if self.products.scaled and not self.products.nested:
-            yield _Shape(*_IN_BANDS)
-        yield from (_Shape(*x) for x in alone)
+            yield Shape(*_IN_BANDS)
+        yield from (Shape(*x) for x in alone)
         yield from (x for x in teamed if self.info.tiles(self.tiles(x)) > self.chips)
+        if self.can_fit:
+            yield from fitted_shapes(self.products, self.can_have_teams())
 
     def can_have_teams(self) -> bool:
         """Whether the schedule leaves them open, and TMA feeds a loop that only accumulates.
@@ -155,8 +164,8 @@ class _ForProducts:
         A team keeps the tensor cores for its whole loop, so they would idle during other work.
         """
         info, products, said = self.info, self.products, self.schedule
-        sized = said.tiles or said.warp_count or said.clusters or said.team_count
-        if not self.wgmma or sized or said.is_persistent is False or info.loop.must_persist:
+        can_persist = said.is_persistent is not False and not info.loop.must_persist
+        if not (self.wgmma and self.is_free and can_persist):
             return False
         fed = all(products.engines.get(x.op) == "tma" for x in products.operands)
         sums = all(dot.accumulator and dot in products.main_loop for dot in products.dots)
@@ -164,7 +173,7 @@ class _ForProducts:
         tiled = {products.rows, products.columns} <= set(info.parallel)
         return fed and sums and tiled and info.even and not info.loop.body.find(ops.While)
 
-    def forms(self, shape: _Shape) -> Iterator[Choice]:
+    def forms(self, shape: Shape) -> Iterator[Choice]:
         """A shape as it is best run, and then in ways that need fewer registers."""
         yield (usual := self.choice(shape))
         if not self.wgmma or not self.model.registers(usual).spills:
@@ -185,6 +194,13 @@ class _ForProducts:
             if self.is_roomy(other):
                 yield other
 
+    def other_clusters(self, choice: Choice) -> list[Choice]:
+        """Pairs spare L2, but take longer to start."""
+        if not self.can_fit or self.info.loop.must_persist:
+            return []
+        clusters = {}, self.pairs(choice, self.shorter_side)
+        return [replace(choice, cluster=x) for x in clusters if x != choice.cluster]
+
     def is_roomy(self, choice: Choice) -> bool:
         registers, sizes = self.model.registers(choice), self.info.wholes | choice.tiles
         sums = sum(x.dtype.bytes * elements(x, sizes) for x in self.products.sums)
@@ -192,22 +208,26 @@ class _ForProducts:
         return (
             not registers.spills
             and registers.tiles <= self.menu.most_registers
-            and (choice.teams > 1 or sums <= 4 * _MOST_SUMS * threads)
+            and (choice.teams > 1 or self.can_fit or sums <= 4 * _MOST_SUMS * threads)
             and self.model.fits(choice)
         )
 
-    def tiles(self, shape: _Shape, shallow: bool = False) -> dict[str, int]:
+    def tiles(self, shape: Shape, shallow: bool = False) -> dict[str, int]:
         info, products = self.info, self.products
         # A step that computes its operand ends with a wait, so it had better be a long one.
         waits = self.wgmma and not isinstance(products.dots[0].a.op, ops.Load)
-        depth = self.menu.depth_bytes * (2 if waits else 1) // (2 if shallow else 1)
+        depth = shape.depth_bytes or self.menu.depth_bytes * (1 + waits) // (1 + shallow)
         sizes = {dot.axis: max(depth // dot.a.dtype.bytes, 8) for dot in products.dots}
+        if self.can_fit and products.instruction:  # A short sum gets no step that is mostly zeros.
+            axis = products.dots[0].axis
+            enough = max(power_of_two_from(info.extents[axis]), products.instruction.k)
+            sizes[axis] = min(sizes[axis], enough)
         sizes |= {info.main(free_axes(dot)[1]): shape.columns for dot in products.dots}
         sizes |= {info.main(free_axes(dot)[0]): shape.rows for dot in products.dots}
         sizes |= {products.columns: shape.columns, products.rows: shape.rows} | self.fixed
         return {axis: sizes.get(axis, 1) for axis in info.parallel + info.serial}
 
-    def choice(self, shape: _Shape, shallow: bool = False) -> Choice:
+    def choice(self, shape: Shape, shallow: bool = False) -> Choice:
         info, products, said = self.info, self.products, self.schedule
         choice = Choice(
             self.tiles(shape, shallow), said.warp_count or shape.warps, teams=shape.teams
@@ -223,9 +243,7 @@ class _ForProducts:
         choice.stages = said.stage_count or choice.stages
         if said.is_persistent is not None:
             choice.persistent = said.is_persistent
-        choice.cluster = given(said.clusters, info.parallel)
-        if not choice.cluster and self.pairs_up(choice):
-            choice.cluster = {products.rows: 2}
+        choice.cluster = given(said.clusters, info.parallel) or self.usual_cluster(choice)
         return choice
 
     def share_multiprocessor(self, choice: Choice) -> None:
@@ -264,12 +282,20 @@ class _ForProducts:
         else:
             choice.persistent = tiles > rounds * self.chips
 
-    def pairs_up(self, choice: Choice) -> bool:
-        """Whether two blocks along the rows share their columns, in a loop long enough to gain."""
-        info, products, rows = self.info, self.products, self.products.rows
+    def usual_cluster(self, choice: Choice) -> dict[str, int]:
+        """Two blocks share an operand, in a loop long enough to gain."""
+        info, products = self.info, self.products
         if not self.wgmma or products.chained or products.nested or info.loop.must_persist:
-            return False
-        if choice.tiles.get(rows, 1) == 1 or rows in info.serial or not info.even:
-            return False
-        long = info.tiles(choice.tiles) > self.chips or self.model.steps(choice) >= _MANY_STEPS
-        return long and -(-info.extents[rows] // choice.tiles[rows]) % 2 == 0 and info.spans(rows)
+            return {}
+        if not info.even or (self.can_fit and choice.tiles[products.columns] < _WORTH_SHARING):
+            return {}
+        if info.tiles(choice.tiles) > self.chips:
+            return self.pairs(choice, products.rows)
+        side = self.shorter_side if self.can_fit else products.rows
+        return self.pairs(choice, side) if self.model.steps(choice) >= _MANY_STEPS else {}
+
+    def pairs(self, choice: Choice, axis: str) -> dict[str, int]:
+        """A cluster of two along an axis, if its tiles pair up."""
+        info, size = self.info, choice.tiles.get(axis, 1)
+        is_even = size > 1 and -(-info.extents[axis] // size) % 2 == 0
+        return {axis: 2} if is_even and axis not in info.serial and info.spans(axis) else {}

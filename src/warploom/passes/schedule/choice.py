@@ -10,6 +10,9 @@ from warploom.ir.types import labels
 from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.products import Products
 
+UNROLLED_PARTS = 16
+"""One thread adds so many plain parts. For more, or for other kinds, threads share them too."""
+
 
 @dataclass
 class Choice:

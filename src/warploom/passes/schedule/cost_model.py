@@ -1,7 +1,6 @@
 """How long a parallel loop takes with one choice of tiles, and whether that fits the chip.
 
     loop = rounds of tiles on each multiprocessor * (steps * step + what a tile costs besides)
-    step = the longer of its arithmetic and its loads, and a little of the loads
 
 The default schedule and the tuner both rank their candidates by it. Whatever depends on the chip is
 in `targets/rates.py`. The figures are good for comparing one loop's candidates, and for no more.
@@ -13,36 +12,26 @@ from collections import Counter
 from functools import cached_property
 from math import gcd, inf, prod
 
-from warploom.ir import ops
-from warploom.ir.dtypes import float64
-from warploom.passes.analysis.accesses import contiguous_axis, widened_row
-from warploom.passes.analysis.dots import free_axes
+from warploom.ir import Tile, ops
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.analysis.products import (
-    WARPGROUP_ROWS,
     Products,
     Sizes,
     elements,
     loaded_bytes,
 )
-from warploom.passes.analysis.register_budget import GROUP_WARPS, loader_warps, registers_per_thread
+from warploom.passes.analysis.register_budget import loader_warps, registers_per_thread
 from warploom.passes.analysis.register_pressure import RegisterPressure, Registers
 from warploom.passes.analysis.work import computed_on, work_of
-from warploom.passes.schedule.choice import Choice, padded_sizes
+from warploom.passes.schedule.choice import UNROLLED_PARTS, Choice, padded_sizes
+from warploom.passes.schedule.step_model import StepModel, overlapped
 from warploom.targets import Target
 from warploom.targets.occupancy import occupancy
 
-_EXPOSED = 1 / 16
-"""The share of a step's traffic that adds to its time even where arithmetic is the limit."""
 _EXPOSED_TO_MEMORY = 1 / 4
-"""The same for all work on the chip, where memory is the limit."""
-_HIDING_WARPGROUPS = 3
-"""More than these hide no more of one another's work between chained dots."""
+"""The share of all work on the chip that adds to the time even where memory is the limit."""
 _FILLING_STEPS = 3
 """Steps that unpack are so short that the wait for a tile's first loads is worth several."""
-_LINE_BYTES = 128
-_READS_PER_SIDE = 8
-"""Multiply-adds read their operands from shared memory, which a small tile does more often."""
 _SLACK_REGISTERS = 16
 """What ptxas takes beyond a thread's needs where nothing stops it."""
 _SPARE_REGISTERS = 24
@@ -56,6 +45,7 @@ class CostModel:
         self.info, self.target, self.rates = info, target, target.rates
         self.products = Products.of(info, target)
         self._registers: dict[object, Registers] = {}
+        self._steps: dict[object, StepModel] = {}
 
     def cycles(self, choice: Choice, parts: int = 1) -> float:
         """The time of the whole loop, if its sum is split among `parts` blocks.
@@ -67,20 +57,28 @@ class CostModel:
         info, rates, chips = self.info, self.rates, self.target.multiprocessors
         blocks = parts * info.tiles(choice.tiles) * self._spread(choice)
         together, rounds = self._rounds(choice, blocks)
+        plain = bool(self.products and self.products.plain)
         if self.products:
             tile, hidden = self._product_tile(self.products, choice, together, parts)
             start = rates.block_cycles + rates.cluster_cycles * (prod(choice.cluster.values()) > 1)
             starts = 1 if choice.persistent else max(rounds / together, 1)
             total = starts * start + rounds * tile - (rounds - 1) * hidden
+            if plain:
+                total += self._overhangs(self.products, choice, parts, rounds)
+                total -= rates.idle_gain * max(rounds - blocks / (together * chips), 0) * tile
         else:
             total = rounds * self._plain_tile(choice, together)
         if info.loop.streamed:  # Each block stores one partial sum, and some collect several.
             total += (1 + -(-chips // blocks)) * self._sum_bytes(choice) / rates.l2_bytes
         from_memory = self._distinct_bytes / (rates.memory_bytes * chips)
-        total = max(total, from_memory + _EXPOSED_TO_MEMORY * total)
+        if plain and together == 1 and not info.loop.streamed:
+            total = self._by_waves(total, from_memory, blocks)
+        else:
+            total = _beside_memory(total, from_memory)
         if parts > 1:  # The parts are stored, and a second launch loads them.
             moved = 2 * blocks * self._sum_bytes(choice)
             total += rates.launch_cycles + moved / (rates.memory_bytes * chips)
+            total += plain * min(parts, UNROLLED_PARTS) * rates.part_cycles
         return total
 
     def fits(self, choice: Choice) -> bool:
@@ -164,85 +162,69 @@ class CostModel:
         work = work_of(self.info, self._sizes(choice))
         computing = work.arithmetic / self.rates.scalar_multiply_adds
         waiting = self.rates.memory_cycles * work.steps
-        return together * _overlapped(computing, work.bytes / self.rates.l2_bytes) + waiting
+        return together * overlapped(computing, work.bytes / self.rates.l2_bytes) + waiting
 
     def _product_tile(
         self, products: Products, choice: Choice, together: int, parts: int
     ) -> tuple[float, float]:
         """The same with dots, and how many of them pass while another team multiplies."""
         rates, sizes = self.rates, self._sizes(choice)
-        computing = together * self._multiplying(products, choice)
         steps = self.steps(choice) if parts == 1 else -(-self.steps(choice) // parts)
-        if products.unpacked:
-            unpacked = together * sum(elements(x, sizes) for x in products.unpacked)
-            computing = unpacked / rates.unpacked_elements + rates.unpack_cycles
-            steps += 0 if products.chained else _FILLING_STEPS
-        elif products.scaled or (products.promoted and not products.chained):
-            computing += rates.promote_cycles
         if products.chained:
-            groups = min(together * choice.warps / GROUP_WARPS, _HIDING_WARPGROUPS)
-            exposed = 1 / (rates.chained_elements * max(groups, 1) ** 2) + 1 / rates.hidden_elements
-            computing += together * elements(products.dots[0].result, sizes) * exposed
-            computing += rates.chain_cycles
             steps += 1  # Nothing overlaps the first step's start or the last one's end.
-        step = _overlapped(computing, together * self._loading(products, choice, parts))
-        if products.unit == "wgmma" and not products.chained:
-            step += rates.barrier_cycles * choice.warps / GROUP_WARPS
-
+        elif products.unpacked:
+            steps += _FILLING_STEPS
+        step = self._step(choice, together, parts, {})
         overhead = together * (rates.tile_cycles + products.nested * rates.search_cycles)
         operations = sum(n * prod(sizes[a] for a in axes) for axes, n in self._epilogue.items())
         sums = sum(elements(x, sizes) for x in products.sums)
         epilogue = together * (operations / rates.operations + sums / rates.stored_elements)
         tile = steps * step + self._edges(products, sizes, together) + overhead + epilogue
-        if not products.stages_epilogue(sizes, choice.teams * choice.warps):
+        warps = choice.teams * choice.warps
+        if products.epilogue_loads and not products.stages_epilogue(sizes, warps):
             awaited = sum(loaded_bytes(load, sizes) for load in products.epilogue_loads)
             tile += together * awaited / rates.memory_bytes
         return tile, overhead + rates.hidden_epilogue * epilogue if choice.teams > 1 else 0
 
-    def _multiplying(self, products: Products, choice: Choice) -> float:
-        """The cycles of one step's dots."""
-        rates, instruction, sizes = self.rates, products.instruction, self._padded(choice)
-        cycles = 0.0
-        for dot in products.dots:
-            work = prod(sizes[axis] for axis in dot.a.tile.sizes | dot.b.tile.sizes)
-            rows, columns = (sizes[self.info.main(axes)] for axes in free_axes(dot))
-            if not instruction:
-                reads = _READS_PER_SIDE * (1 / rows + 1 / columns)
-                cycles += work / rates.scalar_multiply_adds * (1 + reads)
-                continue
-            if instruction.dtype == float64:
-                cycles += work / rates.float64_multiply_adds
-                continue
-            wide = products.unit == "wgmma" and rows % WARPGROUP_ROWS == 0
-            rate = rates.wgmma_multiply_adds if wide else rates.mma_multiply_adds
-            cycles += work * instruction.dtype.bytes / (2 * rate)
-        return cycles
-
-    def _loading(self, products: Products, choice: Choice, parts: int) -> float:
-        """The cycles of one step's loads: for L2 to send them, or for the block to take them in.
-
-        L2 sends a cluster only one copy of each load that lacks the cluster's axis.
-        """
-        rates, sizes, cluster = self.rates, self._sizes(choice), choice.cluster.items()
-        sent, taken, padded = 0.0, 0.0, self._padded(choice)
-        for load in products.moving:
-            extra = rates.extra_requests * self._extra_requests(load, padded)
-            size = loaded_bytes(load, sizes) * (1 + extra)
-            sent += size / prod(n for axis, n in cluster if axis not in load.tile.sizes)
-            taken += size
+    def _step(self, choice: Choice, together: int, parts: int, edge: Sizes) -> float:
+        """The cycles of a step. `edge` says how much exists of the last tile along an axis."""
+        model, extents = self._step_model(choice), self.info.extents
+        sides = (model.products.rows, model.products.columns) if model.products.plain else ()
+        filled = {axis: extents[axis] for axis in sides if extents[axis] < model.sizes[axis]}
         busy = min(parts * self.info.tiles(choice.tiles) / self.target.multiprocessors, 1)
-        return max(busy * sent / rates.l2_bytes, taken / rates.intake_bytes)
+        return model.cycles(choice, together, busy, {**filled, **edge})
 
-    def _extra_requests(self, load: ops.Load, sizes: Sizes) -> float:
-        """For each 128 bytes: a narrow panel takes several, and rows may straddle cache lines."""
+    def _step_model(self, choice: Choice) -> StepModel:
         assert self.products
-        if not (axis := contiguous_axis(load)) or self.products.unit != "wgmma":
-            return 0
-        width, info = load.tile.dtype.bytes, self.info
-        if widened := widened_row(load, sizes, info.ranges):
-            return widened / (sizes[axis] * width) - 1
-        straddles = axis not in info.wholes and info.extents[axis] * width % _LINE_BYTES != 0
-        return _LINE_BYTES / gcd(sizes[axis] * width, _LINE_BYTES) - 1 + straddles
+        sizes = self._sizes(choice)
+        key = *sizes.items(), id(self.rates)
+        if key not in self._steps:
+            self._steps[key] = StepModel(self.products, sizes, self.rates)
+        return self._steps[key]
+
+    def _overhangs(self, products: Products, choice: Choice, parts: int, rounds: float) -> float:
+        """What the tiles at an edge add to the slowest block, as TMA is slow to fill in zeros."""
+        delay = 0.0
+        for axis in products.rows, products.columns:
+            count, rest = divmod(self.info.extents[axis], choice.tiles[axis])
+            if count and rest:
+                edge, usual = (self._step(choice, 1, parts, x) for x in ({axis: rest}, {}))
+                delay = max(delay, min(rounds, -(-2 * rounds // (count + 1))) * (edge - usual))
+        return delay and delay * -(-self.steps(choice) // parts)
+
+    def _by_waves(self, total: float, from_memory: float, blocks: int) -> float:
+        """A wave can use only as much of memory's bandwidth as its blocks ask for.
+
+        Multiprocessors get that bandwidth in pairs. Where only some pairs have two blocks, those
+        fall behind, and end by themselves.
+        """
+        chips = self.target.multiprocessors
+        rounds, last = -(-blocks // chips), (blocks - 1) % chips + 1
+        wave, each = total / rounds, from_memory / blocks
+        late = max(last - chips // 2, 0)
+        alone = max(self.rates.late_share * wave - late * each, 0) if late else 0
+        earlier = _beside_memory(total - wave, (blocks - last) * each)
+        return earlier + _beside_memory(wave, last * each + alone)
 
     def _edges(self, products: Products, sizes: Sizes, together: int) -> float:
         """What the steps on a diagonal add: masks, and a stall if one ends within its tile."""
@@ -265,11 +247,13 @@ class CostModel:
         return held | choice.tiles
 
     def _padded(self, choice: Choice) -> dict[str, int]:
-        return padded_sizes(self._sizes(choice), self.products)
+        if self.products:
+            return self._step_model(choice).padded
+        return padded_sizes(self._sizes(choice), None)
 
     def _sum_bytes(self, choice: Choice) -> int:
         """Those of one tile's sums."""
-        sizes = self._sizes(choice)
+        sizes = {a: min(n, self.info.extents[a]) for a, n in self._sizes(choice).items()}
         results = [dot.result for dot in self.products.dots] if self.products else []
         return sum(result.dtype.bytes * elements(result, sizes) for result in results)
 
@@ -290,13 +274,20 @@ class CostModel:
         """What has to come from memory or go to it, however much L2 holds."""
         info = self.info
         if self.products:
-            return sum(loaded_bytes(load, info.extents) for load in self.products.moving)
+            read = sum(loaded_bytes(load, info.extents) for load in self.products.moving)
+            if not self.products.plain:
+                return read
+            stores = [store.tile for store in info.loop.body.find(ops.Store)]
+            return info.grid * (read + sum(x.dtype.bytes * _count(x, info.extents) for x in stores))
         tiles = {access.tensor: access.tile for access in info.loop.body.find(ops.Access)}
         return info.grid * sum(
-            tile.dtype.bytes * prod(info.extents[axis] for axis in tile.sizes)
-            for tile in tiles.values()
+            tile.dtype.bytes * _count(tile, info.extents) for tile in tiles.values()
         )
 
 
-def _overlapped(computing: float, moving: float) -> float:
-    return max(computing, moving) + _EXPOSED * moving
+def _beside_memory(on_chip: float, from_memory: float) -> float:
+    return max(on_chip, from_memory + _EXPOSED_TO_MEMORY * on_chip)
+
+
+def _count(tile: Tile, sizes: Sizes) -> int:
+    return prod(sizes[axis] for axis in tile.sizes)

@@ -10,7 +10,10 @@ should be, in this order of weight, the operand:
 3. whose rows no other dot contracts;
 4. that is computed rather than loaded;
 5. that has more than a handful of rows, and best of all comes from another dot;
-6. whose rows stay put while a serial loop walks the other's.
+6. whose rows stay put while a serial loop walks the other's;
+7. whose tile, where the schedule gives one, is a whole number of the instruction's rows.
+
+A plain product is also turned where its tiles then fit its sizes better.
 
 Where bytes are unpacked to meet a handful of rows, the unpacking sets the pace. Such a dot gets a
 single warp's instruction, which takes both operands from registers and needs no waits.
@@ -23,9 +26,13 @@ from dataclasses import replace
 from warploom.ir import Program, ops
 from warploom.passes.analysis.dots import follows_a_dot, free_axes, instructions_for, unpacked_along
 from warploom.passes.analysis.loop_info import LoopInfo, loop_info, outer_loops
+from warploom.passes.analysis.products import WARPGROUP_ROWS
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
+from warploom.passes.schedule.candidates import TIE
+from warploom.passes.schedule.cost_model import CostModel
 from warploom.passes.schedule.defaults import given, matrix_dots
+from warploom.passes.schedule.parts import fastest
 
 _HANDFUL = 16
 
@@ -60,3 +67,22 @@ def _orient(info: LoopInfo, context: Context) -> None:
             dot.instruction = next(alone, "")
         if merit(replace(dot, a=dot.b, b=dot.a)) > merit(dot):
             dot.a, dot.b = dot.b, dot.a
+    if len(dots := matrix_dots(info)) == 1 and not info.loop.body.find(ops.Collective):
+        _turn_to_fit(dots[0], info, context)
+
+
+def _turn_to_fit(dot: ops.Dot, info: LoopInfo, context: Context) -> None:
+    """Only columns come in small steps. A tile that either side could have is no reason to turn."""
+    model = CostModel(info, context.target)
+    if not (products := model.products) or not products.plain or context.schedule.tiles:
+        return
+    if info.extents[products.columns] < WARPGROUP_ROWS:
+        return
+    before, _ = fastest(model, context)
+    dot.a, dot.b = dot.b, dot.a
+    turned = CostModel(info, context.target)
+    if turned.products and turned.products.plain:
+        after, choice = fastest(turned, context)
+        if after * TIE < before and choice.tiles[products.rows] % WARPGROUP_ROWS:
+            return
+    dot.a, dot.b = dot.b, dot.a

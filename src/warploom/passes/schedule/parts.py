@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import inf
+from operator import itemgetter
 
 from warploom.ir import Effect
 from warploom.ir.rewrite import dependencies, effects
@@ -18,6 +19,7 @@ from warploom.passes.schedule.cost_model import CostModel
 from warploom.passes.schedule.memory_bound import MemoryBound
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64)
+_BETWEEN = (3, 6, 12)
 _SPLIT_WAVES = 2
 """With more tiles, a split sum gains little, and its workspace is larger than the result."""
 _CHAINED_WAVES = (1, 2, 3, 6, 12)
@@ -57,6 +59,18 @@ def best_parts(model: CostModel, context: Context, reduction: Reduction) -> int:
     return min((cycles(choice, n), n) for choice, n in options if n <= most)[1]
 
 
+def fastest(model: CostModel, context: Context) -> tuple[float, Choice]:
+    """The least cycles of a plain product, with its sum whole or split, and the choice for them."""
+    assert model.products
+    found = candidates(model, context)
+    options = [(x, 1) for x in found[:1]]
+    if not context.schedule.splits and not model.info.loop.streamed:
+        options += [
+            (x, n) for x in found for n in _counts(model, model.products, x) if x.teams == 1
+        ]
+    return min(((model.cycles(x, n), x) for x, n in options), key=itemgetter(0))
+
+
 def _smallness(choice: Choice) -> int:
     """So many of its blocks do the work of one of a warpgroup."""
     return max(GROUP_WARPS // choice.warps, 1)
@@ -65,6 +79,10 @@ def _smallness(choice: Choice) -> int:
 def _counts(model: CostModel, products: Products, choice: Choice) -> list[int]:
     """The numbers of parts that are worth weighing."""
     tiles, chips = model.info.tiles(choice.tiles), model.target.multiprocessors
+    if products.plain:
+        most = min(_SPLIT_WAVES * chips // tiles, int(model.steps(choice)))
+        filling = {waves * chips // tiles for waves in (1, _SPLIT_WAVES)}
+        return [n for n in sorted({*_POWERS, *_BETWEEN, *filling}) if 1 < n <= most]
     if not products.chained:
         return [*_POWERS] if tiles <= _SPLIT_WAVES * chips else []
     counts = {waves * _smallness(choice) * chips // tiles for waves in _CHAINED_WAVES}

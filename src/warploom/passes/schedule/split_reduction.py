@@ -44,11 +44,9 @@ from warploom.passes.analysis.reductions import (
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.schedule import defaults
+from warploom.passes.schedule.choice import UNROLLED_PARTS
 from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes, start_at
 from warploom.passes.simplify.cse import drop_unused, tidy
-
-_MOST_UNROLLED = 16
-"""One thread adds so many plain parts. For more, or for other kinds, threads share them too."""
 
 
 def split_reduction(program: Program, context: Context) -> None:
@@ -187,7 +185,7 @@ class _Splitter:
                 for memory, result in zip(stores, total.results, strict=True)
             ]
 
-        is_heavy = parts > _MOST_UNROLLED or len(self.reduction.folds) < len(total.results)
+        is_heavy = parts > UNROLLED_PARTS or len(self.reduction.folds) < len(total.results)
         if is_heavy and self.reduction.merges_along_an_axis(loop):
             across = fresh_axis("_part", self.taken)
             self.host.emit(ops.Whole(across, parts))

@@ -1,0 +1,94 @@
+"""Tiles that fit a plain product's sizes, and whose count fills the chip's last wave.
+
+A wgmma's rows come in steps of 64, but its columns in steps of 16. So 777 tokens make seven tiles of
+112 columns, where tiles of 128 rows would leave 119 empty. That gives about a hundred shapes, of
+which a rough estimate picks the few that the cost model then weighs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from warploom.passes.analysis.accesses import PANEL_BYTES, contiguous_axis
+from warploom.passes.analysis.products import Products
+from warploom.passes.schedule.choice import UNROLLED_PARTS
+
+_COLUMN_STEP = 16
+_WEIGHED = 4
+_FEWEST_STEPS = 3
+"""Of one part of a split sum."""
+_SHORT_STEP = 128
+"""Where a tile's sides come to no more, its steps are so short that their waits set the pace."""
+
+
+class Shape(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    teams: int = 1
+    depth_bytes: int = 0
+    """Of the contracted axis in one step, if not the usual."""
+
+
+_WIDEST = (
+    Shape(128, 256, 8),
+    Shape(256, 208, 8),
+    Shape(192, 192, 12),
+    Shape(64, 256, 4),
+    Shape(128, 208, 4, teams=2),
+    Shape(64, 256, 4, teams=2),
+)
+"""The most columns that the registers hold, for each way to share out the rows."""
+
+
+def fitted_shapes(products: Products, with_teams: bool) -> list[Shape]:
+    """The likeliest for the whole sum, and then for a sum that is split to fill the chip."""
+    shapes, chips = [*_shapes(products)], products.target.multiprocessors
+    whole = [x for x in shapes if x.teams == 1 or (with_teams and _tiles(products, x) > chips)]
+    found = sorted(whole, key=lambda shape: _rough_cycles(products, shape, 1))[:_WEIGHED]
+    most = _steps(products) // _FEWEST_STEPS
+    parts = {x: min(2 * chips // _tiles(products, x), most) for x in shapes if x.teams == 1}
+    times = {
+        shape: min(_rough_cycles(products, shape, n) for n in {count, max(count // 2, 2)})
+        for shape, count in parts.items()
+        if count > 1
+    }
+    found += sorted(times, key=times.__getitem__)[:_WEIGHED]
+    short = [x for x in found if x.rows + x.columns <= _SHORT_STEP and most > 1]
+    return list(dict.fromkeys(found + [x._replace(depth_bytes=2 * PANEL_BYTES) for x in short]))
+
+
+def _shapes(products: Products) -> Iterator[Shape]:
+    """Of those that make the same number of tiles, the narrowest and those in whole panels."""
+    height, width = (products.info.extents[axis] for axis in (products.rows, products.columns))
+    across = [x for x in products.moving if contiguous_axis(x) == products.columns]
+    panel = PANEL_BYTES // across[0].tile.dtype.bytes if across else 0
+    step = max(panel // 2, _COLUMN_STEP)
+    for widest in (x for x in _WIDEST if x.rows < height + 64):
+        for columns in range(step, widest.columns + 1, step):
+            is_narrowest = columns == step or -(-width // columns) < -(-width // (columns - step))
+            if is_narrowest or (panel and columns % panel == 0 and columns < width + panel):
+                yield widest._replace(columns=columns)
+
+
+def _tiles(products: Products, shape: Shape) -> int:
+    return products.info.tiles({products.rows: shape.rows, products.columns: shape.columns})
+
+
+def _steps(products: Products) -> int:
+    dot = products.dots[0]
+    return products.trips * -(-products.info.extents[dot.axis] * dot.a.dtype.bytes // PANEL_BYTES)
+
+
+def _rough_cycles(products: Products, shape: Shape, parts: int) -> float:
+    rates, (rows, columns) = products.target.rates, shape[:2]
+    height, width = (products.info.extents[axis] for axis in (products.rows, products.columns))
+    empty = -height % rows + -width % columns
+    multiplying = rows * columns * PANEL_BYTES / (2 * rates.wgmma_multiply_adds)
+    loading = (rows + columns + rates.fill_bytes * empty / 2) * PANEL_BYTES / rates.intake_bytes
+    step = max(multiplying, loading + rates.step_cycles) + loading / 16
+    epilogue = rows * columns / rates.stored_elements / shape.teams
+    rounds = -(-parts * _tiles(products, shape) // products.target.multiprocessors)
+    summing = min(parts, UNROLLED_PARTS) * rates.part_cycles
+    return rounds * (-(-_steps(products) // parts) * step + epilogue) + summing
