@@ -27,16 +27,7 @@ CHECK_EVERY, TOLERANCE = 61, 2**-7
 """The tolerance is a share of the largest result."""
 
 
-@wl.kernel
-def linear(x: wl.Tensor, w: wl.Tensor, out: wl.Tensor) -> None:
-    for m, n in wl.parallel(x.shape[0], w.shape[0]):
-        acc = wl.zeros((m, n), wl.float32)
-        for k in wl.serial(x.shape[1]):
-            acc += wl.dot(x[m, k], w[n, k], k)
-        out[m, n] = acc
-
-
-def precompile(label: str) -> None:
+def precompile(linear: wl.Kernel, label: str) -> None:
     rows, weights = wl.spec((TOKENS, WIDTH), "bfloat16"), wl.spec((WIDTH, WIDTH), "bfloat16")
     start = time.perf_counter()
     count = linear.precompile(rows, weights, rows)
@@ -44,7 +35,7 @@ def precompile(label: str) -> None:
     print(f"precompile {label}: {count} binaries in {seconds:.2f} s on {usable_cores()} cores")
 
 
-def call_all(precompile_first: bool) -> bool:
+def call_all(linear: wl.Kernel, precompile_first: bool) -> bool:
     import torch
 
     torch.manual_seed(0)
@@ -53,7 +44,7 @@ def call_all(precompile_first: bool) -> bool:
     out, expected = torch.empty_like(x), x.float() @ w.float().T
     allowed = TOLERANCE * expected.abs().max().item()
     if precompile_first:
-        precompile("from the full cache")
+        precompile(linear, "from the full cache")
     seconds, right = {}, {}
     with (
         mock.patch.object(codegen, "build", wraps=codegen.build) as build,
@@ -87,11 +78,14 @@ def main() -> bool:
     steps = "fill", "call", "serve"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--child", choices=steps, help=argparse.SUPPRESS)
-    if (step := parser.parse_args().child) == "fill":
-        precompile("from an empty cache")
+    if step := parser.parse_args().child:
+        sys.path.append(str(Path(__file__).resolve().parents[1]))
+        from benchmarks.workloads.inference import linear_kernel
+
+        if step != "fill":
+            return call_all(linear_kernel, precompile_first=step == "serve")
+        precompile(linear_kernel, "from an empty cache")
         return True
-    if step:
-        return call_all(precompile_first=step == "serve")
     # pip compiles what it installs, but a checkout may have no bytecode.
     compileall.compile_dir(Path(wl.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as cache:

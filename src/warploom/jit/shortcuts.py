@@ -85,7 +85,8 @@ def shortcut(decide: Callable[..., Decision]) -> Callable[..., Any]:
 
 def decision_of(call: Callable[[], object]) -> Decision:
     """What such a function decides for specs. No plan fits a spec, so nothing is launched."""
-    token = _decisions.set(decisions := [])
+    decisions: list[Decision] = []
+    token = _decisions.set(decisions)
     try:
         call()
     finally:
