@@ -25,6 +25,8 @@ def unroll(program: Program, context: Context) -> None:
             isinstance(x, ops.For | ops.While) for x in op.body.walk()
         ):
             return None
+        if op.body.find(ops.CopyAsyncArrive):
+            return None  # LLVM would keep every trip's addresses, in a role with few registers.
         start, stop, step = map(constant_of, (op.start, op.stop, op.step))
         if start is None or stop is None or not step:
             return None

@@ -211,7 +211,8 @@ def _clear_overhang(
         dimension = dimensions[axis.name]
         live = Affine() - sum_.origin
         end = ranges.affine(load.indices[dimension].origin) + live
-        at_edge = ranges.is_size(limit, load.tensor, dimension) and end == ranges.affine(limit)
+        sizes = (x for x in (limit, *end.terms) if ranges.is_size(x, load.tensor, dimension))
+        at_edge = any(end == ranges.affine(size) for size in sizes)
         if axis.name not in summed or at_edge:
             continue
         size = ranges.size(builder, load.tensor, dimension)

@@ -44,14 +44,14 @@ def cover(program: Program, context: Context) -> None:
         for axis in _repeating_axes(info, context):
             plain, trial, extent = *map(clone_program, [program] * 2), info.extents[axis]
             _add_whole_form(trial, outer_loops(trial)[place], axis, extent)
-            if _CLEAR_GAIN * _cycles(trial, place, context) < _cycles(plain, place, context):
+            if _CLEAR_GAIN * cycles_of(trial, place, context) < cycles_of(plain, place, context):
                 _add_whole_form(program, loop, axis, extent)
                 text = f"whole where its extent is {extent}, so that no tile repeats another's dot"
                 context.remark(loop.location, "schedule", f"{labels(axis)[0]}: {text}")
                 break
 
 
-def _cycles(program: Program, place: int, context: Context) -> float:
+def cycles_of(program: Program, place: int, context: Context) -> float:
     """The time of one loop, in the form that the next passes give it."""
     context = replace(context, on_remark=None)
     try:
