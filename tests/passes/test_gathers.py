@@ -76,14 +76,14 @@ def gathered_twice(schedule=SMALL):
     return Case(both_gathered, arguments, {4: right}, (schedule,))
 
 
-def paged():
+def paged(schedule=SMALL):
     """The pages hold NaN past the depth, which must not reach the sums."""
     a, pages = normal(64, 296, dtype=BF16), normal(19, 8, 64, dtype=BF16)
     table = np.arange(19, dtype=np.int32)[::-1].copy()
     pages[0, 4:] = np.nan
     right = wide(a[:, :148]) @ wide(pages[table]).reshape(-1, 64)[:148]
     return Case(
-        paged_depth, (a, pages, table, np.zeros((64, 64), np.float32)), {3: right}, (SMALL,)
+        paged_depth, (a, pages, table, np.zeros((64, 64), np.float32)), {3: right}, (schedule,)
     )
 
 
@@ -100,6 +100,8 @@ CASES = {
     "both operands": gathered_twice,
     "rows along the sum": paged,
     "no serial loop": strided,
+    "runs for wgmma": lambda: paged(SMALL.tile(k=16)),
+    "runs for mma.sync": lambda: paged(SMALL.tile(m=32, n=32, k=48)),
 }
 each_case = pytest.mark.parametrize("name", CASES)
 
@@ -109,10 +111,13 @@ def compiled(case):
 
 
 @each_case
+@pytest.mark.sampled
 def test_on_the_emulator(name):
     case = CASES[name]()
     programs = stages(case.kernel, *case.arguments, schedule=case.schedules[0])
-    assert programs["pipeline"].body.find(ops.CopyRows)
+    body = programs["pipeline"].body
+    in_runs = any(copy.rows for copy in body.find(ops.CopyIn))
+    assert (in_runs, bool(body.find(ops.CopyRows))) == ("runs" in name, "runs" not in name)
     for stage in ("pipeline", "unroll"):
         program = parse(to_text(programs[stage]))
         case.check(lambda arguments, program=program: emulator.run(program, arguments), stage)

@@ -139,7 +139,13 @@ def _copy_in(frame: Frame, op: ops.CopyIn | ops.CopyRows) -> None:
         offsets, live = locate(frame, op, op.rows, op.columns)
     else:
         offsets, live = locate(frame, op, op.mask, clips=pipeline.op.engine == "tma")
-    frame.values[op.buffer].write(load(frame, op, offsets, live, None))
+    part = None
+    if isinstance(op, ops.CopyIn) and op.rows:
+        (first, count), outer = op.rows, op.buffer.shared.axes[0]
+        rows = np.indices(live.shape)[1 + op.tile.axes.index(outer)]
+        part = (first <= rows) & (rows < first + count)
+        live &= part
+    frame.values[op.buffer].write(load(frame, op, offsets, live, None), part)
 
 
 @handles(ops.Commit)

@@ -51,7 +51,8 @@ def _how(op: ops.Access, ranges: ValueRanges) -> str:
             if isinstance(op, ops.CopyRows):
                 return f"four loading warps copy its rows by cp.async {slots}"
             if pipeline.engine == "tma":
-                return f"TMA {slots}" + ", multicast to the cluster" * op.multicast
+                runs = f", in runs of {op.rows[1]} rows" if op.rows else ""
+                return f"TMA {slots}{runs}" + ", multicast to the cluster" * op.multicast
             return f"cp.async {slots}, {_width(op, ranges)}"
         case ops.CopyOut():
             return f"TMA {'adds' if op.add else 'stores'} it, through shared memory"

@@ -158,6 +158,8 @@ class CopyIn(Access, name="copy_in", effects=Effect.READ | STATE, level="tiles")
     multicast: bool = False
     """Every block of the cluster wants this tile, so each fetches a part for all."""
     vector: Vector | None = None
+    rows: tuple[int, int] | None = None
+    """The first and the number of the buffer's rows that TMA copies, if not all."""
 
     @property
     def tile(self) -> Tile:

@@ -64,8 +64,11 @@ def _requests(
         first = {outer: b.number(0), inner: b.mul(b.rank, width if sharers > 1 else 0)}
     heights = range(SWIZZLE_ROWS, TMA_BOX_SIDE + 1, SWIZZLE_ROWS)
     rows = max(n for n in heights if height % n == 0) if kind.swizzle else height
+    tops = range(0, height, rows)
+    if isinstance(op, ops.CopyIn) and op.rows:
+        tops, rows = range(op.rows[0], op.rows[0] + 1), op.rows[1]
     boxes = _Boxes(b, op, kind, rows)
-    for top, left in product(range(0, height, rows), range(0, width, panel)):
+    for top, left in product(tops, range(0, width, panel)):
         corner = {outer: b.add(first[outer], top), inner: b.add(first[inner], left)}
         address = b.add(b.get(op.buffer), shared_memory.linear(b, kind, corner))
         yield boxes.map, boxes.coordinates(corner), address

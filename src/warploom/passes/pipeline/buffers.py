@@ -15,6 +15,7 @@ from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.allocate_shared import SMALL
 from warploom.passes.pipeline.engines import Engines, Path, placed_blocks
 from warploom.passes.pipeline.relayout import Originals
+from warploom.passes.pipeline.runs import Runs
 from warploom.passes.pipeline.stores import staging_bytes, tma_stores
 from warploom.targets import Target
 
@@ -36,6 +37,8 @@ class LoadGroup:
     slots: int = 1
     gathered: dict[ops.Load, Originals] = field(default_factory=dict)
     """The loads that the load role copies row by row, with what it needs to index them."""
+    runs: dict[ops.Load, Runs] = field(default_factory=dict)
+    """Those that TMA copies in runs of rows."""
 
     @property
     def loads(self) -> list[ops.Load]:
@@ -188,6 +191,8 @@ def _groups(engines: Engines, joining: Collection[ops.Load]) -> Iterator[LoadGro
                 group.writes.append(write)
                 if chosen == "rows":
                     group.gathered[load] = engines.originals
+                elif chosen == "runs" and (runs := engines.runs_of(load)):
+                    group.runs[load] = runs
         yield from found.values()
 
 

@@ -22,15 +22,18 @@ from warploom.passes.analysis.prefetchable import prefetchable_loads
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.promote_shared import swizzle_for
 from warploom.passes.pipeline import gathers, relayout
+from warploom.passes.pipeline.runs import Runs, find_runs
 from warploom.targets import Target
 
-Engine = Literal["tma", "rows", "copy"]
-"""TMA, the `cp.async` of a load role, or that of the computing warps."""
+Engine = Literal["tma", "runs", "rows", "copy"]
+"""TMA, for a tile or for runs of its rows; `cp.async`, by a load role or by the computing warps."""
 Path = tuple[tuple[Block, Op], ...]
 """The ops that hold a block, outermost first, each with the block that it stands in."""
 
 _LOADED_WARPS = (4, 8, 12, 16)
 _TMA_ALIGNMENT = 128
+_MOST_RUNS, _MOST_RUNS_FOR_WGMMA = 8, 2
+"""One thread holds the indices of two steps' runs, and beside wgmma it has few registers."""
 SCALE_REGISTERS = 8
 """A matrix this small, as the scales of a few groups are, needs no swizzle and can come early."""
 
@@ -102,7 +105,10 @@ class Engines:
     def choose(self, load: ops.Load) -> Engine | None:
         if not self.why_not_tma(load):
             return "tma"
-        if not self.why_not_rows(load):
+        by_rows = not self.why_not_rows(load)
+        if self.runs_of(load, _MOST_RUNS_FOR_WGMMA if by_rows else _MOST_RUNS):
+            return "runs"
+        if by_rows:
             return "rows"
         possible = self.write_of(load) and not self._why_not_ahead(load)
         return "copy" if possible and self._suits_cp_async(load) else None
@@ -149,6 +155,18 @@ class Engines:
         if load.conditional:
             return "it has a `where`, and TMA takes no mask"
         return self._why_no_role(load, [index.origin for index in load.indices])
+
+    def runs_of(self, load: ops.Load, most: int = _MOST_RUNS) -> Runs | None:
+        """The runs of rows in which TMA can fetch a gathered tile, if there are few enough."""
+        write = self.write_of(load)
+        if not (self.target.tma and self.multiplies and write) or self._why_not_ahead(load):
+            return None
+        buffer, origins = write.buffer.shared, [index.origin for index in load.indices]
+        runs = find_runs(load, buffer, self.originals, self.ranges)
+        if not runs or buffer.axes[0].size > most * runs.length:
+            return None
+        scalars = relayout.scalars_behind(origins, self.originals, self.written)
+        return None if self._why_no_role(load, scalars) else runs
 
     def why_not_rows(self, load: ops.Load) -> str | None:
         """Why a load role of four warps could not copy a tile row by row."""

@@ -35,6 +35,7 @@ from warploom.passes.context import Context
 from warploom.passes.pipeline.buffers import LoadGroup, Plan
 from warploom.passes.pipeline.engines import Engines, tma_buffer, why_no_buffer
 from warploom.passes.pipeline.gathers import copy_rows
+from warploom.passes.pipeline.runs import copy_runs
 
 SMALL_VECTOR_REGISTERS = 4
 """A load of no more than this comes an iteration early, straight into registers."""
@@ -126,7 +127,9 @@ def _connect_to_load_role(
 ) -> None:
     loads = group.loads
     boxes = {n: load for n, load in enumerate(loads) if load not in group.gathered}
-    multicast = {n: _can_multicast(launch, group.writes[n]) for n in boxes}
+    multicast = {
+        n: _can_multicast(launch, group.writes[n]) for n in boxes if loads[n] not in group.runs
+    }
     prelude, builder = (Builder(Block(), loads[0].location) for _ in range(2))
     pipeline, buffers = group.declare(prelude, any(multicast.values()))
     size = sum(buffers[n].shared.filled_bytes for n in boxes)
@@ -134,7 +137,12 @@ def _connect_to_load_role(
     for n, load in boxes.items():
         builder.location = load.location
         slot = take_slot(builder, buffers[n], number)
-        builder.emit(ops.CopyIn(load.tensor, load.indices, slot, pipeline, multicast=multicast[n]))
+        if load in group.runs:
+            copy_runs(builder, load, slot, pipeline, group.runs[load])
+        else:
+            builder.emit(
+                ops.CopyIn(load.tensor, load.indices, slot, pipeline, multicast=multicast[n])
+            )
     for load, originals in group.gathered.items():
         builder.location = load.location
         slot = take_slot(builder, buffers[loads.index(load)], number)
@@ -208,17 +216,18 @@ def _clear_overhang(
         if not sum_ or list(sum_.steps.values()) != [1] or not isinstance(mask.op, ops.Apply):
             continue
         (axis,), limit = sum_.steps, mask.op.arguments[1]
-        dimension = dimensions[axis.name]
-        live = Affine() - sum_.origin
-        end = ranges.affine(load.indices[dimension].origin) + live
-        sizes = (x for x in (limit, *end.terms) if ranges.is_size(x, load.tensor, dimension))
-        at_edge = any(end == ranges.affine(size) for size in sizes)
-        if axis.name not in summed or at_edge:
+        if axis.name not in summed:
             continue
-        size = ranges.size(builder, load.tensor, dimension)
+        live, ends_in_tensor = Affine() - sum_.origin, None
+        if (dimension := dimensions.get(axis.name)) is not None:  # Or else it is gathered.
+            end = ranges.affine(load.indices[dimension].origin) + live
+            sizes = (x for x in (limit, *end.terms) if ranges.is_size(x, load.tensor, dimension))
+            if any(end == ranges.affine(size) for size in sizes):
+                continue
+            size = ranges.size(builder, load.tensor, dimension)
+            ends_in_tensor = builder.less(end.build(builder), size)
         ends_in_tile = builder.less(live.build(builder), axis.size)
-        ends_in_tensor = builder.less(end.build(builder), size)
-        with builder.when(builder.apply("and", ends_in_tile, ends_in_tensor)):
+        with builder.when(builder.all_of([ends_in_tile, ends_in_tensor]) or ends_in_tile):
             zeros = builder.broadcast(builder.constant(0, load.tile.dtype), load.tile)
             builder.emit(ops.Write(slot, zeros, builder.apply("not", mask)))
             builder.emit(ops.Fence("proxy"))

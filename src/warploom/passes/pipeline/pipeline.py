@@ -12,7 +12,7 @@ Each step has a file of its own:
 |---|---|
 | `buffers` | Which loads share a pipeline, and how many slots fit in shared memory |
 | `loads`, `stores` | The producer's and the consumer's ops of each pipeline |
-| `gathers` | How a load role copies the rows that TMA cannot address |
+| `runs`, `gathers` | How the load role copies gathered rows: in runs by TMA, or one by one |
 | `scatters` | How a dot's result goes to rows that TMA cannot address |
 | `assign_roles` | Which warps run each op: those that load, compute or store |
 | `collapse_loops` | Which nests the computing warps run as one loop |
@@ -103,5 +103,5 @@ def _expand_loops(launch: ops.Launch, ranges: ValueRanges, context: Context) -> 
 
     rewrite(body, rule)
     for role in launch.body.find(ops.Role):
-        if role.warps:
+        if role.warps or any(copy.rows for copy in role.body.find(ops.CopyIn)):
             rewrite(role.body, prefetch_indices)

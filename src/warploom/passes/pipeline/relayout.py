@@ -1,4 +1,4 @@
-"""Computes indices and masks again in another layout, once layouts have been chosen."""
+"""Computes indices and masks again after `infer-layouts`: in another layout, or as scalars."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 
-from warploom.ir import Block, Builder, Layout, Tile, Value, ops
+from warploom.ir import Block, Builder, Index, Layout, Op, Tile, Value, ops
 from warploom.ir.memo import Memo, Recursion, each
 from warploom.ir.rewrite import Uses
 from warploom.passes.analysis.effects import is_repeatable
@@ -56,13 +56,48 @@ def recomputer(b: Builder, sources: Originals) -> Memo[tuple[Value, Layout], Val
             if isinstance(op, ops.Repeat)
             else layout
         )
-        operands, twin = (yield from each((x, own) for x in op.operands)), copy(op)
-        twin.map_operands(dict(zip(op.operands, operands, strict=True)).__getitem__)
+        twin = _with_operands(op, (yield from each((x, own) for x in op.operands)))
         result = Builder(b.block, op.location).value(twin, replace(value.tile, layout=layout))
         result.hint = value.hint
         return result
 
     return Memo(again)
+
+
+def element_finder(b: Builder, sources: Originals) -> Memo[tuple[Value, int], Value]:
+    """Gives one element of such a vector, as a scalar."""
+
+    def element(wanted: tuple[Value, int]) -> Recursion[tuple[Value, int], Value]:
+        value, position = wanted
+        if value in sources:
+            return (yield sources[value], position)
+        if not (op := value.op) or not _is_vector(value):
+            return value
+        if isinstance(op, ops.Repeat | ops.Broadcast):
+            return (
+                yield op.tile, position // op.factor if isinstance(op, ops.Repeat) else position
+            )
+        operands = yield from each((x, position) for x in op.operands)
+        at_its_line = Builder(b.block, op.location)
+        if isinstance(op, ops.Iota):
+            return at_its_line.constant(position, value.dtype)
+        if isinstance(op, ops.Apply):
+            return at_its_line.apply(op.function, *operands, dtype=value.dtype)
+        load = _with_operands(op, operands)
+        assert isinstance(load, ops.Load)
+        load.indices = tuple(
+            Index(at_its_line.add(origin, position * sum(step for _, step in steps)))
+            for origin, steps in load.indices
+        )
+        return at_its_line.value(load, Tile(value.dtype))
+
+    return Memo(element)
+
+
+def _with_operands(op: Op, operands: Iterable[Value]) -> Op:
+    twin = copy(op)
+    twin.map_operands(dict(zip(op.operands, operands, strict=True)).__getitem__)
+    return twin
 
 
 def _is_vector(value: Value) -> bool:
