@@ -1,12 +1,13 @@
 """The kernels of real programs, as a user would write them from the manual, with no schedule."""
 
-from benchmarks.workloads import fp8, inference, model, odd_rows, shapes, sparse, training
+from benchmarks.workloads import fp8, gathered, inference, model, odd_rows, shapes, sparse, training
 from benchmarks.workloads.cases import CASES, SMALL_CASES
 
 __all__ = [
     "CASES",
     "SMALL_CASES",
     "fp8",
+    "gathered",
     "inference",
     "model",
     "odd_rows",

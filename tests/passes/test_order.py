@@ -18,7 +18,8 @@ GOLDEN = Path(__file__).parent / "golden"
 def test_the_order_is_locked():
     assert [step.name for step in passes.PASSES] == [
         *("canonicalize", "cse", "fuse", "outline", "guard-writes", "pad-rows", "one-pass"),
-        *("split-topk", "persist", "cover", "walk-scans", "reread", "prepare-operands", "orient"),
+        *("split-topk", "persist", "unflatten-sums", "flatten-axes"),
+        *("cover", "walk-scans", "reread", "prepare-operands", "orient"),
         *("split-reduction", "tile-grid", "extremes-first", "tile", "drop-facts"),
         *("coarsen", "mask-edges", "reverse-loops", "spread-scans"),
         *("distribute", "log-reports", "privatize"),

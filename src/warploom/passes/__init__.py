@@ -35,7 +35,8 @@ PREPARE = (
 """These depend on the program alone."""
 
 CHOOSE = (
-    *_passes("schedule", "split-topk", "persist", "cover", "walk-scans", "reread"),
+    *_passes("schedule", "split-topk", "persist", "unflatten-sums", "flatten-axes"),
+    *_passes("schedule", "cover", "walk-scans", "reread"),
     *_passes("schedule", "prepare-operands", "orient", "split-reduction", "tile-grid"),
     *_passes("simplify", "extremes-first"),
     *_passes("schedule", "tile"),

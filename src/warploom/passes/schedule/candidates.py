@@ -159,7 +159,7 @@ class _ForProducts:
             yield from fitted_shapes(self.products, self.can_have_teams())
 
     def can_have_teams(self) -> bool:
-        """Whether the schedule leaves them open, and TMA feeds a loop that only accumulates.
+        """Whether the schedule leaves them open, and a load role feeds a loop that only accumulates.
 
         A team keeps the tensor cores for its whole loop, so they would idle during other work.
         """
@@ -167,7 +167,7 @@ class _ForProducts:
         can_persist = said.is_persistent is not False and not info.loop.must_persist
         if not (self.wgmma and self.is_free and can_persist):
             return False
-        fed = all(products.engines.get(x.op) == "tma" for x in products.operands)
+        fed = all(products.engines.get(x.op) in ("tma", "rows") for x in products.operands)
         sums = all(dot.accumulator and dot in products.main_loop for dot in products.dots)
         sums &= not products.promoted and not any(map(computed_on, products.main_loop))
         tiled = {products.rows, products.columns} <= set(info.parallel)
