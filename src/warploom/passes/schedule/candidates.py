@@ -159,7 +159,7 @@ class _ForProducts:
             yield from fitted_shapes(self.products, self.can_have_teams())
 
     def can_have_teams(self) -> bool:
-        """Whether the schedule leaves them open, and a load role feeds a loop that only accumulates.
+        """Whether the schedule leaves them open, and a load role feeds a loop that only adds up.
 
         A team keeps the tensor cores for its whole loop, so they would idle during other work.
         """
