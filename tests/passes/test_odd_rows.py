@@ -161,6 +161,13 @@ def test_a_products_operand_and_epilogue(dtype, target):
     np.testing.assert_array_equal(c, (wide(a) @ wide(b).T + wide(r)).astype(dtype))
 
 
+def test_a_product_is_turned_so_that_its_result_can_be_realigned():
+    a, b = wl.spec((1001, 64), BF16), wl.spec((512, 64), BF16)
+    r, c = wl.spec((1001, 512), BF16), wl.spec((1001, 512), BF16, (1, 1001))
+    (dot,) = chosen(residual, a, b, r, c).body.find(ops.Dot)
+    assert "m" in dot.b.tile.sizes
+
+
 def copied(kernel, *arguments):
     return {x.result.hint for x in chosen(kernel, *arguments).body.find(ops.Temporary)} - {"parts"}
 

@@ -11,7 +11,8 @@ should be, in this order of weight, the operand:
 4. that is computed rather than loaded;
 5. that has more than a handful of rows, and best of all comes from another dot;
 6. whose rows stay put while a serial loop walks the other's;
-7. whose tile, where the schedule gives one, is a whole number of the instruction's rows.
+7. whose tile, where the schedule gives one, is a whole number of the instruction's rows;
+8. along whose rows no misaligned store runs, since only columns can be realigned.
 
 A plain product is also turned where its tiles then fit its sizes better.
 
@@ -24,8 +25,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from warploom.ir import Program, ops
+from warploom.passes.analysis.accesses import contiguous_axis
 from warploom.passes.analysis.dots import follows_a_dot, free_axes, instructions_for, unpacked_along
 from warploom.passes.analysis.loop_info import LoopInfo, loop_info, outer_loops
+from warploom.passes.analysis.misalignment import is_misaligned
 from warploom.passes.analysis.products import WARPGROUP_ROWS
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
@@ -58,7 +61,8 @@ def _orient(info: LoopInfo, context: Context) -> None:
         first = dot.accumulator.op if dot.accumulator else None
         agrees = isinstance(first, ops.Dot) and free_axes(first)[0] == rows
         fills = said.get(info.main(rows), step) % step == 0
-        return step, agrees, contracted.isdisjoint(rows), computed, is_result, long, stays, fills
+        weighty = step, agrees, contracted.isdisjoint(rows), computed, is_result, long, stays
+        return *weighty, fills, _misaligned_axes(info).isdisjoint(rows)
 
     for dot in matrix_dots(info):
         sides = zip((dot.b, dot.a), free_axes(dot), strict=True)
@@ -71,12 +75,18 @@ def _orient(info: LoopInfo, context: Context) -> None:
         _turn_to_fit(dots[0], info, context)
 
 
+def _misaligned_axes(info: LoopInfo) -> set[str | None]:
+    return {contiguous_axis(x) for x in info.loop.body.find(ops.Store) if is_misaligned(x)}
+
+
 def _turn_to_fit(dot: ops.Dot, info: LoopInfo, context: Context) -> None:
     """Only columns come in small steps. A tile that either side could have is no reason to turn."""
     model = CostModel(info, context.target)
     if not (products := model.products) or not products.plain or context.schedule.tiles:
         return
-    if info.extents[products.columns] < WARPGROUP_ROWS:
+    if info.extents[products.columns] < WARPGROUP_ROWS or products.columns in _misaligned_axes(
+        info
+    ):
         return
     before, _ = fastest(model, context)
     dot.a, dot.b = dot.b, dot.a
