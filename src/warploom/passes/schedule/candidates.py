@@ -21,8 +21,8 @@ from warploom.passes.analysis.work import computed_on
 from warploom.passes.context import Context
 from warploom.passes.schedule.choice import Choice, given, power_of_two_from
 from warploom.passes.schedule.cost_model import CostModel
-from warploom.passes.schedule.lockstep_tiles import for_lockstep
 from warploom.passes.schedule.fitted_tiles import Shape, fitted_shapes
+from warploom.passes.schedule.lockstep_tiles import for_lockstep
 from warploom.passes.schedule.memory_bound import MemoryBound
 from warploom.passes.schedule.work_queues import for_queue
 

@@ -1,7 +1,7 @@
 """Tiles that fit a plain product's sizes, and whose count fills the chip's last wave.
 
-A wgmma's rows come in steps of 64, but its columns in steps of 16. So 777 tokens make seven tiles of
-112 columns, where tiles of 128 rows would leave 119 empty. That gives about a hundred shapes, of
+A wgmma's rows come in steps of 64, but its columns in steps of 16. So 777 tokens make seven tiles
+of 112 columns, where tiles of 128 rows would leave 119 empty. That gives about a hundred shapes, of
 which a rough estimate picks the few that the cost model then weighs.
 """
 
