@@ -53,11 +53,16 @@ def for_lockstep(info: LoopInfo, context: Context) -> Choice:
     ragged = {loop.axis for loop in body.find(ops.For) if loop.mean_length}
     for axis in inner:
         most = info.extents[axis] // (_STEPS if axis in ragged else 1)
-        grow(axis, max(most, min(_LOADS_IN_FLIGHT, info.extents[axis])), room // warps)
+        if any(contiguous_axis(x) in info.parallel for x in accesses if axis in x.tile.sizes):
+            most = 1  # The lanes had better go across the iterations.
+        grow(axis, max(most, _LOADS_IN_FLIGHT), room // warps)
     near, chips = set(map(nearest_axis, accesses)), context.target.multiprocessors
+    # Without an inner axis, a thread takes several iterations only if they are alike and adjacent.
+    is_plain = None not in ragged and not body.find(ops.While)
+    is_plain &= all(contiguous_axis(access) for access in accesses if access.tile.axes)
     for axis in sorted(info.parallel, key=near.__contains__)[::-1]:
         grow(axis, info.extents[axis], one_each, chips)
-        if inner or not (None in ragged or body.find(ops.While)):  # Or masks would take turns.
+        if inner or is_plain:
             grow(axis, info.extents[axis], room, _WAVES * chips)
     for axis in inner:
         grow(axis, info.extents[axis], one_each)

@@ -26,6 +26,7 @@ from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.schedule.choice import given, padded
 from warploom.passes.schedule.lockstep import Lockstep, obstacle, only_reads
+from warploom.passes.schedule.range_sums import folds, give_axis
 from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes
 from warploom.passes.simplify.canonicalize import as_sum_of_products, find_steps
 from warploom.passes.simplify.cse import tidy
@@ -36,42 +37,50 @@ _FEW_WAVES = 2
 """With no more iterations than this for each multiprocessor, each may as well have a block."""
 _LONG_MEANS, _LONG_STEPS = 4, 16
 """A loop is long if it has over so many times the mean length, and over so many steps."""
+_STEPS_ALONE = 2
+"""An iteration that the whole block runs takes as long as so many steps of a tile, or longer."""
+_SHORT_RANGE = 8
 _LONGEST = 2**30
 _NONE_LEFT = 2**31 - 1
 
 
 def tile_grid(program: Program, context: Context) -> None:
-    grids = [loop for loop in outer_loops(program) if None in loop.axes]
-    if not grids:
+    for loop in outer_loops(program):
+        if None in loop.axes:
+            _consider(program, loop, context)
+
+
+def _consider(program: Program, loop: ops.Parallel, context: Context) -> None:
+    ranges, taken, names = ValueRanges(program), axis_names(program), dimension_labels(program)
+    said = given(context.schedule.tiles, [names[x] for x in loop.body.arguments if x in names])
+    asked = [label for label, size in said.items() if size > 1]
+    reason = _obstacle(loop, ranges, context)
+    if reason and asked:
+        message = f"tile: a block can run only one iteration of {asked[0]!r}, as {reason}"
+        raise ScheduleError(message, loop.location)
+    counters = [x for x in loop.body.arguments if x in names and said.get(names[x]) != 1]
+    if not counters or any(loop.axes):
         return
-    ranges, taken, changed = ValueRanges(program), axis_names(program), False
-    names = dimension_labels(program)
-    for loop in grids:
-        said = given(context.schedule.tiles, [names[x] for x in loop.body.arguments if x in names])
-        asked = [label for label, size in said.items() if size > 1]
-        reason = _obstacle(loop, ranges, context)
-        if reason and asked:
-            message = f"tile: a block can run only one iteration of {asked[0]!r}, as {reason}"
-            raise ScheduleError(message, loop.location)
-        counters = [x for x in loop.body.arguments if x in names and said.get(names[x]) != 1]
-        if not counters or any(loop.axes):
-            continue
-        info = loop_info(loop, ranges, context)
-        if not asked and info.grid <= _FEW_WAVES * context.target.multiprocessors:
-            continue
-        means = mean_lengths(info, context)
-        if reason := reason or (None if asked else _why_it_would_not_pay(info, means, context)):
-            context.remark(loop.location, "grid", f"each iteration gets a block, as {reason}")
-            continue
-        for inner, mean in means.items():
-            inner.mean_length = mean
+    info = loop_info(loop, ranges, context)
+    if not asked:
+        if info.grid <= _FEW_WAVES * context.target.multiprocessors:
+            return
+        reason = reason or _why_it_has_enough(info, context)
+    if not reason:
         rewrite(loop.body, _without_dots)
-        axes = {x: fresh_axis(names[x], taken) for x in counters}
-        program.body.ops[:0] = _Tiler(loop, axes, ranges, taken).tile(context)
-        changed = True
-    if changed:
-        find_steps(program)
-        tidy(program)
+        _share_ranges(program, info, taken)
+        info = loop_info(loop, ValueRanges(program), context)
+        means = mean_lengths(info, context)
+        reason = None if asked else _why_it_might_lose(info, means)
+    if reason:
+        context.remark(loop.location, "grid", f"each iteration gets a block, as {reason}")
+        return
+    for inner, mean in means.items():
+        inner.mean_length = mean
+    axes = {x: fresh_axis(names[x], taken) for x in counters}
+    program.body.ops[:0] = _Tiler(loop, axes, info.ranges, taken).tile(context)
+    find_steps(program)
+    tidy(program)
 
 
 def dimension_labels(program: Program) -> dict[Value, str]:
@@ -96,20 +105,43 @@ def _obstacle(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> str 
     return obstacle(loop.body, ranges.written)
 
 
-def _why_it_would_not_pay(
-    info: LoopInfo, means: dict[ops.For, int], context: Context
-) -> str | None:
-    lengths = {loop.axis: mean for loop, mean in means.items() if loop.axis}
-    fixed = given(context.schedule.tiles, info.serial)
-    wholes = {axis: padded(extent) for axis, extent in info.wholes.items()}
-    if info.largest(wholes | fixed) >= _ENOUGH_WORK:
-        return "it has enough work for one"
-    for loop in info.loop.body.find(ops.For):
-        if loop.axis and lengths.get(loop.axis, info.extents[loop.axis]) >= _ENOUGH_WORK:
-            return f"its loop over {labels(loop.axis)[0]} may be long"
-        if loop.axis and loop in means and _prologue(info.loop, loop, info.ranges) is None:
-            return f"the length of its loop over {labels(loop.axis)[0]} is not known at its start"
+def _why_it_has_enough(info: LoopInfo, context: Context) -> str | None:
+    sizes = info.wholes | given(context.schedule.tiles, info.serial)
+    largest = info.largest({axis: padded(size) for axis, size in sizes.items()})
+    return "it has enough work for one" if largest >= _ENOUGH_WORK else None
+
+
+def _why_it_might_lose(info: LoopInfo, means: dict[ops.For, int]) -> str | None:
+    for loop in (loop for loop in info.loop.body.find(ops.For) if loop.axis):
+        axis = loop.axis or ""
+        subject = f"its loop over {labels(axis)[0].lstrip('_')}"
+        if means.get(loop, info.extents[axis]) >= _ENOUGH_WORK and not _walks_down(info, loop):
+            return f"{subject} may be long"
+        if loop in means and _prologue(info.loop, loop, info.ranges) is None:
+            return f"the length of {subject} is not known at its start"
     return None
+
+
+def _walks_down(info: LoopInfo, loop: ops.For) -> bool:
+    """Whether neighbouring iterations load neighbouring columns in a loop."""
+    return any(
+        stride.value == 1 and not index.steps and index.origin in info.dimensions
+        for load in loop.body.find(ops.Load)
+        if loop.axis in load.tile.sizes
+        for index, stride in zip(load.indices, load.tensor.tensor.strides, strict=True)
+    )
+
+
+def _share_ranges(program: Program, info: LoopInfo, taken: set[str]) -> None:
+    """Make serial loops of the `range` loops that are reductions, and are not known to be short."""
+    host = Builder(Block(), info.loop.location)
+    for loop in info.loop.body.find(ops.For):
+        is_short = info.trips.get(loop, _SHORT_RANGE + 1) <= _SHORT_RANGE
+        if not is_short and folds(loop, info.ranges) and _prologue(info.loop, loop, info.ranges) is not None:
+            give_axis(host, loop, fresh_axis(f"_{loop.counter.hint}", taken), info.ranges)
+    if host.block.ops:
+        program.body.ops[:0] = host.block.ops
+        find_steps(program)
 
 
 def _without_dots(b: Builder, op: Op) -> Value | None:
@@ -142,13 +174,14 @@ class _Tiler:
     def tile(self, context: Context) -> list[Op]:
         """Change the loop, and give the ops that must come before it."""
         loop, b, lockstep = self.loop, self.b, self.lockstep
-        unusual = self.unusual_iterations()
+        unusual, count = self.unusual_iterations() or (None, None)
         with lockstep.under(*[b.apply("not", unusual)] if unusual else []):
             lockstep.run(loop.body.ops)
         text = "a block runs a tile of iterations"
-        if unusual:
+        if unusual and count:
             b.location = loop.location
-            self.one_by_one(unusual)
+            with b.when(b.less(0, count)):
+                self.one_by_one(unusual)
             text += ", and then any that are much longer than the mean, one by one"
         context.remark(loop.location, "grid", text)
         counters = loop.body.arguments
@@ -158,23 +191,32 @@ class _Tiler:
         loop.body = b.block
         return self.host.block.ops
 
-    def unusual_iterations(self) -> Value | None:
-        """Those with a ragged serial loop that is long, or that leaves a tensor."""
-        lockstep, found = self.lockstep, []
+    def unusual_iterations(self) -> tuple[Value, Value] | None:
+        """Those whose serial loop is long or leaves a tensor, and a bound on how many."""
+        b, lockstep, lengths, strays = self.b, self.lockstep, {}, list[Value]()
         for inner in self.loop.body.find(ops.For):
             is_ragged = inner.axis and not lockstep.varying.isdisjoint((inner.start, inner.stop))
             prologue = _prologue(self.loop, inner, self.ranges) if is_ragged else None
             lockstep.run(prologue or ())
             if prologue is not None and (length := lockstep.length(inner)).axes:
-                found += [self.is_long(inner, length), *self.strays(inner, length)]
-        return reduce(partial(self.b.apply, "or"), found) if found else None
+                lengths[inner] = length
+                strays += self.strays(inner, length)
+        if not lengths:
+            return None
+        lockstep.short.update(lengths)
 
-    def is_long(self, inner: ops.For, length: Value) -> Value:
-        self.lockstep.short.add(inner)
-        least = min(_LONG_MEANS * inner.mean_length, _LONGEST)
-        return self.b.less(
-            self.b.clamp(self.b.mul(inner.step, _LONG_STEPS), least, _LONGEST), length
-        )
+        def beyond(steps: Value) -> Value:
+            found = list(strays)
+            for inner, length in lengths.items():
+                least = min(_LONG_MEANS * inner.mean_length, _LONGEST)
+                found.append(b.less(b.clamp(b.mul(inner.step, steps), least, _LONGEST), length))
+            return reduce(partial(b.apply, "or"), found)
+
+        # Where many are long, the tile gets through them sooner than the block would in turn.
+        first = lockstep.widened(beyond(b.constant(_LONG_STEPS)), lockstep.axes)
+        count = lockstep.across("add", b.cast(first, int32), lockstep.axes)
+        steps = b.apply("max", b.mul(count, _STEPS_ALONE), _LONG_STEPS)
+        return beyond(b.cast(steps, int64)), count
 
     def strays(self, inner: ops.For, length: Value) -> Iterator[Value]:
         """Where a loop leaves a dimension that its axis indexes. No other iteration checks that."""

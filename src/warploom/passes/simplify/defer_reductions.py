@@ -20,6 +20,7 @@ from warploom.passes.context import Context
 from warploom.passes.simplify.cse import drop_unused, tidy
 
 _MOST_REGISTERS = 64
+_WIDEST_RUN = 4
 _SHARE_OF_REGISTERS = 3
 """The parts take at most a third of what a thread may have."""
 
@@ -32,7 +33,7 @@ def defer_reductions(program: Program, context: Context) -> None:
         threads = launch.warps * target.lanes
         each = target.registers_per_multiprocessor // (threads * (launch.resident or 1))
         budget = 4 * threads * min(each // _SHARE_OF_REGISTERS, _MOST_REGISTERS)
-        rewrite(launch.body, _Deferrer(budget).rule)
+        rewrite(launch.body, _Deferrer(budget, threads).rule)
     tidy(program)
 
 
@@ -45,14 +46,15 @@ class _Gathered(NamedTuple):
 
 
 class _Deferrer:
-    def __init__(self, spare_bytes: int) -> None:
-        self.spare_bytes = spare_bytes
+    def __init__(self, spare_bytes: int, threads: int) -> None:
+        self.spare_bytes, self.threads = spare_bytes, threads
 
     def rule(self, b: Builder, loop: Op) -> list[Value] | None:
         if not isinstance(loop, ops.For) or not loop.carried:
             return None
         uses, body = users(loop.body), loop.body
         found = (_gathered(loop, op, uses) for op in body.ops if isinstance(op, ops.Reduce))
+        found = (each for each in found if each and not self.is_private(loop, each.chain[0]))
         deferred = [each for each in found if each and self.can_afford(each.chain[0])]
         if not deferred:
             return None
@@ -78,6 +80,11 @@ class _Deferrer:
             for place, total in zip(places, totals, strict=True):
                 results[place] = total
         return results
+
+    def is_private(self, loop: ops.For, op: ops.Reduce) -> bool:
+        """Whether each thread will hold all of a ragged axis, since the others leave none spare."""
+        rest = op.total_types[0] if op.axis == loop.axis and loop.mean_length else None
+        return rest is not None and rest.elements >= _WIDEST_RUN * self.threads
 
     def can_afford(self, op: ops.Reduce) -> bool:
         size = op.tile.tile.elements * sum(tile.dtype.bytes for tile in op.tiles)
