@@ -54,9 +54,11 @@ def spmm(starts: wl.Tensor, columns: wl.Tensor, values: wl.Tensor, x: wl.Tensor,
 
 
 def narrow_product():
+    """Split, so that of one row, one part may be long and the other not."""
     columns, values, x = integers(11, ENTRIES), normal(ENTRIES), normal(11, 12)
     right = np.array([wide(values[span]) @ x[columns[span]] for span in SPANS])
-    return Case(spmm, (STARTS, columns, values, x, blank(ROWS, 12)), {4: right}, (TILED,))
+    arguments = STARTS, columns, values, x, blank(ROWS, 12)
+    return Case(spmm, arguments, {4: right}, (TILED.tile(j=1).split(j=2),))
 
 
 @wl.kernel

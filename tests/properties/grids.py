@@ -83,8 +83,11 @@ class DrawnGrid:
         self.line(depth, f"if {self.scalar()} < {self.pick(self.scalar(), 'data[3]', '4')}:")
         self.block(depth + 1, nesting)
         if self.pick(True, False):
+            both_store = self.pick(True, False)
+            self.lines += [("    " * (depth + 1) + "out[row, head, 2, 1] = a",) * 2] * both_store
             self.line(depth, "else:")
             self.block(depth + 1, nesting)
+            self.lines += [("    " * (depth + 1) + "out[row, head, 2, 1] = b",) * 2] * both_store
 
     def inner(self, name: str, depth: int, nesting: int) -> None:
         self.names.append(name)
@@ -96,10 +99,13 @@ class DrawnGrid:
         return f"{prefix}{self.count}"
 
     def counted(self, depth: int, nesting: int) -> None:
-        name, x = self.fresh("i"), self.scalar()
+        name, x, only_sums = self.fresh("i"), self.scalar(), self.pick(False, False, True)
         bounds = self.pick(f"{x} % 6", f"{x}, {x} + 7, 1 + row % 3", f"{x} % 5, 0, -2", "2")
-        self.line(depth, f"for {name} in range({bounds}):")
-        self.inner(name, depth, nesting)
+        self.line(depth, f"for {name} in range({self.bounds() if only_sums else bounds}):")
+        if not only_sums:
+            self.inner(name, depth, nesting)
+        else:
+            self.line(depth + 1, f"seen += data[data[{name}]] + row")
 
     def halving(self, depth: int, nesting: int) -> None:
         name = self.fresh("n")

@@ -112,6 +112,7 @@ def _split_tile(block: Block, ranges: ValueRanges) -> None:
         mask
         for access in block.walk()
         if isinstance(access, ops.Load | ops.Store) and (axis := contiguous_axis(access))
+        if access.tile.layout and access.tile.layout.run(axis, access.tile.sizes[axis]) > 1
         for mask in conjuncts(access.mask)
         if uniform_width(mask, axis, ranges) < aligned_width(access, ranges)
     ]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from math import gcd, prod
 
-from warploom.ir import ops
+from warploom.ir import Block, ops
 from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis, nearest_axis
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.context import Context
@@ -25,6 +25,14 @@ _ALONE = 8
 _REGISTERS = 0
 _WAVES = 4
 """Threads hold less where there would be fewer blocks for each multiprocessor."""
+
+
+def is_irregular(body: Block) -> bool:
+    """Whether a grid's loops are ragged or scattered. If not, it is like any parallel loop."""
+    if body.find(ops.While) or any(loop.mean_length for loop in body.find(ops.For)):
+        return True
+    accesses = (x for loop in body.find(ops.For) for x in loop.body.find(ops.Access))
+    return not all(contiguous_axis(access) for access in accesses if access.tile.axes)
 
 
 def for_lockstep(info: LoopInfo, context: Context) -> Choice:
@@ -57,15 +65,12 @@ def for_lockstep(info: LoopInfo, context: Context) -> Choice:
             most = 1  # The lanes had better go across the iterations.
         grow(axis, max(most, _LOADS_IN_FLIGHT), room // warps)
     near, chips = set(map(nearest_axis, accesses)), context.target.multiprocessors
-    # Without an inner axis, a thread takes several iterations only if they are alike and adjacent.
-    is_plain = None not in ragged and not body.find(ops.While)
-    is_plain &= all(contiguous_axis(access) for access in accesses if access.tile.axes)
     for axis in sorted(info.parallel, key=near.__contains__)[::-1]:
         grow(axis, info.extents[axis], one_each, chips)
-        if inner or is_plain:
+        if inner:  # Otherwise a thread's iterations would only take turns.
             grow(axis, info.extents[axis], room, _WAVES * chips)
     for axis in inner:
-        grow(axis, info.extents[axis], one_each)
+        grow(axis, info.extents[axis], room)
     for axis in (axis for axis in info.serial[::-1] if axis not in inner):
         grow(axis, 2 * room, max(room, _ALONE * warps * lanes))
     needed = power_of_two_from(-(-largest(info.parallel) // lanes))

@@ -1,8 +1,8 @@
 """Gives an axis to a `range` loop that only gathers sums, maxima or minima, for lanes to share.
 
-    for %p (%sum) {                          for %p (%sum), axis=_p {
-      %x = load(%t, [%p]) : f32        →       %x = load(%t, [%p + _p]) : f32[_p]
-      yield add(%sum, %x) }                    yield add(%sum, reduce(add, %x, _p)) }
+for %p (%sum) {                          for %p (%sum), axis=_p {
+  %x = load(%t, [%p]) : f32        →       %x = load(%t, [%p + _p]) : f32[_p]
+  yield add(%sum, %x) }                    yield add(%sum, reduce(add, %x, _p)) }
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ goes for one whose loop leaves a tensor, which spares the others their bounds ch
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import partial, reduce
 
@@ -26,6 +26,7 @@ from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.schedule.choice import given, padded
 from warploom.passes.schedule.lockstep import Lockstep, obstacle, only_reads
+from warploom.passes.schedule.lockstep_tiles import is_irregular
 from warploom.passes.schedule.range_sums import folds, give_axis
 from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes
 from warploom.passes.simplify.canonicalize import as_sum_of_products, find_steps
@@ -45,13 +46,16 @@ _NONE_LEFT = 2**31 - 1
 
 
 def tile_grid(program: Program, context: Context) -> None:
-    for loop in outer_loops(program):
-        if None in loop.axes:
-            _consider(program, loop, context)
+    grids = [loop for loop in outer_loops(program) if None in loop.axes]
+    names = dimension_labels(program) if grids else {}
+    for loop in grids:
+        _consider(program, loop, names, context)
 
 
-def _consider(program: Program, loop: ops.Parallel, context: Context) -> None:
-    ranges, taken, names = ValueRanges(program), axis_names(program), dimension_labels(program)
+def _consider(
+    program: Program, loop: ops.Parallel, names: dict[Value, str], context: Context
+) -> None:
+    ranges, taken = ValueRanges(program), axis_names(program)
     said = given(context.schedule.tiles, [names[x] for x in loop.body.arguments if x in names])
     asked = [label for label, size in said.items() if size > 1]
     reason = _obstacle(loop, ranges, context)
@@ -67,7 +71,7 @@ def _consider(program: Program, loop: ops.Parallel, context: Context) -> None:
             return
         reason = reason or _why_it_has_enough(info, context)
     if not reason:
-        rewrite(loop.body, _without_dots)
+        rewrite(loop.body, _plainer)
         _share_ranges(program, info, taken)
         info = loop_info(loop, ValueRanges(program), context)
         means = mean_lengths(info, context)
@@ -81,6 +85,7 @@ def _consider(program: Program, loop: ops.Parallel, context: Context) -> None:
     program.body.ops[:0] = _Tiler(loop, axes, info.ranges, taken).tile(context)
     find_steps(program)
     tidy(program)
+    loop.lockstep = is_irregular(loop.body)
 
 
 def dimension_labels(program: Program) -> dict[Value, str]:
@@ -137,15 +142,30 @@ def _share_ranges(program: Program, info: LoopInfo, taken: set[str]) -> None:
     host = Builder(Block(), info.loop.location)
     for loop in info.loop.body.find(ops.For):
         is_short = info.trips.get(loop, _SHORT_RANGE + 1) <= _SHORT_RANGE
-        if not is_short and folds(loop, info.ranges) and _prologue(info.loop, loop, info.ranges) is not None:
+        if (
+            not is_short
+            and folds(loop, info.ranges)
+            and _prologue(info.loop, loop, info.ranges) is not None
+        ):
             give_axis(host, loop, fresh_axis(f"_{loop.counter.hint}", taken), info.ranges)
     if host.block.ops:
         program.body.ops[:0] = host.block.ops
         find_steps(program)
 
 
-def _without_dots(b: Builder, op: Op) -> Value | None:
-    return as_sum_of_products(b, op) if isinstance(op, ops.Dot) else None
+def _plainer(b: Builder, op: Op) -> Value | Sequence[Value] | None:
+    """The rule that leaves no dot, and one store for two in the branches of an `if`."""
+    match op:
+        case ops.Dot():
+            return as_sum_of_products(b, op)
+        case ops.If(_, Block(ops=[*_, ops.Store() as one]), Block(ops=[*_, ops.Store() as other])):
+            if (one.tensor, one.indices, one.mask) == (other.tensor, other.indices, other.mask):
+                for block, store in ((op.then, one), (op.otherwise, other)):
+                    block.ops, block.yields = block.ops[:-1], (*block.yields, store.value)
+                *results, one.value = b.emit(op, *(x.type for x in op.then.yields))
+                b.block.ops.append(one)
+                return results
+    return None
 
 
 def _prologue(grid: ops.Parallel, loop: ops.For, ranges: ValueRanges) -> list[Op] | None:
@@ -187,7 +207,6 @@ class _Tiler:
         counters = loop.body.arguments
         loop.axes = tuple(map(self.axes.get, counters))
         loop.steps = tuple(map(self.steps.get, counters, loop.steps))
-        loop.lockstep = any(isinstance(op, ops.For | ops.While) for op in loop.body.walk())
         loop.body = b.block
         return self.host.block.ops
 
@@ -256,11 +275,13 @@ class _Tiler:
 
     def give_own_axes(self, body: Block) -> None:
         """No schedule can name them. Their loops seldom run, so their mean length is the least."""
-        names, steps = {}, {}
+        names = {}
         for loop in body.find(ops.For):
             if loop.axis:
-                names[loop.axis] = name = fresh_axis(f"_{labels(loop.axis)[0]}.long", self.taken)
-                steps[loop.step] = self.host.value(ops.TileSize(name), Tile(int64))
-                loop.mean_length = 1
+                label = labels(loop.axis)[0].lstrip("_")
+                names[loop.axis] = name = fresh_axis(f"_{label}.long", self.taken)
+                step = self.host.value(ops.TileSize(name), Tile(int64))
+                # The bounds keep the old step, by which a split loop's parts are cut.
+                substitute(loop.body, {loop.step: step})
+                loop.step, loop.mean_length = step, 1
         rename_axes(body, names)
-        substitute(body, steps)
