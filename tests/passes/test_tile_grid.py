@@ -17,7 +17,7 @@ ROWS = len(LENGTHS)
 STARTS = np.cumsum([0, *LENGTHS]).astype(np.int32)
 SPANS = [slice(*pair) for pair in pairwise(STARTS)]
 ENTRIES = int(STARTS[-1])
-TILED = DEFAULT.tile(row=8, j=4).warps(2).split(j=1)
+TILED = DEFAULT.tile(row=8, j=4).warps(2)
 
 
 def blank(*shape, dtype=np.float32):

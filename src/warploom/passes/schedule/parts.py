@@ -33,7 +33,9 @@ _MOST_IN_TURN = 16
 
 
 def best_parts(model: CostModel, context: Context, reduction: Reduction) -> int:
-    loop = model.info.loop
+    loop, tiles = model.info.loop, dict(context.schedule.tiles)
+    if any(tiles.get(counter.hint, 1) > 1 for counter in model.info.dimensions):
+        return 1  # The schedule asks for fewer blocks than the grid has iterations.
     is_reread = labels(reduction.loop.axis or "")[0] in model.info.ranges.wholes
     if (is_reread or not reduction.only_adds) and later_walks(reduction.loop, loop):
         return 1  # That walk would remain with the few blocks, and get tiles that suit the merge.

@@ -17,7 +17,7 @@ _Fold = tuple[ops.Combiner, Value]
 
 
 def folds(loop: ops.For, ranges: ValueRanges) -> list[_Fold] | None:
-    """For each carried value, its combiner and the term that it takes in, if that is all it does."""
+    """Each carried value's combiner and the term that it takes in, if that is all that it does."""
     body, found = loop.body, list[_Fold]()
     if loop.axis or constant_of(loop.step) != 1 or not body.find(ops.Load):
         return None

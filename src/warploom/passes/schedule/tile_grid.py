@@ -34,6 +34,8 @@ from warploom.passes.simplify.cse import tidy
 
 _ENOUGH_WORK = 1024
 """An iteration with tiles of so many elements keeps a block busy by itself."""
+_LONG_WORK = 8192
+"""So does a loop with that many positions, or with so many elements in all."""
 _FEW_WAVES = 2
 """With no more iterations than this for each multiprocessor, each may as well have a block."""
 _LONG_MEANS, _LONG_STEPS = 4, 16
@@ -46,7 +48,7 @@ _NONE_LEFT = 2**31 - 1
 
 
 def tile_grid(program: Program, context: Context) -> None:
-    grids = [loop for loop in outer_loops(program) if None in loop.axes]
+    grids = [loop for loop in outer_loops(program) if loop.axes and not any(loop.axes)]
     names = dimension_labels(program) if grids else {}
     for loop in grids:
         _consider(program, loop, names, context)
@@ -56,14 +58,14 @@ def _consider(
     program: Program, loop: ops.Parallel, names: dict[Value, str], context: Context
 ) -> None:
     ranges, taken = ValueRanges(program), axis_names(program)
-    said = given(context.schedule.tiles, [names[x] for x in loop.body.arguments if x in names])
+    said = given(context.schedule.tiles, [names[x] for x in loop.body.arguments])
     asked = [label for label, size in said.items() if size > 1]
     reason = _obstacle(loop, ranges, context)
     if reason and asked:
         message = f"tile: a block can run only one iteration of {asked[0]!r}, as {reason}"
         raise ScheduleError(message, loop.location)
-    counters = [x for x in loop.body.arguments if x in names and said.get(names[x]) != 1]
-    if not counters or any(loop.axes):
+    counters = [x for x in loop.body.arguments if said.get(names[x]) != 1]
+    if not counters:
         return
     info = loop_info(loop, ranges, context)
     if not asked:
@@ -100,8 +102,6 @@ def dimension_labels(program: Program) -> dict[Value, str]:
 
 
 def _obstacle(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> str | None:
-    if any(loop.axes):
-        return "its loop has tiled axes"
     if loop.streamed:
         return "stream-K shares out its steps"
     clusters = given(context.schedule.clusters, list(ranges.wholes))
@@ -120,7 +120,9 @@ def _why_it_might_lose(info: LoopInfo, means: dict[ops.For, int]) -> str | None:
     for loop in (loop for loop in info.loop.body.find(ops.For) if loop.axis):
         axis = loop.axis or ""
         subject = f"its loop over {labels(axis)[0].lstrip('_')}"
-        if means.get(loop, info.extents[axis]) >= _ENOUGH_WORK and not _walks_down(info, loop):
+        length = means.get(loop, info.extents[axis])
+        elements = info.largest(info.wholes | {axis: length})
+        if (length >= _ENOUGH_WORK or elements >= _LONG_WORK) and not _walks_down(info, loop):
             return f"{subject} may be long"
         if loop in means and _prologue(info.loop, loop, info.ranges) is None:
             return f"the length of {subject} is not known at its start"
