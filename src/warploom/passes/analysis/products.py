@@ -102,10 +102,10 @@ class Products:
 
     @cached_property
     def plain(self) -> bool:
-        """Whether wgmma only adds up operands that come by TMA, in tiles that the host counts."""
+        """Whether wgmma only adds up what a load role brings, in tiles that the host counts."""
         if self.unit != "wgmma" or self.chained or self.nested or not self.info.even:
             return False
-        fed = all(self.engines.get(operand.op) == "tma" for operand in self.operands)
+        fed = all(self.engines.get(operand.op) in ("tma", "rows") for operand in self.operands)
         return fed and bool(self.moving) and {self.rows, self.columns} <= set(self.info.parallel)
 
     @cached_property

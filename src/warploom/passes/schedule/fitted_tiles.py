@@ -15,6 +15,8 @@ from warploom.passes.analysis.products import Products
 from warploom.passes.schedule.choice import UNROLLED_PARTS
 
 _COLUMN_STEP = 16
+_GATHERED_STEP = 64
+"""The loading warps' lanes share out other numbers of rows unevenly, and run out of registers."""
 _WEIGHED = 4
 _FEWEST_STEPS = 3
 """Of one part of a split sum."""
@@ -64,7 +66,8 @@ def _shapes(products: Products) -> Iterator[Shape]:
     height, width = (products.info.extents[axis] for axis in (products.rows, products.columns))
     across = [x for x in products.moving if contiguous_axis(x) == products.columns]
     panel = PANEL_BYTES // across[0].tile.dtype.bytes if across else 0
-    step = max(panel // 2, _COLUMN_STEP)
+    gathered = products.engines.get(products.dots[0].b.op) == "rows" and not across
+    step = _GATHERED_STEP if gathered else max(panel // 2, _COLUMN_STEP)
     for widest in (x for x in _WIDEST if x.rows < height + 64):
         for columns in range(step, widest.columns + 1, step):
             is_narrowest = columns == step or -(-width // columns) < -(-width // (columns - step))

@@ -12,7 +12,7 @@ should be, in this order of weight, the operand:
 5. that has more than a handful of rows, and best of all comes from another dot;
 6. whose rows stay put while a serial loop walks the other's;
 7. whose tile, where the schedule gives one, is a whole number of the instruction's rows;
-8. along whose rows no misaligned store runs, since only columns can be realigned.
+8. along whose rows no misaligned or scattered store runs, since only columns can be widened.
 
 A plain product is also turned where its tiles then fit its sizes better.
 
@@ -62,7 +62,7 @@ def _orient(info: LoopInfo, context: Context) -> None:
         agrees = isinstance(first, ops.Dot) and free_axes(first)[0] == rows
         fills = said.get(info.main(rows), step) % step == 0
         weighty = step, agrees, contracted.isdisjoint(rows), computed, is_result, long, stays
-        return *weighty, fills, _misaligned_axes(info).isdisjoint(rows)
+        return *weighty, fills, _widened_axes(info).isdisjoint(rows)
 
     for dot in matrix_dots(info):
         sides = zip((dot.b, dot.a), free_axes(dot), strict=True)
@@ -75,8 +75,11 @@ def _orient(info: LoopInfo, context: Context) -> None:
         _turn_to_fit(dots[0], info, context)
 
 
-def _misaligned_axes(info: LoopInfo) -> set[str | None]:
-    return {contiguous_axis(x) for x in info.loop.body.find(ops.Store) if is_misaligned(x)}
+def _widened_axes(info: LoopInfo) -> set[str | None]:
+    """The contiguous axes of the stores that TMA cannot make."""
+    stores = info.loop.body.find(ops.Store)
+    scatters = [x for x in stores if any(index.origin.axes for index in x.indices)]
+    return set(map(contiguous_axis, [*filter(is_misaligned, stores), *scatters]))
 
 
 def _turn_to_fit(dot: ops.Dot, info: LoopInfo, context: Context) -> None:
@@ -84,9 +87,7 @@ def _turn_to_fit(dot: ops.Dot, info: LoopInfo, context: Context) -> None:
     model = CostModel(info, context.target)
     if not (products := model.products) or not products.plain or context.schedule.tiles:
         return
-    if info.extents[products.columns] < WARPGROUP_ROWS or products.columns in _misaligned_axes(
-        info
-    ):
+    if info.extents[products.columns] < WARPGROUP_ROWS or products.columns in _widened_axes(info):
         return
     before, _ = fastest(model, context)
     dot.a, dot.b = dot.b, dot.a

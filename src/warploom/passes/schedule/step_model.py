@@ -41,6 +41,7 @@ class _Transfer(NamedTuple):
     bytes: int
     extra_requests: float
     """For each 128 bytes."""
+    can_multicast: bool
 
 
 class StepModel:
@@ -51,7 +52,12 @@ class StepModel:
         self.padded = padded_sizes(sizes, products)
         self._dots = sum(map(self._multiplying, products.dots))
         self._transfers = [
-            _Transfer(load.tile.sizes, loaded_bytes(load, sizes), self._extra_requests(load))
+            _Transfer(
+                load.tile.sizes,
+                loaded_bytes(load, sizes),
+                self._extra_requests(load),
+                products.engines.get(load) != "rows",
+            )
             for load in products.moving
         ]
 
@@ -98,10 +104,11 @@ class StepModel:
         """
         rates, sent, taken = self.rates, 0.0, 0.0
         fill = rates.fill_bytes * (1 if busy > 1 / 2 else _LONE_FILL)
-        for axes, whole, extra in self._transfers:
+        for axes, whole, extra, can_multicast in self._transfers:
             size = whole * prod(n / self.sizes[axis] for axis, n in filled.items() if axis in axes)
             asked = size * (1 + rates.extra_requests * extra)
-            sent += asked / prod(n for axis, n in choice.cluster.items() if axis not in axes)
+            sharers = prod(n for axis, n in choice.cluster.items() if axis not in axes)
+            sent += asked / sharers if can_multicast else asked
             taken += asked + fill * (whole - size)
         return max(busy * sent / rates.l2_bytes, taken / rates.intake_bytes)
 
