@@ -21,6 +21,8 @@ from warploom.ir.dtypes import (
 
 HALVES = {float16: "half", bfloat16: "bfloat"}
 """The 16-bit floats, with the LLVM types that they have during a conversion."""
+PAIRED = ("add", "sub", "mul", "max", "min")
+"""The functions that `paired` has."""
 _FLOAT32_MANTISSA = 23
 
 
@@ -61,6 +63,8 @@ def paired(code: Function, function: str, dtype: DType, a: Operand, b: Operand |
     type_ = HALVES[dtype] if a.type == "i16" else f"<2 x {HALVES[dtype]}>"
     words = a, integer(b, a.type) if isinstance(b, int) else b
     x, y = (code.convert("bitcast", word, type_) for word in words)
+    if function in ("max", "min"):
+        return code.convert("bitcast", code.intrinsic(type_, f"{function}imum", x, y), a.type)
     return code.convert("bitcast", code.binary(f"f{function}", x, y), a.type)
 
 

@@ -32,6 +32,9 @@ def convert(emitter: Emitter, tile: Value, result: Value) -> Registers:
         return registers
     if dtype == float32:
         return each(lambda x: _to_float32(emitter, x, source), registers)
+    is_short = dtype.is_integer and dtype.bits <= 16
+    if is_short and source.is_float and source.bits <= 32 and emitter.target.runs_ptx:
+        return each(lambda x: _saturated(emitter, x, source, dtype), registers)
     if not is_packed:
         return each(lambda x: casts.cast(emitter.code, x, source, dtype), registers)
     converted, make = np.empty(registers.size, object), _to_fp8 if dtype.is_narrow else _to_halves
@@ -49,6 +52,14 @@ def _to_float32(emitter: Emitter, register: Register, source: DType) -> Register
         if unpacking.fits_float32(field):
             return unpacking.to_float32(emitter, field)
     return casts.cast(emitter.code, register, source, float32)
+
+
+def _saturated(emitter: Emitter, register: Register, source: DType, dtype: DType) -> Register:
+    """A float as a short integer. `cvt` clamps it and makes NaN 0, which LLVM would spell out."""
+    code, kind = emitter.code, "s" if dtype.kind == "int" else "u"
+    wide = read(code, casts.cast(code, register, source, float32))
+    (word,) = code.assembly(f"cvt.rzi.{kind}{dtype.bits}.f32 $0, $1;", "=r,f", [wide], ["i32"])
+    return code.convert("trunc", word, llvm_type(dtype))
 
 
 def _to_halves(emitter: Emitter, pair: Sequence[Register], source: DType, dtype: DType) -> Operand:

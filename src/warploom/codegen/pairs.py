@@ -108,7 +108,7 @@ def _families(op: Op) -> list[tuple[Value, ...]]:
             rows = [op.tiles]
         case ops.Shuffle():
             rows = [(op.tile,)]
-        case ops.Apply(function="select" | "cast" | "add" | "sub" | "mul"):
+        case ops.Apply(function="select" | "cast" | "add" | "sub" | "mul" | "max" | "min"):
             rows = [(value,) for value in op.arguments if value.type == op.result.type]
         case _:
             return []

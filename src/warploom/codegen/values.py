@@ -77,7 +77,7 @@ def _apply(emitter: Emitter, op: ops.Apply) -> None:
     elif op.function == "select":
         groups = [tile.ravel()[emitter.pairs.groups(result)].tolist() for tile in tiles]
         emitter.define_words([result], map(partial(_select, code), *groups))
-    elif op.function in ("add", "sub", "mul") and dtype in emitter.target.paired_floats:
+    elif op.function in casts.PAIRED and dtype in emitter.target.paired_floats:
         groups = [tile.ravel()[emitter.pairs.groups(result)].tolist() for tile in tiles]
         emitter.define_words([result], map(partial(_paired, emitter, op), *groups))
     elif dtype == float32 and (moved := _moved(emitter, op, tiles[0].ravel().tolist())):

@@ -4,8 +4,8 @@
                                         %e = exp2(mul(%wide, 1.442695)) : f32
                                         %y = cast(%e) : bf16
 
-Afterwards a 16-bit float is only converted, selected or moved, or added and multiplied where the
-chip can do that. The host's scalars are left alone.
+Afterwards a 16-bit float is only converted, selected or moved, or added, multiplied and compared
+for a maximum or minimum where the chip can do that. The host's scalars are left alone.
 `docs/numerics.md` gives the error of each function.
 """
 
@@ -136,7 +136,7 @@ def _expand(native: tuple[DType, ...], builder: Builder, op: Op) -> Value | None
     is_half = dtype.is_float and dtype.bytes == 2
     if not (expansion or is_half):
         return None
-    if dtype in native and op.function in ("add", "sub", "mul"):
+    if dtype in native and op.function in ("add", "sub", "mul", "max", "min"):
         return None
     terms = [Term(builder, value) for value in op.arguments]
     if is_half:
