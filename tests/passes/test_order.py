@@ -18,10 +18,11 @@ GOLDEN = Path(__file__).parent / "golden"
 def test_the_order_is_locked():
     assert [step.name for step in passes.PASSES] == [
         *("canonicalize", "cse", "fuse", "outline", "guard-writes", "pad-rows", "one-pass"),
+        "unroll-windows",
         *("split-topk", "persist", "unflatten-sums", "flatten-axes"),
         *("cover", "walk-scans", "reread", "prepare-operands", "orient"),
         *("split-reduction", "tile-grid", "extremes-first", "tile", "drop-facts"),
-        *("coarsen", "mask-edges", "reverse-loops", "spread-scans"),
+        *("coarsen", "share-loads", "mask-edges", "reverse-loops", "spread-scans"),
         *("distribute", "log-reports", "privatize"),
         *("share-totals", "defer-reductions", "hoist"),
         *("infer-layouts", "promote-sums", "promote-shared", "pipeline", "fold-scales"),

@@ -62,6 +62,14 @@ def _repeat(frame: Frame, op: ops.Repeat) -> None:
     frame.give(tile.take(range(frame.shape(fine)[after - 1]), after))
 
 
+@handles(ops.Window)
+def _window(frame: Frame, op: ops.Window) -> None:
+    shape = frame.shape(op.result.axes)
+    positions = dict(zip(op.result.tile.sizes, np.indices(shape), strict=True))
+    places = (np.broadcast_to(place, shape) for place in op.places(positions).values())
+    frame.give(frame[op.tile][(slice(None), *places)])
+
+
 @handles(ops.Convert)
 def _convert(frame: Frame, op: ops.Convert) -> None:
     frame.give(frame[op.tile])

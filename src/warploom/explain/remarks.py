@@ -62,10 +62,17 @@ def _in_file(remark: Remark, file: str) -> Remark:
 
 def _schedules(program: Program) -> Iterator[Remark]:
     for loop in outer_loops(program):
-        axes = dict.fromkeys(axis for value in values_in(loop.body) for axis in value.axes)
+        inner = {
+            x for op in loop.body.find(ops.Window) for x in {*op.tile.axes} - {*op.result.axes}
+        }
+        axes = dict.fromkeys(
+            x for value in values_in(loop.body) for x in value.axes if x not in inner
+        )
         shown = ", ".join(f"{name}={size}" for name, size in axes)
         warps = f"{loop.warps} computing warp" + "s" * (loop.warps > 1)
         parts = [f"tiles of {shown}" if axes else "scalars only", warps]
+        if runs := ", ".join(f"{axis}={run}" for axis, run in loop.register_tile):
+            parts.append(f"register tiles of {runs}")
         parts += [f"up to {loop.teams} such teams"] * (loop.teams > 1)
         pairs = zip(loop.axes, loop.cluster, strict=False)
         parts += [f"clusters of {blocks} along {axis}" for axis, blocks in pairs if blocks > 1]

@@ -30,7 +30,7 @@ def _passes(folder: str, *names: str) -> tuple[Pass, ...]:
 
 PREPARE = (
     *_passes("simplify", "canonicalize", "cse", "fuse", "outline", "guard-writes"),
-    *_passes("simplify", "pad-rows", "one-pass"),
+    *_passes("simplify", "pad-rows", "one-pass", "unroll-windows"),
 )
 """These depend on the program alone."""
 
@@ -45,7 +45,7 @@ CHOOSE = (
 """These read the schedule and the sizes, and write every choice into the program."""
 
 LOWER = (
-    *_passes("schedule", "coarsen", "mask-edges", "reverse-loops"),
+    *_passes("schedule", "coarsen", "share-loads", "mask-edges", "reverse-loops"),
     *_passes("grid", "spread-scans", "distribute", "log-reports", "privatize"),
     *_passes("simplify", "share-totals", "defer-reductions", "hoist"),
     *_passes("layout", "infer-layouts"),

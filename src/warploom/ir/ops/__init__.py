@@ -102,6 +102,7 @@ from warploom.ir.ops.values import (
     ScaledDot,
     Size,
     Stride,
+    Window,
 )
 
 __all__ = [
@@ -212,6 +213,7 @@ __all__ = [
     "WgmmaType",
     "While",
     "Whole",
+    "Window",
     "Wmma",
     "Write",
 ]

@@ -132,6 +132,7 @@ class Parallel(Op, name="parallel", level="tiles"):
     teams: int = 1
     spread_scan: tuple[str, int] | None = None
     """The axis of a carried scan whose tiles each get a block, and how far ahead those sum."""
+    register_tile: tuple[tuple[str, int], ...] = ()
     lockstep: bool = False
     """It was a `grid`, and the iterations of a tile go through the body's loops together."""
 
@@ -175,6 +176,8 @@ class Launch(Op, name="launch", effects=Effect.STATE):
     """At the tile level, how many sets of `warps` take the block's tiles in turn."""
     levelled: bool = False
     """A persistent launch of equal tiles leaves out a few blocks if that makes no round more."""
+    register_tile: tuple[tuple[str, int], ...] = ()
+    """At the tile level, how many neighbours along some axes each thread is to hold."""
 
     @property
     def all_warps(self) -> int:

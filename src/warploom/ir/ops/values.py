@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Literal
 
-from warploom.ir.arithmetic import FUNCTIONS
+import numpy as np
+
+from warploom.ir.arithmetic import FUNCTIONS, Array
 from warploom.ir.core import MatrixValue, Op, TensorValue, TileValue, Value
 from warploom.ir.dtypes import FP8_LARGEST, bool_
-from warploom.ir.layout import Pattern
+from warploom.ir.layout import Layout, Pattern
 from warploom.ir.types import Tile
 
 Combiner = Literal["add", "max", "min"]
@@ -143,6 +146,62 @@ class Repeat(Op, name="repeat", returns="tile", level="tiles"):
         few, many = tile.sizes.get(self.coarse), result.sizes.get(self.fine)
         same = tile.without(self.coarse) == result.without(self.fine)
         return None if same and few and many and many % few == 0 else f"{tile} gives no {result}"
+
+
+class Window(Op, name="window", returns="tile", level="tiles"):
+    """A shifted view of a tile that has a halo around each run of neighbours.
+
+    Each pair in `coarse` is an axis of the result, and the axis of `tile` that numbers its runs.
+    Any other axis is one run. Each of `slides` is an axis of `tile`, a start and some steps: the
+    position along it is the start, plus each step times the position within its axis's run.
+    """
+
+    tile: TileValue
+    coarse: tuple[tuple[str, str], ...]
+    slides: tuple[tuple[str, int, tuple[tuple[str, int], ...]], ...]
+
+    @property
+    def runs(self) -> dict[str, int]:
+        """For each axis that slides, how many neighbours share a halo."""
+        counts = {fine: self.tile.tile.sizes[coarse] for fine, coarse in self.coarse}
+        axes = (axis for _, _, steps in self.slides for axis, _ in steps)
+        return {axis: self.result.tile.sizes[axis] // counts.get(axis, 1) for axis in axes}
+
+    def places(self, positions: Mapping[str, Array]) -> dict[str, Array]:
+        """Where some positions of the result lie along each axis of `tile`."""
+        runs, found = self.runs, dict(positions)
+        found |= {coarse: positions[fine] // runs[fine] for fine, coarse in self.coarse}
+        for axis, start, steps in self.slides:
+            found[axis] = np.asarray(start + sum(positions[x] % runs[x] * n for x, n in steps))
+        return {axis: found[axis] for axis in self.tile.tile.sizes}
+
+    def source_layout(self, layout: Layout) -> Layout | None:
+        """The layout of `tile` that gives the result this one, if threads hold whole runs."""
+        sizes, runs = self.result.tile.sizes, self.runs
+        if any(layout.run(axis, sizes[axis]) % run for axis, run in runs.items()):
+            return None
+        for fine, coarse in self.coarse:
+            layout = layout.coarsened(fine, coarse, runs[fine])
+        return layout
+
+    def check(self) -> str | None:
+        tile, result = self.tile.tile, self.result.tile
+        made = {x for _, x in self.coarse} | {axis for axis, _, _ in self.slides}
+        moving = {axis for _, _, steps in self.slides for axis, _ in steps}
+        kept = [{x for x in tile.axes if x.name not in made}, {*result.axes}]
+        is_named = made <= {*tile.sizes} and {*dict(self.coarse)} <= moving <= {*result.sizes}
+        if not is_named or kept[0] != {x for x in kept[1] if x.name not in moving}:
+            return f"{tile} gives no {result}"
+        if any(result.sizes[fine] % max(tile.sizes[x], 1) for fine, x in self.coarse):
+            return "its runs must divide their axes"
+        for axis, start, steps in self.slides:
+            ends = [step * (self.runs[name] - 1) for name, step in steps]
+            low, high = (start + sum(pick(end, 0) for end in ends) for pick in (min, max))
+            if low < 0 or high >= tile.sizes[axis]:
+                return f"it slides off {axis}"
+        layout = result.layout and self.source_layout(result.layout)
+        fits = tile.dtype == result.dtype and tile.layout == layout
+        return None if fits else f"the dtype or the layout of {tile} does not agree with {result}"
 
 
 class Dot(Op, name="dot", returns="tile"):

@@ -65,7 +65,7 @@ def _launch_alone(host: Builder, scheduler: TileScheduler) -> None:
     launch = ops.Launch(grid, body, loop.warps, loop.stages, prod(loop.cluster), loop.spread)
     launch.persistent, launch.resident = loop.persistent or scheduler.nested, loop.resident
     launch.cooperative, launch.teams = bool(loop.streamed), loop.teams
-    launch.levelled = scheduler.is_level
+    launch.levelled, launch.register_tile = scheduler.is_level, loop.register_tile
     host.emit(launch)
 
 
@@ -94,4 +94,6 @@ def _launch_together(
     )
     grid = reduce(lambda a, b: host.apply("max", a, b), grids)
     warps, stages = max(loop.warps for loop in schedulers), max(loop.stages for loop in schedulers)
-    host.emit(ops.Launch(grid, body, warps, stages, persistent=True, cooperative=True))
+    launch = ops.Launch(grid, body, warps, stages, persistent=True, cooperative=True)
+    launch.register_tile = tuple(run for loop in schedulers for run in loop.register_tile)
+    host.emit(launch)

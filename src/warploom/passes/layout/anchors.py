@@ -29,6 +29,8 @@ _NARROWEST_WGMMA = 16
 _QUAD = 4
 """The lanes that share a row of an operand."""
 _LONGEST_RUN = 16
+_ROW_BYTES = 64
+"""The least of a row that the lanes of a warp access together: what L2 fetches at once."""
 _SEGMENT_LANES = 8
 """So many lanes move a cache line with one vector each."""
 _FLOAT64_RUN = 2
@@ -110,6 +112,68 @@ def in_segments(
     layout = blocked(shorter, threads, order, run, reduced)
     warps = (x._replace(stride=x.stride * fold) if x.axis == axis else x for x in layout.warps)
     return Layout.of(layout.lanes, warps, layout.blocks)
+
+
+def register_tiled(
+    tile: Tile,
+    threads: BlockThreads,
+    runs: Mapping[str, int],
+    order: Sequence[str],
+    reduced: set[str],
+) -> Layout | None:
+    """The layout in which each thread holds a register tile, if the tile has one for each."""
+    runs = {axis: runs[axis] for axis in tile.sizes if axis in runs}
+    if not runs or tile.elements // prod(runs.values()) < threads.lanes:
+        return None
+    return in_patches(tile, threads, runs, order, reduced)
+
+
+def in_patches(
+    tile: Tile,
+    threads: BlockThreads,
+    runs: Mapping[str, int],
+    order: Sequence[str],
+    reduced: set[str],
+) -> Layout:
+    """Each thread has `runs` of neighbours, and lanes lie side by side along `order[0]`."""
+    order = list(dict.fromkeys([*order, *reversed(tile.sizes)]))
+    pool, (axis, count) = _DigitPool(tile, runs), threads.spread or ("", 1)
+    blocks = pool.take(count, [axis] if axis in tile.sizes else [], top=True)
+    lanes = pool.take(threads.lanes, order)
+    outer_first = sorted(order, key=lambda name: (name in reduced, -order.index(name)))
+    return Layout.of(lanes, pool.take(threads.warps, outer_first, top=True), blocks)
+
+
+def short_rows(tile: Tile, threads: BlockThreads, axis: str, run: int) -> Layout | None:
+    """Few lanes to a row that is reduced, where a thread would have one vector of several rows.
+
+    It then has several vectors of one row, and combines those before it shuffles.
+    """
+    vectors, rows = tile.sizes[axis] // run, tile.without(axis)
+    spare = gcd(rows.elements // gcd(rows.elements, threads.warps), threads.lanes)
+    across = max(threads.lanes // spare, _ROW_BYTES // (run * tile.dtype.bytes))
+    if threads.spread or not across < vectors <= threads.lanes or vectors % across:
+        return None
+    pool, others = _DigitPool(tile, {axis: run}), [*reversed(rows.sizes)]
+    lanes = pool.take(across, [axis])[:-1] + pool.take(threads.lanes // across, others)
+    return Layout.of(lanes, pool.take(threads.warps, others[::-1], top=True))
+
+
+def extended(layout: Layout, part: Tile, tile: Tile) -> Layout:
+    """The layout of a part of a tile, with the threads that hold copies along its other axes."""
+    pool = _DigitPool(tile, {})
+    fresh = [axis for axis in reversed(tile.sizes) if axis not in part.sizes]
+    return Layout.of(
+        *(
+            [
+                x
+                for digit in digits
+                for x in ([digit] if digit.axis else pool.take(digit.size, fresh))
+            ]
+            for digits in (layout.lanes, layout.warps)
+        ),
+        layout.blocks,
+    )
 
 
 def squares(tile: Tile, threads: BlockThreads, runs: Mapping[str, int]) -> Layout | None:

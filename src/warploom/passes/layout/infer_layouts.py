@@ -35,10 +35,14 @@ from warploom.passes.layout.anchors import (
     BlockThreads,
     blocked,
     coalesces,
+    extended,
+    in_patches,
     in_segments,
     layout_for_b,
     operand_layout,
     product_layout,
+    register_tiled,
+    short_rows,
     squares,
 )
 from warploom.passes.simplify.cse import tidy
@@ -46,6 +50,8 @@ from warploom.targets import Target
 
 _SCALES, _BYTE_SCALES = 2, 4
 """The most that a tile of scales has for each thread."""
+_SMALL = 2
+"""With up to so many elements for each thread, a tile's own accesses hardly matter."""
 _LONG_RUN = 8
 """So many neighbours along a scanned axis are worth narrower vectors along another."""
 _SQUARE_SIDE = 8
@@ -122,6 +128,10 @@ class _Inference:
         """The axes along which only neighbours can be combined."""
         self.ragged = {x.axis for x in self.body.find(ops.For) if x.mean_length}
         self.stored = {contiguous_axis(store) for store in self.body.find(ops.Store)}
+        others = ops.Dot | ops.Sort | ops.Scan | ops.For
+        self.has_short_rows = not any(isinstance(op, others) for op in self.body.walk())
+        """Its reductions each have a whole row at hand, so their shuffles are what they cost."""
+        self.register_tile = dict(launch.register_tile)
         self.uses = users(self.body)
         self.layouts: dict[Value, Layout] = {}
         self.brought: dict[tuple[Builder, Layout | None], Memo[Value, Value]] = {}
@@ -168,9 +178,11 @@ class _Inference:
             self.flood((dot.b, self.layouts[x]) for x in widened if x.axes == dot.b.axes)
 
         tiles = [value for value in values_in(self.body) if value.axes and value not in self.cheap]
-        for value in sorted(tiles, key=lambda value: -value.tile.elements):
+        halos = {window.tile for window in self.body.find(ops.Window)}
+        for value in sorted(tiles, key=lambda value: (value in halos, -value.tile.elements)):
             if value not in self.layouts:
-                self.flood([(value, self.suited(value.tile, self.accesses_near(value)))])
+                layout = self.inherited(value) or self.suited(value.tile, self.accesses_near(value))
+                self.flood([(value, layout)])
 
     def flood(self, seeds: Iterable[tuple[Value, Layout | None]]) -> None:
         pending = deque(seeds)
@@ -184,6 +196,8 @@ class _Inference:
                     pending += ((neighbour, layout) for neighbour in within)
                 if isinstance(op := value.op, ops.Repeat):
                     pending.append((op.tile, layout.coarsened(op.fine, op.coarse, op.factor)))
+                elif isinstance(op, ops.Window):
+                    pending.append((op.tile, op.source_layout(layout)))
 
     def wanted_for_a(self, dot: ops.Dot) -> Layout | None:
         """The layout of a first operand that goes to a matrix instruction in registers."""
@@ -201,16 +215,31 @@ class _Inference:
             readers = self.readers.get(load.result, [])
             yield from ((x, layout) for x in readers if x.axes == dot.a.axes)
 
+    def inherited(self, value: Value) -> Layout | None:
+        """A small tile lies as the rows' totals that it is made of do, which spares barriers."""
+        tile = value.tile
+        if tile.elements > _SMALL * self.threads.lanes * self.threads.warps:
+            return None
+        parts = (x for member in self.sharing(value) for x in self.neighbours[member])
+        totals = (x for x in parts if x in self.layouts and set(x.axes) < set(tile.axes))
+        part = next(totals, None) if self.has_short_rows else None
+        return part and extended(self.layouts[part], part.tile, tile)
+
     def accesses_near(self, value: Value) -> list[Op | None]:
         """The ops that make or take the tiles that will share a value's layout."""
-        group, seen, uses = [value], {value}, self.uses
+        group = self.sharing(value)
+        takers = [user for member in group for user in self.uses[member] if isinstance(user, Op)]
+        return [member.op for member in group] + takers
+
+    def sharing(self, value: Value) -> list[Value]:
+        """The tiles that will share a value's layout."""
+        group, seen = [value], {value}
         for member in group:
             same = (x for x in self.neighbours[member] if x.axes == value.axes)
             fresh = [x for x in dict.fromkeys(same) if x not in seen and x not in self.layouts]
             group += fresh
             seen.update(fresh)
-        takers = [user for member in group for user in uses[member] if isinstance(user, Op)]
-        return [member.op for member in group] + takers
+        return group
 
     def suited(self, tile: Tile, near: Iterable[Op | None]) -> Layout:
         """The layout that coalesces the first of some accesses, and as many others as it can."""
@@ -234,6 +263,9 @@ class _Inference:
         if not accesses and len(tile.axes) > len(kept) > 1:
             # A thread's patch of results shares its operands, and it reduces them by itself.
             order = sorted(kept, key=lambda axis: axis not in self.stored)
+        first = order or kept
+        if layout := register_tiled(tile, self.threads, self.register_tile, first, self.reduced):
+            return layout
         runs: dict[str, int] = {}
         for access in accesses:
             axis, width = contiguous_axis(access), aligned_width(access, self.ranges)
@@ -244,6 +276,14 @@ class _Inference:
             return self.in_runs(tile, accesses, ordered[-1], runs)
         if len(tile.axes) > 1 and (ragged := [x for x in tile.sizes if x in self.ragged]):
             return self.few_lanes_each(tile, ragged[-1], order or [ragged[-1]], runs)
+        if self.has_short_rows and order and self.reduced & {*tile.sizes} == {order[0]}:
+            run = runs.get(order[0], 1)
+            if (
+                len(runs) < 2
+                and not realigned
+                and (layout := short_rows(tile, self.threads, order[0], run))
+            ):
+                return layout
         sides = {axis: min(run, _SQUARE_SIDE) for axis, run in runs.items()}
         if len(runs) == 2 and (layout := squares(tile, self.threads, sides)):
             return layout
@@ -305,6 +345,8 @@ class _Inference:
                 assert op.result.tile.layout
                 coarse = op.result.tile.layout.coarsened(op.fine, op.coarse, op.factor)
                 op.tile = self.bring(builder, op.tile, coarse)
+            case ops.Window():
+                return self.reconcile_window(builder, op)
             case ops.Reduce() | ops.Scan():
                 return self.reconcile_collective(builder, op)
             case ops.Dot():
@@ -327,6 +369,14 @@ class _Inference:
         results = builder.emit(op, *(Tile.of(x.dtype, x.axes, layout) for x in wanted))
         return [self.bring(builder, x, own.layout) for x, own in zip(results, wanted, strict=True)]
 
+    def reconcile_window(self, builder: Builder, op: ops.Window) -> Value:
+        wanted = op.result.tile
+        own = wanted.layout
+        if not own or not op.source_layout(own):
+            own = in_patches(wanted, self.threads, op.runs, [], self.reduced)
+        op.tile = self.bring(builder, op.tile, op.source_layout(own))
+        return self.bring(builder, builder.value(op, replace(wanted, layout=own)), wanted.layout)
+
     def reconcile_carried(self, builder: Builder, op: ops.For | ops.While | ops.If) -> None:
         def brought(at: Builder, values: tuple[Value, ...]) -> tuple[Value, ...]:
             pairs = zip(values, op.results, strict=True)
@@ -344,7 +394,7 @@ class _Inference:
         if not tile.axes:
             return None
         small = tile.elements <= self.threads.lanes * self.threads.warps or len(tile.axes) == 1
-        small = small or self.is_of_scales(access)
+        small = small or self.is_of_scales(access) or bool(self.register_tile)
         if tile.layout and (small or not axis or coalesces(tile.layout, tile, axis)):
             return tile.layout
         return self.suited(tile, [access])

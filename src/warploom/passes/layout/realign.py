@@ -27,21 +27,24 @@ def realign(program: Program, context: Context) -> None:
     for launch in program.body.find(ops.Launch):
         for op in launch.body.walk():
             if isinstance(op, ops.Load | ops.Store):
-                _realign(op, ranges, context)
+                _realign(op, launch, ranges, context)
         for block in blocks_in(launch.body):
             _start_loads_together(block)
 
 
-def _realign(op: ops.Load | ops.Store, ranges: ValueRanges, context: Context) -> None:
+def _realign(
+    op: ops.Load | ops.Store, launch: ops.Launch, ranges: ValueRanges, context: Context
+) -> None:
     axis, width = contiguous_axis(op), op.vector[1] if op.vector else 1
     if not axis or not (segments := segments_of(op.tile, axis)) or segments.width <= width:
         return
     # The tiles of a vector are whole but for the last, which `split_edges.py` sets apart.
     has_rows = op.tensor.tensor.rank > 1 or axis not in ranges.axes
     is_cut = uniform_width(op.mask, axis, ranges) < segments.run
-    if not is_misaligned(op) and not (
-        has_rows and is_cut and ends_within(op, segments.run, ranges)
-    ):
+    is_ragged = has_rows and is_cut and ends_within(op, segments.run, ranges)
+    # A register tile has its run of neighbours whatever the addresses, as inside a grid's border.
+    is_scattered = isinstance(op, ops.Store) and axis in dict(launch.register_tile)
+    if not (is_misaligned(op) or is_ragged or is_scattered):
         return
     if reason := obstacle(op, ranges):
         topic: Topic = "load" if isinstance(op, ops.Load) else "store"

@@ -36,6 +36,7 @@ from warploom.passes.lower import (
     tma,
 )
 from warploom.passes.lower.masks import narrowed
+from warploom.passes.lower.packed_rows import packed_rows
 from warploom.passes.lower.ping_pong import PingPong
 from warploom.passes.lower.pipelines import (
     CopyPipeline,
@@ -130,8 +131,12 @@ class _Lowering:
                 return shuffles.double_runs(b, op)
             case ops.Repeat():
                 return registers.repeated(b, b.get(op.tile), op)
+            case ops.Window():
+                return registers.windowed(b, b.get(op.tile), op)
             case ops.Update():
                 shared_memory.update(b, op)
+            case ops.Load() | ops.Store() if rows := packed_rows(b, op):
+                return rows.access()
             case ops.Load():
                 return global_memory.load(b, op)
             case ops.Store(realigned=True):

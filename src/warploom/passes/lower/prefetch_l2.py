@@ -25,7 +25,7 @@ def prefetch_l2(program: Program, context: Context) -> None:
     for launch in program.body.find(ops.Launch):
         body = launch.body.ops
         waits = [place for place, op in enumerate(body) if isinstance(op, ops.GridDependency)]
-        for place in waits[:1]:
+        for place in [] if launch.register_tile else waits[:1]:
             body[place:place] = _prefetches(launch, body[place:], context.target)
     tidy(program)
 

@@ -128,6 +128,14 @@ def repeated(builder: Builder, value: Value, op: ops.Repeat) -> Value:
     return pick(builder, [value], numbers, held(fine))
 
 
+def windowed(builder: Builder, value: Value, op: ops.Window) -> Value:
+    halo, tile = op.tile.tile, op.result.tile
+    own = np.meshgrid(*(offsets_of(tile, axis) for axis in tile.sizes), indexing="ij")
+    places = op.places(dict(zip(tile.sizes, own, strict=True)))
+    numbers = tuple(np.searchsorted(offsets_of(halo, axis), places[axis]) for axis in halo.sizes)
+    return pick(builder, [value], numbered(value.tile)[numbers], held(tile))
+
+
 def assembled(builder: Builder, fragments: Sequence[tuple[Value, Numbers]], tile: Tile) -> Value:
     """A thread's share of a tile, from fragments and the register numbers that each one holds."""
     order = np.argsort(np.concatenate([numbers for _, numbers in fragments]))

@@ -27,6 +27,7 @@ class Choice:
     bins: dict[ops.Atomic, int] = field(default_factory=dict)
     spread_scan: tuple[str, int] | None = None
     gathered: list[ops.Atomic] = field(default_factory=list)
+    register_tile: dict[str, int] = field(default_factory=dict)
 
 
 def given(pairs: tuple[tuple[str, int], ...], axes: list[str]) -> dict[str, int]:

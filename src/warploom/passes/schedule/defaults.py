@@ -19,6 +19,7 @@ from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_
 from warploom.passes.schedule.cost_model import CostModel
 from warploom.passes.schedule.memory_bound import can_spread, longest_on_chip
 from warploom.passes.schedule.parts import best_parts
+from warploom.passes.schedule.register_tiles import axis_to_walk
 
 _COOPERATIVE_THREADS = 512
 """A grid barrier takes an atomic from each block, so the blocks had better be few."""
@@ -49,11 +50,13 @@ def parts(info: LoopInfo, context: Context, reduction: Reduction) -> int:
 def oversized_axis(info: LoopInfo, context: Context) -> str | None:
     """A whole axis to walk, if tiles are too large for the chip even when every tile size is 1.
 
-    It is one that is sorted or taken from only if no other is left.
+    It is one that is sorted or taken from only if no other is left. All pairs are walked too.
     """
     axis, kept = _longest_oversized(info, context), reordered_axes(info.loop.body)
     others = (other for other in info.wholes if other not in kept)
-    return max(others, key=info.wholes.__getitem__, default=axis) if axis in kept else axis
+    if axis in kept:
+        return max(others, key=info.wholes.__getitem__, default=axis)
+    return axis or axis_to_walk(info, context)
 
 
 def _longest_oversized(info: LoopInfo, context: Context) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import accumulate, cycle
-from math import prod
+from math import gcd, prod
 
 from warploom.ir import ops
 from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis, nearest_axis
@@ -14,6 +14,7 @@ from warploom.passes.analysis.scans import carried_scan
 from warploom.passes.context import Context
 from warploom.passes.schedule import atomic_contention
 from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
+from warploom.passes.schedule.register_tiles import with_register_tiles
 from warploom.passes.schedule.scan_tiles import ScanTiles
 from warploom.targets.occupancy import occupancy
 
@@ -23,9 +24,15 @@ _FEWEST_HELD = 4
 _REALIGNED_ROW, _REALIGNED_BYTES = 64, 64
 """The elements that a thread holds of a whole row that is misaligned, and the bytes of another."""
 _MANY_ELEMENTS = 2**20
+_FEW_EXCHANGES = 4
 _MOST_WARPS = 16
 _ROW_PER_BLOCK = 16384
 """A longer row is spread over a cluster, where it can be."""
+_SECTOR_BYTES = 32
+"""A block that holds whole columns has one sector of each row, or two if it has room."""
+_MOST_ACROSS = 8 * _ROW_PER_BLOCK
+_RUN_ACROSS = 4
+"""The columns of one thread. With more, it would have more totals to exchange."""
 _SHORT_ROW = 4096
 """Up to here, a thread holds two vectors of a row."""
 _LONG_AXIS = 2**22
@@ -36,8 +43,6 @@ _DRAWING_REGISTERS = 80
 """With fewer, ptxas starts a thread's later loads only after its first random numbers."""
 _BYTES_IN_FLIGHT = 32768
 """What each multiprocessor must have asked for at all times to get its share of the bandwidth."""
-_PATCH = 8
-"""The rows of results that a thread holds in work on all pairs."""
 _MOST_STAGES = 16
 _SHORTEST_WALK = 32
 _SHORTEST_PART = 8
@@ -85,10 +90,22 @@ class MemoryBound:
         rows = [x for x in self.main if info.extents.get(contiguous_axis(x) or "", 0) > _HELD]
         self.realigns = (is_large or bool(info.serial)) and needs_realigning(rows)
         """Each thread then holds several vectors, as every row costs a warp a head and a tail."""
+        near = set(map(contiguous_axis, self.main))
+        self.has_columns = (
+            len(near) == 1
+            and is_large
+            and near <= {*info.parallel}
+            and bool(reduced & {*info.wholes})
+            and not (info.serial or self.sorted or self.is_ordered or info.loop.body.find(ops.Scan))
+        )
+        """It reduces whole axes, and memory runs along a parallel one."""
 
     def choose(self) -> Choice:
         if (scan := carried_scan(self.info.loop)) and not self.info.loop.body.find(ops.Dot):
             return ScanTiles(self.info, scan, self.context).choose()
+        if patched := with_register_tiles(self.info, self.context):
+            return patched
+        across = self.across_columns()
         info, lanes, cluster = self.info, self.target.lanes, self.cluster()
         per_block = info.largest(self.sizes) // prod(cluster.values())
         needed = power_of_two_from(-(-per_block // (self.held(per_block) * lanes)))
@@ -111,7 +128,6 @@ class MemoryBound:
         widest = 4 * lanes if walks_down else 8 * lanes if self.reads_neighbours() else room
         if self.realigns and len(self.free) > 1 and not info.serial:
             widest = min(widest, room // warps)  # A warp to a row, so few are idle at its end.
-        self.sizes |= self.patch(warps)
         if info.largest(self.sizes) <= room:
             self.grow(nearest, widest, room)
             for axis in sorted(self.free, key=near.__contains__):
@@ -121,6 +137,7 @@ class MemoryBound:
         tiles = {axis: self.sizes.get(axis, 1) for axis in self.free} | self.fixed
         gathered = atomic_contention.gathered(info, self.context, self.sizes, warps)
         choice = Choice(tiles, warps, bool(bins or gathered), cluster, bins=bins, gathered=gathered)
+        choice.register_tile = across
         choice.stages = 0 if cluster else self.stages(tiles)
         choice.resident = self.resident(warps * lanes, prod(cluster.values()))
         if self.draws and not (self.fixed or info.wholes):
@@ -138,13 +155,32 @@ class MemoryBound:
         share = info.tiles(self.sizes) * info.largest(self.sizes) // self.target.multiprocessors
         return min(room, max(power_of_two_from(share), _FEWEST_HELD * threads))
 
+    def across_columns(self) -> dict[str, int]:
+        """Give whole axes that lie across memory whole sectors, and return the register tile."""
+        info, near = self.info, set(map(contiguous_axis, self.main))
+        axis = next(iter(near), None)
+        if not self.has_columns or not axis:
+            return {}
+        column, longest = info.largest(self.sizes), max(info.wholes, key=info.wholes.__getitem__)
+        if axis in self.free:
+            most = min(longest_on_chip(info, self.context, longest), _MOST_ACROSS) // column
+            sector = _SECTOR_BYTES // self.narrowest
+            wanted = max(
+                _ROW_PER_BLOCK // 2 // column, min(2 * sector, _ROW_PER_BLOCK // column), sector
+            )
+            self.sizes[axis] = (
+                power_of_two_from(min(wanted, max(most, 1), info.extents[axis]) + 1) // 2
+            )
+        run = gcd(self.sizes[axis], _RUN_ACROSS, VECTOR_BYTES // self.narrowest)
+        return {axis: run} if run > 1 else {}
+
     def held(self, elements: int) -> int:
         """How many of a block's elements each thread should hold."""
         if self.sorted:
             return self.keys_per_thread()
         if self.realigns and self.info.wholes:
             return _REALIGNED_ROW
-        if elements >= _ROW_PER_BLOCK:
+        if elements >= _ROW_PER_BLOCK or self.has_columns:
             return 2 * _HELD  # Few warps let several long rows share a multiprocessor.
         is_long = elements > _SHORT_ROW or self.info.loop.body.find(ops.For)
         if self.fixed or is_long or self.is_ordered:
@@ -166,17 +202,6 @@ class MemoryBound:
             return False
         long = info.extents[self.free[0]] >= _LONG_AXIS
         return long and not any(isinstance(op, kinds) for op in info.loop.body.walk())
-
-    def patch(self, warps: int) -> dict[str, int]:
-        """Sizes for work on all pairs of two operands, as in distances or a min-plus product."""
-        info = self.info
-        pairs = [shape for shape in info.shapes if len(shape) == 3 > self.rank]
-        sides = [axis for axis in info.parallel if any(axis in shape for shape in pairs)]
-        depths = [axis for axis in info.serial if any(axis in shape for shape in pairs)]
-        if len(sides) != 2 or len(depths) != 1 or self.fixed:
-            return {}
-        sizes = zip((*sides, *depths), (_PATCH * warps, 2 * self.target.lanes, 4), strict=True)
-        return {axis: min(size, power_of_two_from(info.extents[axis])) for axis, size in sizes}
 
     def stages(self, tiles: dict[str, int]) -> int:
         """How far long loops must load ahead, where the blocks are too few to keep memory busy."""
@@ -219,12 +244,13 @@ class MemoryBound:
         longest = max(info.wholes, key=info.wholes.__getitem__)
         wanted = power_of_two_from(-(-info.largest(self.sizes) // _ROW_PER_BLOCK))
         blocks = min(wanted, self.target.blocks_per_cluster)
-        return {longest: blocks} if self.sizes[longest] > _ROW_PER_BLOCK else {}
+        length = info.largest(self.sizes) if self.has_columns else self.sizes[longest]
+        return {longest: blocks} if length > _ROW_PER_BLOCK else {}
 
     def elements_per_thread(self, contiguous_axes: int) -> int:
         """One vector, unless threads exchange values or wait for a load before the next."""
         body = self.info.loop.body
-        exchanges = any(isinstance(op, ops.Reduce | ops.Scan) for op in body.walk())
+        exchanges = sum(isinstance(op, ops.Reduce | ops.Scan) for op in body.walk())
         narrowest = self.narrowest
         if self.sorted:
             return _HELD if self.info.serial else self.keys_per_thread()
@@ -239,6 +265,11 @@ class MemoryBound:
             return _HELD
         if self.reads_neighbours():
             return _HELD // 2
+        if (
+            exchanges > _FEW_EXCHANGES
+            and self.info.largest(self.sizes) <= _HELD // 2 * self.target.lanes
+        ):
+            return _HELD // 2  # A short row then has few lanes, and each shuffle serves many rows.
         if exchanges:
             return 2 * VECTOR_BYTES // max(narrowest, 2)
         loads = sum(isinstance(access, ops.Load) for access in self.main)
@@ -246,9 +277,9 @@ class MemoryBound:
         return vectors * VECTOR_BYTES // max(narrowest, 2)
 
     def reads_neighbours(self) -> bool:
-        """Whether it loads one tensor at several offsets along more than one axis."""
+        """Whether it is a stencil that has no register tiles, such as one with clamped indices."""
         loads = [x for x in self.main if isinstance(x, ops.Load)]
-        tensors = [(x.tensor, *(index.steps or index for index in x.indices)) for x in loads]
+        tensors = [(x.tensor, *(i.steps or i.origin.axes or i for i in x.indices)) for x in loads]
         return self.rank > 1 and not self.info.wholes and len(tensors) > len(set(tensors)) + 1
 
     def grow(self, axes: list[str], most: int, room: int) -> None:
@@ -274,7 +305,7 @@ class MemoryBound:
         """
         body = list(self.info.loop.body.walk())
         waits = [i for i, op in enumerate(body) if isinstance(op, ops.While | ops.Reduce)]
-        if blocks == 1 and not any(isinstance(op, ops.While) for op in body):
+        if (blocks == 1 or self.has_columns) and not any(isinstance(op, ops.While) for op in body):
             return 0
         last_use = {value: place for place, op in enumerate(body) for value in op.operands}
         changes = [0] * len(body)

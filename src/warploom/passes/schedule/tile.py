@@ -94,6 +94,7 @@ def _record(info: LoopInfo, choice: Choice, context: Context) -> None:
     loop.warps, loop.stages = choice.warps, schedule.stage_count or choice.stages
     loop.resident, loop.teams = choice.resident, choice.teams
     loop.spread_scan = choice.spread_scan
+    loop.register_tile = tuple(sorted(choice.register_tile.items()))
     for atomic, bins in choice.bins.items():
         atomic.bins = bins
     for atomic in choice.gathered:
@@ -143,6 +144,7 @@ def _sizes(info: LoopInfo, choice: Choice, context: Context) -> dict[str, int]:
     positions |= {
         x: power_of_two_from(positions[x]) for x in sorted_axes(info.loop.body) & {*positions}
     }
+    positions |= {axis: run for axis, run in choice.register_tile.items() if run == steps[axis]}
     sizes = {axis: size for axis, size in positions.items() if size > 1}
     if info.loop.spread:
         axis, blocks = info.loop.spread
