@@ -71,6 +71,8 @@ def open_cluster(b: Threads) -> dict[ops.Reduce, Cursor]:
 
 def reduce(b: Threads, op: ops.Reduce, cursor: Cursor | None) -> Tuples:
     work = _Collective(b, op)
+    if op.steers == "thread":
+        return work.without(work.reduce_registers(work.values, op.axis), op.axis)
     if op.monoid.commutes:
         values = _without_edge_mask(b, op) or work.values
         total = work.reduce_in_warp(values, op.tile.tile, op.axis)
