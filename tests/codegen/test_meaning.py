@@ -63,8 +63,14 @@ PTX_AS_LLVM = {
     r'(%\w+) = call i32 asm .*lop3.b32 \$0, \$1, (\S+), (\S+), 0x6a;.*"\((.*)\) convergent': (
         r"\1.masked = and \4, \2\n\1 = xor i32 \1.masked, \3"
     ),
+    **{
+        rf'(%\w+) = call i32 asm .*cvt\.rzi\.{kind}(\d+)\.f32.*"\((.*)\) convergent': (
+            rf"\1.short = call i\2 @llvm.fpto{kind}i.sat(\3)\n\1 = zext i\2 \1.short to i32"
+        )
+        for kind in "su"
+    },
 }
-"""The two instructions of a compare-and-swap loop, and the one that unpacks integers."""
+"""The instructions of a compare-and-swap loop, and those that unpack and make short integers."""
 
 EXACT_FLOAT_FUNCTIONS = "add sub mul neg abs div max min lt le eq ne floor round sqrt rsqrt"
 

@@ -214,3 +214,52 @@ def test_short_rows_have_few_lanes_and_their_totals_need_no_shared_memory():
     body = check(case, ANY.tile(m=16), "unroll")["vectorize"].body
     assert body.find(ops.Load)[0].tile.layout.lanes[0].size == 8
     assert not body.find(ops.Allocate)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", WINDOWS, ids=lambda kernel: kernel.function.__name__)
+@pytest.mark.parametrize("shape", [(1001, 2048), (1001, 2047)])
+def test_windows_on_a_gpu(kernel, shape):
+    torch = pytest.importorskip("torch")
+    right = WINDOWS[kernel](u := normal(*shape))
+    out = torch.zeros(right.shape, device="cuda")
+    kernel(torch.from_numpy(u).cuda(), out)
+    np.testing.assert_allclose(out.cpu().numpy(), right, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["int8", "uint8", "int16"])
+def test_short_integers_saturate_on_a_gpu(name):
+    torch = pytest.importorskip("torch")
+
+    @wl.kernel
+    def converted(x: T, y: T) -> None:
+        for i in wl.parallel(x.shape[0]):
+            y[i] = x[i]
+
+    x = torch.tensor([np.nan, np.inf, -np.inf, 1e9, -1e9, 300.5, -200.5, 1.9, -1.9], device="cuda")
+    y = torch.ones_like(x, dtype=getattr(torch, name))
+    converted(x, y)
+    limits = torch.iinfo(y.dtype)
+    assert y.tolist() == x.nan_to_num(0).clamp(limits.min, limits.max).long().tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+def test_maxima_of_pairs_keep_nan_on_a_gpu(name):
+    torch = pytest.importorskip("torch")
+
+    @wl.kernel
+    def ordered(a: T, b: T, low: T, high: T) -> None:
+        for i in wl.parallel(a.shape[0]):
+            low[i], high[i] = wl.minimum(a[i], b[i]), wl.maximum(a[i], b[i])
+
+    values = torch.tensor([np.nan, np.inf, -np.inf, 1e-7, -2.5, 0.0, 3.0, 1e-39], device="cuda")
+    a, b = (
+        x.flatten().to(getattr(torch, name)) for x in torch.meshgrid(values, values, indexing="ij")
+    )
+    low, high = torch.empty_like(a), torch.empty_like(a)
+    ordered(a, b, low, high)
+    torch.testing.assert_close(
+        (low, high), (a.minimum(b), a.maximum(b)), rtol=0, atol=0, equal_nan=True
+    )
