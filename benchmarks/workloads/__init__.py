@@ -9,6 +9,7 @@ from benchmarks.workloads import (
     odd_rows,
     shapes,
     sparse,
+    strided,
     training,
 )
 from benchmarks.workloads.cases import CASES, SMALL_CASES
@@ -24,5 +25,6 @@ __all__ = [
     "odd_rows",
     "shapes",
     "sparse",
+    "strided",
     "training",
 ]

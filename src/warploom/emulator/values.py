@@ -70,6 +70,17 @@ def _window(frame: Frame, op: ops.Window) -> None:
     frame.give(frame[op.tile][(slice(None), *places)])
 
 
+@handles(ops.Extract)
+def _extract(frame: Frame, op: ops.Extract) -> None:
+    frame.give(frame[op.tile].take(op.position, _dimension(op.tile, op.axis)))
+
+
+@handles(ops.Stack)
+def _stack(frame: Frame, op: ops.Stack) -> None:
+    parts = np.broadcast_arrays(*(frame[tile] for tile in op.tiles))
+    frame.give(np.stack(parts, _dimension(op.result, op.axis)))
+
+
 @handles(ops.Convert)
 def _convert(frame: Frame, op: ops.Convert) -> None:
     frame.give(frame[op.tile])

@@ -12,6 +12,7 @@ from warploom.explain.transfers import shape_text, transfer_remarks
 from warploom.ir import Op, Program, ops
 from warploom.ir.rewrite import values_in
 from warploom.passes.analysis.banks import shared_accesses
+from warploom.passes.analysis.dense_rows import stacked_axes
 from warploom.passes.analysis.loop_info import outer_loops
 from warploom.passes.context import Remark, Topic
 from warploom.targets import Target
@@ -65,6 +66,7 @@ def _schedules(program: Program) -> Iterator[Remark]:
         inner = {
             x for op in loop.body.find(ops.Window) for x in {*op.tile.axes} - {*op.result.axes}
         }
+        inner |= stacked_axes(loop.body)
         axes = dict.fromkeys(
             x for value in values_in(loop.body) for x in value.axes if x not in inner
         )

@@ -70,14 +70,19 @@ def _width(op: ops.Load | ops.Store | ops.CopyIn, ranges: ValueRanges) -> str:
     """How wide an access is, and what keeps it from being wider."""
     size, count = op.tensor.dtype.bytes, op.vector[1] if op.vector else 1
     text = f"{count * size} byte{'s' * (count * size > 1)} an instruction"
-    text += f" ({count} along {op.vector[0]})" if op.vector else ""
+    if rows := getattr(op, "rows", None):
+        text += f" (across rows of {rows[1]} that follow one another along {rows[0]})"
+    elif op.vector:
+        text += f" ({count} along {op.vector[0]})"
     text += ", masked" * _hides(op.mask)
     if not isinstance(op, ops.CopyIn) and op.realigned:
         return f"{text}, realigned between lanes, with each row's ends apart"
     if count * size >= accesses.VECTOR_BYTES or not op.tile.axes:
         return text
     axis = accesses.contiguous_axis(op)
-    if axis is None:
+    if rows:
+        limit = "their alignment, the mask or a thread's share of the rows allows no more"
+    elif axis is None:
         limit = "no axis is contiguous in memory"
     elif op.tile.sizes[axis] % (2 * count):
         limit = f"the tile has {op.tile.sizes[axis]} positions along {axis}"

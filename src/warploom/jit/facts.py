@@ -21,6 +21,8 @@ from warploom.runtime import View
 VECTOR_BYTES = 16
 """No access needs more alignment than this."""
 SIZE_DIVISOR = 16
+SHORT_ROW = 4
+"""Code knows if rows this short lie back to back, as pixels do, so that vectors can span them."""
 _STRIDE_BYTES_LIMIT = 1 << 40
 _ANYWHERE, _MOST_WORK = 1 << 62, 100_000
 
@@ -44,11 +46,18 @@ def normalised(view: View) -> View:
 def tensor_type(view: View) -> Tensor:
     """The facts of one normalised view, as if it overlapped no other."""
     pairs, width = list(zip(view.shape, view.strides, strict=True)), view.dtype.bytes
+    rows = (size for size, stride in pairs if stride == 1 and size <= SHORT_ROW)
+    short = {size for size in rows if size * width % VECTOR_BYTES and size in view.strides} - {0, 1}
+    exact = {0, 1, *short}
+
+    def contiguous(size: int) -> Fact:
+        return Fact(size) if size in short else Fact(None, gcd(size, SIZE_DIVISOR))
+
     return Tensor(
         view.dtype,
-        tuple(Fact(None, gcd(size, SIZE_DIVISOR) if stride == 1 else 1) for size, stride in pairs),
+        tuple(contiguous(size) if stride == 1 else Fact() for size, stride in pairs),
         tuple(
-            Fact(stride) if stride in (0, 1) else Fact(None, gcd(stride, VECTOR_BYTES // width))
+            Fact(stride) if stride in exact else Fact(None, gcd(stride, VECTOR_BYTES // width))
             for stride in view.strides
         ),
         align=gcd(view.address, VECTOR_BYTES),

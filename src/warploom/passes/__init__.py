@@ -45,7 +45,7 @@ CHOOSE = (
 """These read the schedule and the sizes, and write every choice into the program."""
 
 LOWER = (
-    *_passes("schedule", "coarsen", "share-loads", "mask-edges", "reverse-loops"),
+    *_passes("schedule", "coarsen", "share-loads", "merge-accesses", "mask-edges", "reverse-loops"),
     *_passes("grid", "spread-scans", "distribute", "log-reports", "privatize"),
     *_passes("simplify", "share-totals", "defer-reductions", "hoist"),
     *_passes("layout", "infer-layouts"),

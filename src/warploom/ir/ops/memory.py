@@ -23,6 +23,10 @@ Order = Literal["relaxed", "acquire", "release", "acq_rel"]
 ACQUIRING, RELEASING = ("acquire", "acq_rel"), ("release", "acq_rel")
 Vector = tuple[str, int]
 """An axis, and how many neighbouring elements along it move in one instruction."""
+Rows = tuple[str, int]
+"""An axis along which an access's rows lie back to back, and their length without padding.
+
+Vectors then run on from one row into the next."""
 
 
 def adds_narrow_floats(function: AtomicFunction, dtype: DType) -> bool:
@@ -71,6 +75,7 @@ class Load(Access, name="load", returns="tile", effects=Effect.READ, level="tile
     """The dimensions along which the mask is known to keep it inside the tensor."""
     realigned: bool = False
     """Its vectors need be neither aligned nor masked as a whole: lanes pass one another bytes."""
+    rows: Rows | None = None
 
 
 class Store(Access, name="store", effects=Effect.WRITE, level="tiles"):
@@ -83,6 +88,7 @@ class Store(Access, name="store", effects=Effect.WRITE, level="tiles"):
     vector: Vector | None = None
     inside: tuple[int, ...] = ()
     realigned: bool = False
+    rows: Rows | None = None
 
     @property
     def tile(self) -> Tile:

@@ -204,6 +204,39 @@ class Window(Op, name="window", returns="tile", level="tiles"):
         return None if fits else f"the dtype or the layout of {tile} does not agree with {result}"
 
 
+class Extract(Op, name="extract", returns="tile", level="tiles"):
+    """A tile's elements at one position of an axis. Each thread must hold all of that axis."""
+
+    tile: TileValue
+    axis: str
+    position: int
+
+    def check(self) -> str | None:
+        if not 0 <= self.position < self.tile.tile.sizes.get(self.axis, 0):
+            return f"{self.tile.type} has no position {self.position} along {self.axis}"
+        return _unstacked(self.tile.tile, self.axis, self.result)
+
+
+class Stack(Op, name="stack", returns="tile", level="tiles"):
+    """Tiles side by side along a new axis. Each thread holds all of that axis."""
+
+    tiles: tuple[TileValue, ...]
+    axis: str
+
+    def check(self) -> str | None:
+        if self.result.tile.sizes.get(self.axis) != len(self.tiles):
+            return f"the result needs a position along {self.axis} for each tile"
+        misfits = (_unstacked(self.result.tile, self.axis, part) for part in self.tiles)
+        return next(filter(None, misfits), None)
+
+
+def _unstacked(whole: Tile, axis: str, part: Value) -> str | None:
+    """Why a part is not some of each thread's registers, at one position along an axis."""
+    if whole.layout and any(digit.axis == axis for digit in whole.layout.digits):
+        return f"no thread holds all of {axis} in {whole}"
+    return None if part.tile == whole.without(axis) else f"{part.type} is no part of {whole}"
+
+
 class Dot(Op, name="dot", returns="tile"):
     """`accumulator + sum(a * b, axis)`, with the products formed in the result's dtype.
 

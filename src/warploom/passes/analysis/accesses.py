@@ -41,14 +41,25 @@ def nearest_axis(access: ops.Access) -> str | None:
 
 def aligned_width(access: ops.Access, ranges: ValueRanges) -> int:
     """The most elements along the contiguous axis that are sure to form an aligned vector."""
-    axis, tensor = contiguous_axis(access), access.tensor.tensor
-    if axis is None:
-        return 1
+    axis = contiguous_axis(access)
+    return gcd(aligned_start(access, ranges, {axis}), access.tile.sizes[axis]) if axis else 1
+
+
+def aligned_start(
+    access: ops.Access, ranges: ValueRanges, along: set[str | None], less_constant: bool = False
+) -> int:
+    """The most elements that divide the address of every position that is 0 along some axes.
+
+    With `less_constant`, a constant that is added along the contiguous dimension does not count.
+    """
+    tensor = access.tensor.tensor
     width = max(min(tensor.align, VECTOR_BYTES) // tensor.dtype.bytes, 1)
-    for index, stride in zip(access.indices, tensor.strides, strict=True):
-        moves = gcd(ranges.divisor(index.origin), *(s for name, s in index.steps if name != axis))
+    for (origin, steps), stride in zip(access.indices, tensor.strides, strict=True):
+        is_moved = less_constant and stride.value == 1
+        start = ranges.divisor(Affine(0, {}, ranges.affine(origin).terms) if is_moved else origin)
+        moves = gcd(start, *(step for axis, step in steps if axis not in along))
         width = gcd(width, moves * divisor_of(stride))
-    return gcd(width, access.tile.sizes[axis])
+    return width
 
 
 def row_alignment(access: ops.Access, ranges: ValueRanges) -> int:

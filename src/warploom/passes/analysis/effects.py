@@ -64,5 +64,5 @@ def is_repeatable(op: object, written: set[Value]) -> bool:
     """Whether an op without regions gives the same result wherever and however often it runs."""
     if isinstance(op, ops.Load):
         return read_only(op.tensor, written)
-    views = ops.Broadcast | ops.Repeat | ops.Window
+    views = ops.Broadcast | ops.Repeat | ops.Window | ops.Extract
     return isinstance(op, ops.Constant | ops.Measure | ops.Iota | ops.Apply | views)

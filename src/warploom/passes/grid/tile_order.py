@@ -8,7 +8,7 @@ from functools import partial, reduce
 from math import prod
 from typing import Literal
 
-from warploom.ir import Block, Builder, Value, ops
+from warploom.ir import Block, Builder, Value, constant_of, ops
 from warploom.ir.dtypes import int64, uint32
 from warploom.ir.rewrite import dependencies
 from warploom.passes.analysis.trip_counts import capped_product, trips
@@ -69,6 +69,8 @@ class TileOrder:
                     place = builder.select(builder.equal(odd, 0), builder.sub(last, half), half)
                 else:
                     place = builder.sub(last, place)
+            if constant_of(self.counts[axis]) == 1:
+                place = builder.constant(0, uint32)
             if (width := self.widths[axis]) > 1:
                 rank, own = divide(builder, rank, builder.constant(width, uint32))
                 place = builder.add(builder.mul(place, width), own)

@@ -27,6 +27,7 @@ from warploom.passes.analysis.accesses import (
     contiguous_axis,
     nearest_axis,
 )
+from warploom.passes.analysis.dense_rows import dense_rows, stacked_axes
 from warploom.passes.analysis.dots import can_read, is_chained, loads_behind, operand_loads
 from warploom.passes.analysis.misalignment import segments_of, worth_realigning
 from warploom.passes.analysis.value_ranges import ValueRanges
@@ -45,6 +46,7 @@ from warploom.passes.layout.anchors import (
     short_rows,
     squares,
 )
+from warploom.passes.layout.vectorize import has_vectors
 from warploom.passes.simplify.cse import tidy
 from warploom.targets import Target
 
@@ -95,6 +97,10 @@ def _ties(op: Op) -> Iterator[tuple[Value, ...]]:
             yield op.value, *op.operands
         case ops.Update():
             yield op.tile, op.positions
+        case ops.Extract():
+            yield op.tile, op.result
+        case ops.Stack():
+            yield op.result, *op.tiles
         case ops.Scan():
             yield *op.results, *op.operands
         case ops.Reduce():
@@ -133,6 +139,8 @@ class _Inference:
         """Its reductions each have a whole row at hand, so their shuffles are what they cost."""
         self.register_tile = dict(launch.register_tile)
         self.uses = users(self.body)
+        self.stacked = stacked_axes(self.body)
+        """The axes that each thread must hold whole."""
         self.layouts: dict[Value, Layout] = {}
         self.brought: dict[tuple[Builder, Layout | None], Memo[Value, Value]] = {}
         self.cheap: set[Value] = set()
@@ -178,8 +186,10 @@ class _Inference:
             self.flood((dot.b, self.layouts[x]) for x in widened if x.axes == dot.b.axes)
 
         tiles = [value for value in values_in(self.body) if value.axes and value not in self.cheap]
-        halos = {window.tile for window in self.body.find(ops.Window)}
-        for value in sorted(tiles, key=lambda value: (value in halos, -value.tile.elements)):
+        followers = {window.tile for window in self.body.find(ops.Window)}
+        if self.register_tile or self.ragged:
+            followers |= {x for x in tiles if self.stacked.intersection(x.axes)}
+        for value in sorted(tiles, key=lambda value: (value in followers, -value.tile.elements)):
             if value not in self.layouts:
                 layout = self.inherited(value) or self.suited(value.tile, self.accesses_near(value))
                 self.flood([(value, layout)])
@@ -192,7 +202,8 @@ class _Inference:
                 layout = layout.project(value.tile.sizes)
                 for twin in self.twins.get(value, [value]):
                     self.layouts[twin] = layout
-                    within = (x for x in self.neighbours[twin] if set(x.axes) <= set(value.axes))
+                    known = self.stacked.union(value.axes)
+                    within = (x for x in self.neighbours[twin] if known.issuperset(x.axes))
                     pending += ((neighbour, layout) for neighbour in within)
                 if isinstance(op := value.op, ops.Repeat):
                     pending.append((op.tile, layout.coarsened(op.fine, op.coarse, op.factor)))
@@ -222,7 +233,8 @@ class _Inference:
             return None
         parts = (x for member in self.sharing(value) for x in self.neighbours[member])
         totals = (x for x in parts if x in self.layouts and set(x.axes) < set(tile.axes))
-        part = next(totals, None) if self.has_short_rows else None
+        is_free = self.has_short_rows and self.stacked.isdisjoint(tile.axes)
+        part = next(totals, None) if is_free else None
         return part and extended(self.layouts[part], part.tile, tile)
 
     def accesses_near(self, value: Value) -> list[Op | None]:
@@ -244,6 +256,8 @@ class _Inference:
     def suited(self, tile: Tile, near: Iterable[Op | None]) -> Layout:
         """The layout that coalesces the first of some accesses, and as many others as it can."""
         accesses = [x for x in near if isinstance(x, ops.Access) and x.tile.axes == tile.axes]
+        if layout := self.in_whole_rows(tile, accesses):
+            return layout
         accesses.sort(key=lambda access: contiguous_axis(access) is None)
         if narrow := worth_realigning(
             accesses, self.threads.lanes * self.threads.warps, self.ranges
@@ -270,7 +284,10 @@ class _Inference:
         for access in accesses:
             axis, width = contiguous_axis(access), aligned_width(access, self.ranges)
             width = VECTOR_BYTES // access.tile.dtype.bytes if access in realigned else width
-            if axis and width > 1 and not isinstance(access, ops.Atomic):
+            if axis and isinstance(access, ops.Atomic):
+                # L2 works on each sector that an instruction touches, so lanes leave no gaps.
+                width = width if has_vectors(access, self.target) else 1
+            if axis and (width > 1 or isinstance(access, ops.Atomic)):
                 runs[axis] = min(width, runs.get(axis, width))
         if ordered := [axis for axis in tile.sizes if axis in self.ordered]:
             return self.in_runs(tile, accesses, ordered[-1], runs)
@@ -299,6 +316,27 @@ class _Inference:
         spare = Axis(axis, gcd(threads // gcd(rows.elements // run, threads), tile.sizes[axis]))
         narrow = Tile.of(tile.dtype, (*rows.axes, spare))
         return blocked(narrow, self.threads, [order[0], axis, *order], run, self.reduced)
+
+    def in_whole_rows(self, tile: Tile, accesses: list[ops.Access]) -> Layout | None:
+        """A layout that gives each thread whole rows, if they are stacked or shorter than a vector.
+
+        It has enough neighbouring ones for vectors, but no more than other accesses can move.
+        """
+        found = [rows for x in accesses if (rows := dense_rows(x, self.ranges))]
+        inner = [rows.inner for rows in found[:1] if not self.register_tile and not self.ragged]
+        whole = {x for x in tile.axes if x in self.stacked or x.name in inner}
+        if not whole or (self.threads.spread and self.threads.spread[0] in inner):
+            return None
+        rest = Tile.of(tile.dtype, set(tile.axes) - whole)
+        if not found:
+            indices = (index for access in accesses for index in reversed(access.indices))
+            names = (name for x in indices for name, _ in reversed((*x.origin.axes, *x.steps)))
+            order = [name for name in names if name in rest.sizes]
+            return blocked(rest, self.threads, order, 1, self.reduced)
+        outer, others = found[0].outer, self.body.find(ops.Access)
+        runs = [aligned_width(x, self.ranges) for x in others if contiguous_axis(x) == outer]
+        runs += [y.run for x in others if (y := dense_rows(x, self.ranges)) and y.outer == outer]
+        return blocked(rest, self.threads, [outer], min(x for x in runs if x > 1), self.reduced)
 
     def in_runs(
         self, tile: Tile, accesses: list[ops.Access], axis: str, runs: dict[str, int]
@@ -335,6 +373,8 @@ class _Inference:
                         builder, builder.value(op, replace(wanted, layout=own)), wanted.layout
                     )
             case ops.Apply() | ops.InlinePtx() | ops.Broadcast() | ops.Atomic():
+                self.bring_operands(builder, op, op.result.tile.layout)
+            case ops.Extract() | ops.Stack():
                 self.bring_operands(builder, op, op.result.tile.layout)
             case ops.Write() | ops.Update() | ops.Sort():
                 self.bring_operands(builder, op, self.placed(builder, op.tile).tile.layout)

@@ -13,7 +13,7 @@ from __future__ import annotations
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from warploom.ir import Block, Builder, Op, Program, Value, ops
+from warploom.ir import Block, Builder, Index, Op, Program, Tile, Value, ops
 from warploom.ir.aliasing import may_overlap, same_view
 from warploom.ir.ops.memory import ACQUIRING, RELEASING
 from warploom.ir.rewrite import users, values_in
@@ -56,6 +56,16 @@ def _region(buffer: Value, how: Literal["read", "write", "update"]) -> _Shared:
 def _writes(access: ops.Access) -> bool:
     reads_only = isinstance(access, ops.Atomic) and access.function == "load"
     return not reads_only and not isinstance(access, ops.Load)
+
+
+def _never_repeats(index: Index, tile: Tile) -> bool:
+    """Whether each step of an index is longer than all the shorter ones can go together."""
+    reach = 0
+    for step, size in sorted((step, tile.sizes[axis]) for axis, step in index.steps):
+        if step <= reach:
+            return False
+        reach += step * (size - 1)
+    return not index.origin.axes
 
 
 def _aged(touch: Touch, changing: set[Value]) -> Touch:
@@ -113,9 +123,7 @@ class _Inserter:
         alike = (
             not moved and a is not b and same_view(a.tensor, b.tensor) and a.indices == b.indices
         )
-        distinct = all(
-            not origin.axes and [s for _, s in steps] in ([], [1]) for origin, steps in a.indices
-        )
+        distinct = all(_never_repeats(index, a.tile) for index in a.indices)
         return not (
             alike and distinct and a.tile.layout == b.tile.layout and not is_replicated(a.tile)
         )

@@ -133,6 +133,10 @@ class _Lowering:
                 return registers.repeated(b, b.get(op.tile), op)
             case ops.Window():
                 return registers.windowed(b, b.get(op.tile), op)
+            case ops.Extract():
+                return registers.along(b, b.get(op.tile), op.axis, op.position)
+            case ops.Stack():
+                return registers.stacked(b, [b.get(tile) for tile in op.tiles], op.axis)
             case ops.Update():
                 shared_memory.update(b, op)
             case ops.Load() | ops.Store() if rows := packed_rows(b, op):

@@ -5,31 +5,31 @@
     %x = if(the rows are 3 apart, aligned, and not masked) { three vectors of 4 }
          else { twelve masked loads }
 
-Code is not specialised on strides, so each thread tests for itself. The same test finds the
-threads at a ragged edge.
+Each thread tests for itself, which also finds the threads at a ragged edge. An access with `rows`
+needs no test, as `vectorize` has proved all that.
 """
 
 from __future__ import annotations
 
-from math import gcd
+from math import gcd, lcm
 
 import numpy as np
 
-from warploom.ir import Axis, Block, Tile, Value, constant_of, ops
+from warploom.ir import Block, Tile, Value, constant_of, ops
 from warploom.ir.aliasing import read_only
 from warploom.ir.dtypes import int64
 from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis
 from warploom.passes.analysis.comparisons import conjuncts
+from warploom.passes.analysis.dense_rows import DenseRows
 from warploom.passes.lower import global_memory
-from warploom.passes.lower.registers import along, numbered, pick
+from warploom.passes.lower.registers import along, interleaved, pick, stacked
 from warploom.passes.lower.threads import Threads, held
-
-_FLAT = "_flat"
-"""The axis of the elements of one run of rows, as they lie in memory."""
 
 
 def packed_rows(b: Threads, op: ops.Load | ops.Store) -> PackedRows | None:
     """An access of which each thread has runs of whole rows, if those make wider vectors."""
+    if op.rows and op.vector:
+        return PackedRows(b, op, DenseRows(op.vector[0], *op.rows, op.vector[1]))
     tile, inner, tensor = op.tile, contiguous_axis(op), op.tensor.tensor
     if not b.launch.register_tile or not inner or not tile.layout:
         return None
@@ -43,47 +43,46 @@ def packed_rows(b: Threads, op: ops.Load | ops.Store) -> PackedRows | None:
     moved = sum(outer in dict(index.steps) for index in op.indices)
     stride, run = tensor.strides[dimension], tile.layout.run(outer, tile.sizes[outer])
     width = gcd(max(min(tensor.align, VECTOR_BYTES) // tile.dtype.bytes, 1), run * length)
-    may_be_dense = stride.value is None and length % stride.divisor == 0 and moved == 1
+    may_be_dense = stride.value in (None, length) and length % stride.divisor == 0 and moved == 1
     narrow = op.vector[1] if op.vector else 1
     if not may_be_dense or width <= narrow or 2 * narrow * tile.dtype.bytes >= VECTOR_BYTES:
         return None
-    return PackedRows(b, op, dimension, Axis(outer, run), Axis(inner, length), width)
+    packed = PackedRows(b, op, DenseRows(inner, outer, length, width))
+    packed.test(dimension, run)
+    return packed
 
 
 class PackedRows:
-    def __init__(
-        self,
-        b: Threads,
-        op: ops.Load | ops.Store,
-        dimension: int,
-        rows: Axis,
-        row: Axis,
-        width: int,
-    ) -> None:
-        self.b, self.op, self.own, self.vector = b, op, held(op.tile), (_FLAT, width)
-        runs = Axis(rows.name, self.own.sizes[rows.name] // rows.size)
-        others = self.own.without(row.name).without(rows.name).axes
-        flat = Axis(_FLAT, rows.size * row.size)
-        self.flat = Tile.of(self.own.dtype, (*others, runs, flat))
+    """An access whose rows are laid end to end along their outer axis, as they are in memory."""
 
-        places = dict(zip(self.flat.sizes, np.indices(self.flat.shape), strict=True))
-        places[rows.name] = places[rows.name] * rows.size + places[_FLAT] // row.size
-        places[row.name] = places[_FLAT] % row.size
-        self.numbers = numbered(self.own)[tuple(places[axis] for axis in self.own.sizes)]
-        """For each element in memory's order, its register."""
+    def __init__(self, b: Threads, op: ops.Load | ops.Store, rows: DenseRows) -> None:
+        self.b, self.op, self.rows, self.own = b, op, rows, held(op.tile)
+        self.vector, group = (rows.outer, rows.width), (rows.outer, rows.run)
+        starts = range(0, lcm(rows.width, rows.length), rows.width)
+        self.first = along(b, global_memory.offsets(b, op, op.tile, group), rows.inner, 0)
+        """The offset of each group of rows that makes whole vectors."""
+        self.offset = interleaved(b, [b.add(self.first, start) for start in starts], rows.outer)
+        self.is_dense: Value | None = None
+        self.mask = global_memory.mask_of(b, op.mask, group) if op.rows else None
+        if self.mask:
+            self.mask = along(b, self.mask, rows.inner, 0)
+            if rows.outer in self.mask.tile.sizes:
+                self.mask = interleaved(b, [self.mask] * len(starts), rows.outer)
 
-        every = b.broadcast(global_memory.offsets(b, op, op.tile, None), self.own)
-        starts = along(b, along(b, every, row.name, 0), rows.name, slice(None, None, rows.size))
-        count = Axis(_FLAT, flat.size // width)
-        self.offset = b.add(starts, b.mul(b.iota(count), width))
-        stride = b.value(ops.Stride(op.tensor, dimension), Tile(int64))
-        tests = [b.equal(stride, row.size), b.equal(b.apply("and", starts, width - 1), 0)]
+    def test(self, dimension: int, run: int) -> None:
+        """Use the vectors only if a dimension's stride, each run's address and the mask allow."""
+        b, op, rows = self.b, self.op, self.rows
+        starts = along(b, self.first, rows.outer, slice(None, None, run // rows.run))
+        tests = [b.equal(b.apply("and", starts, rows.width - 1), 0)]
+        if op.tensor.tensor.strides[dimension].value is None:
+            stride = b.value(ops.Stride(op.tensor, dimension), Tile(int64))
+            tests.append(b.equal(stride, rows.length))
         tests += [b.get(part) for part in conjuncts(op.mask) if not constant_of(part)]
-        self.tests = [
+        self.is_dense = b.all_of(
             pick(b, [test], np.array([number]), Tile(test.dtype))
             for test in tests
             for number in range(test.tile.elements)
-        ]
+        )
 
     def access(self) -> Value | None:
         if isinstance(self.op, ops.Load):
@@ -92,27 +91,39 @@ class PackedRows:
         return None
 
     def load(self, op: ops.Load) -> Value:
-        b = self.b
+        b, (inner, outer, length, _) = self.b, self.rows
         constant = not b.target.early_launch and read_only(op.tensor, b.written)
-        with b.inside(Block()) as wide:
-            vectors = ops.LoadGlobal(op.tensor, self.offset, None, None, self.vector, constant)
-            wide.yields = (b.value(vectors, self.flat),)
-        with b.inside(Block()) as narrow:
-            narrow.yields = (pick(b, [global_memory.load(b, op)], self.numbers, self.flat),)
-        loaded = b.value(self.branch(wide, narrow), self.flat)
-        return pick(b, [loaded], np.argsort(self.numbers.ravel()), self.own)
+        fill = b.broadcast(b.get(op.fill) if op.fill else b.constant(0, op.tile.dtype), self.own)
+        packed = self.packed(fill)
+        place = op.tensor, self.offset, self.mask, packed if op.fill and self.mask else None
+        vectors = ops.LoadGlobal(*place, self.vector, constant)
+        if self.is_dense:
+            with b.inside(Block()) as wide:
+                wide.yields = (b.value(vectors, packed.type),)
+            with b.inside(Block()) as narrow:
+                narrow.yields = (self.packed(global_memory.load(b, op)),)
+            loaded = b.value(ops.If(self.is_dense, wide, narrow), packed.type)
+        else:
+            loaded = b.value(vectors, packed.type)
+        columns = [along(b, loaded, outer, slice(x, None, length)) for x in range(length)]
+        padding = [along(b, fill, inner, x) for x in range(length, self.own.sizes[inner])]
+        return stacked(b, columns + padding, inner)
 
     def store(self, op: ops.Store) -> None:
         b = self.b
+        mask = b.all_of([self.mask, b.owner(op.tile.layout, in_cluster=True)])
+        value = self.packed(b.get(op.value))
+        vectors = ops.StoreGlobal(op.tensor, self.offset, value, mask, self.vector)
+        if not self.is_dense:
+            b.emit(vectors)
+            return
         with b.inside(Block()) as wide:
-            value = pick(b, [b.get(op.value)], self.numbers, self.flat)
-            owner = b.owner(op.tile.layout, in_cluster=True)
-            b.emit(ops.StoreGlobal(op.tensor, self.offset, value, owner, self.vector))
+            b.emit(vectors)
         with b.inside(Block()) as narrow:
             global_memory.store(b, op)
-        b.emit(self.branch(wide, narrow))
+        b.emit(ops.If(self.is_dense, wide, narrow))
 
-    def branch(self, wide: Block, narrow: Block) -> ops.If:
-        is_dense = self.b.all_of(self.tests)
-        assert is_dense
-        return ops.If(is_dense, wide, narrow)
+    def packed(self, value: Value) -> Value:
+        """A thread's share of the tile in memory's order, without the rows' padding."""
+        columns = [along(self.b, value, self.rows.inner, x) for x in range(self.rows.length)]
+        return interleaved(self.b, columns, self.rows.outer)

@@ -26,6 +26,7 @@ from warploom.ir.dtypes import bool_, int32, int64
 from warploom.ir.rewrite import Mapping, clone_block, dependencies, rewrite, values_in
 from warploom.passes.analysis.accesses import aligned_width, contiguous_axis, uniform_width
 from warploom.passes.analysis.comparisons import conjuncts, inequality, plain_comparisons
+from warploom.passes.analysis.dense_rows import dense_rows, uniform_rows
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.moving_masks import MovingMasks
 from warploom.passes.analysis.trip_counts import trips
@@ -107,14 +108,24 @@ def _split_loop(
     return builder.emit(ops.For(zero, two, one, loop.initial, edges), *types)
 
 
+def _narrowing(access: ops.Load | ops.Store, ranges: ValueRanges) -> list[Value]:
+    """The parts of an access's mask that may change within the widest of its vectors."""
+    masks = conjuncts(access.mask)
+    if rows := dense_rows(access, ranges):
+        return [x for x in masks if uniform_rows(x, rows, ranges) < rows.run]
+    axis, width = contiguous_axis(access), aligned_width(access, ranges)
+    layout = access.tile.layout
+    if not axis or not layout or layout.run(axis, access.tile.sizes[axis]) == 1:
+        return []
+    return [x for x in masks if uniform_width(x, axis, ranges) < width]
+
+
 def _split_tile(block: Block, ranges: ValueRanges) -> None:
     narrowing = [
         mask
         for access in block.walk()
-        if isinstance(access, ops.Load | ops.Store) and (axis := contiguous_axis(access))
-        if access.tile.layout and access.tile.layout.run(axis, access.tile.sizes[axis]) > 1
-        for mask in conjuncts(access.mask)
-        if uniform_width(mask, axis, ranges) < aligned_width(access, ranges)
+        if isinstance(access, ops.Load | ops.Store)
+        for mask in _narrowing(access, ranges)
     ]
     inside, steady = set(values_in(block)), set(block.arguments)
     for op in block.ops:
