@@ -167,12 +167,13 @@ CASES = [
 def check(case, target):
     built = case.kernel.with_schedule(*case.schedules).compile(*case.arguments, target=target)
     arguments = [x.copy() for x in case.arguments]
-    built.emulate(*arguments) if target else built(*arguments)
+    (built.emulate if target else built)(*arguments)
     for place, right in case.expected.items():
         np.testing.assert_allclose(arguments[place], right, 1e-4, 1e-5)
 
 
 @pytest.mark.parametrize("make", CASES)
+@pytest.mark.sampled
 def test_results(make):
     case = make()
     program = chosen(case.kernel, *case.arguments, schedule=case.schedules[0])
@@ -204,6 +205,42 @@ def test_longer_rows_get_more_lanes_and_then_a_block():
     assert short["j"] < longer["j"] < long["j"]
     assert "row" not in long
     assert "row" not in tiles(*matrix(100, 6))
+
+
+@wl.kernel
+def to_dense(starts: wl.Tensor, x: wl.Tensor, y: wl.Tensor):
+    for row in wl.grid(y.shape[0]):
+        for j in wl.serial((starts[row], starts[row + 1])):
+            y[row, j - starts[row]] = x[j]
+
+
+def test_the_mean_length_is_the_least_share_of_a_dimension():
+    starts, x = wl.spec((10_001,), "int32"), wl.spec((600_000,), "float32")
+    for width, mean in ((16, 16), (500, 64)):
+        program = chosen(to_dense, starts, x, wl.spec((10_000, width), "float32"))
+        assert program.body.find(ops.For)[0].mean_length == mean
+
+
+@wl.kernel
+def scalar_style(starts: wl.Tensor, x: wl.Tensor, y: wl.Tensor):
+    for row in wl.grid(y.shape[0]):
+        total, top = 0.0, -wl.inf
+        for p in range(starts[row], starts[row + 1]):
+            total, top = total + x[p], max(top, x[p])
+        if total > 0:
+            y[row] = total
+        else:
+            y[row] = max(top, -1)
+
+
+def test_lanes_share_a_range_that_reduces_and_two_branches_share_a_store():
+    x, schedule = normal(ENTRIES), DEFAULT.tile(row=4, _p=2).warps(1)
+    right = [wide(x[s]).sum() if x[s].sum() > 0 else x[s].max(initial=-1) for s in SPANS]
+    case = Case(scalar_style, (STARTS, x, blank(ROWS)), {2: np.array(right)}, (schedule,))
+    check(case, "sm_90a")
+    body = chosen(scalar_style, *case.arguments, schedule=schedule).body.find(ops.Parallel)[0].body
+    assert body.find(ops.For)[0].axis == "_p"
+    assert sum(isinstance(op, ops.Store) for op in body.ops) == 1
 
 
 def test_a_schedule_steers_it_or_turns_it_off():

@@ -34,8 +34,8 @@ from warploom.passes.simplify.cse import tidy
 
 _ENOUGH_WORK = 1024
 """An iteration with tiles of so many elements keeps a block busy by itself."""
-_LONG_WORK = 8192
-"""So does a loop with that many positions, or with so many elements in all."""
+_LONG_LOOP, _LONG_WORK = 4096, 8192
+"""So does a loop with so many positions, or with so many elements in all."""
 _FEW_WAVES = 2
 """With no more iterations than this for each multiprocessor, each may as well have a block."""
 _LONG_MEANS, _LONG_STEPS = 4, 16
@@ -122,7 +122,7 @@ def _why_it_might_lose(info: LoopInfo, means: dict[ops.For, int]) -> str | None:
         subject = f"its loop over {labels(axis)[0].lstrip('_')}"
         length = means.get(loop, info.extents[axis])
         elements = info.largest(info.wholes | {axis: length})
-        if (length >= _ENOUGH_WORK or elements >= _LONG_WORK) and not _walks_down(info, loop):
+        if (length >= _LONG_LOOP or elements >= _LONG_WORK) and not _walks_down(info, loop):
             return f"{subject} may be long"
         if loop in means and _prologue(info.loop, loop, info.ranges) is None:
             return f"the length of {subject} is not known at its start"
