@@ -8,7 +8,7 @@ from torch import Tensor
 
 import warploom as wl
 from benchmarks.workloads.cases import Work, case
-from benchmarks.workloads.training import compiled, f32, into, randn, spmv_kernel
+from benchmarks.workloads.training import compiled, f32, into, randn, spmv_work
 
 
 def even_lengths(device: str, n: int, mean: int) -> Tensor:
@@ -32,16 +32,7 @@ def random_matrix(lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 def power_law_spmv(device: str, n: int) -> Work:
     """Rows have 12 entries on average, and the longest have tens of thousands."""
     lengths = (4 * (1 - torch.rand(n, device=device)) ** (-1 / 1.5)).clamp(max=n // 2).long()
-    starts, columns, values, rows = random_matrix(lengths)
-    x = randn(device, n, dtype=f32)
-    matrix = functools.cache(lambda: torch.sparse_csr_tensor(starts, columns, values, (n, n)))
-    return Work(
-        into(spmv_kernel, (starts, columns, values, x), [torch.empty_like(x)]),
-        lambda: torch.zeros_like(x).index_add_(0, rows, values * x[columns.long()]),
-        {"cuSPARSE": lambda: torch.mv(matrix(), x)},
-        tolerance=1e-4,
-        bytes=8 * len(rows) + 12 * n,
-    )
+    return spmv_work(*random_matrix(lengths))
 
 
 @wl.kernel

@@ -776,11 +776,13 @@ def csr_spmv(device: str, n: int) -> Work:
     columns = (
         (rows - 20 * gap).clamp(0, n - 40 * gap) + place * gap + torch.randint_like(rows, gap)
     ).int()
-    starts, values, x = (
-        starts.int(),
-        randn(device, len(rows), dtype=f32),
-        randn(device, n, dtype=f32),
-    )
+    return spmv_work(starts.int(), columns, randn(device, len(rows), dtype=f32), rows)
+
+
+def spmv_work(starts: Tensor, columns: Tensor, values: Tensor, rows: Tensor) -> Work:
+    """For a square CSR matrix. `rows` has the row of each entry."""
+    n = len(starts) - 1
+    x = randn(values.device.type, n, dtype=f32)
     matrix = functools.cache(lambda: torch.sparse_csr_tensor(starts, columns, values, (n, n)))
     return Work(
         into(spmv_kernel, (starts, columns, values, x), [torch.empty_like(x)]),

@@ -21,7 +21,8 @@ def folds(loop: ops.For, ranges: ValueRanges) -> list[_Fold] | None:
     body, found = loop.body, list[_Fold]()
     if loop.axis or constant_of(loop.step) != 1 or not body.find(ops.Load):
         return None
-    if body.find(ops.For) or body.find(ops.While) or not only_reads(loop, ranges.written):
+    is_nest = any(isinstance(op, ops.For | ops.While) for op in body.walk())
+    if is_nest or not only_reads(loop, ranges.written):
         return None
     uses = users(body)
     for old, new in zip(loop.carried, body.yields, strict=True):
