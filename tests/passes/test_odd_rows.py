@@ -149,16 +149,21 @@ def residual(a: wl.Tensor, b: wl.Tensor, r: wl.Tensor, c: wl.Tensor):
         acc = wl.zeros((m, n), wl.float32)
         for k in wl.serial(a.shape[1]):
             acc += wl.dot(a[m, k], b[n, k], k)
-        c[m, n] = acc + r[m, n]
+        c[m, n] = (acc + r[m, n]).astype(c.dtype)
 
 
-@pytest.mark.parametrize(("dtype", "target"), [(BF16, "sm_90a"), (np.float32, "sm_80")])
+@pytest.mark.parametrize(
+    ("dtype", "target"), [(BF16, "sm_90a"), (np.float32, "sm_80"), (np.int8, "sm_90a")]
+)
 def test_a_products_operand_and_epilogue(dtype, target):
     a, b = placed(small(70, 37), gap=3), placed(small(75, 37))
     r, c = (placed(small(70, 75, dtype=dtype), offset) for offset in (0, 3))
     schedule = S.tile(m=64, n=64, k=32).warps(4)
     assert run(residual, a, b, r, c, schedule=schedule, target=target) >= {"b", "r", "c"}
-    np.testing.assert_array_equal(c, (wide(a) @ wide(b).T + wide(r)).astype(dtype))
+    exact = (wide(a) @ wide(b).T + wide(r)).clip(
+        *((-128, 127) if dtype is np.int8 else (-1e9, 1e9))
+    )
+    np.testing.assert_array_equal(c, exact.astype(dtype))
 
 
 def test_a_product_is_turned_so_that_its_result_can_be_realigned():

@@ -22,6 +22,7 @@ _FEWEST_VECTORS = 2
 """With fewer for each thread, the heads and tails would cost more than the vectors save."""
 _MOST_LOADS = 2
 """A tensor that is loaded more often, as by a stencil, comes from L1."""
+_RUN_BYTES = 2, 4, 8, 16
 _SECTOR_BYTES = 32
 _MOST_ROWS = 16
 """Each row that a thread has a share in takes code of its own."""
@@ -157,11 +158,12 @@ def segments_of(tile: Tile, axis: str | None) -> Segments | None:
     rows = tile.registers // layout.held(axis, size)
     if lanes < FEWEST_LANES or min(distant, default=size) != length or rows > _MOST_ROWS:
         return None
-    if lanes.bit_count() != 1 or run * tile.dtype.bytes not in (WORD_BYTES, 8, VECTOR_BYTES):
+    if lanes.bit_count() != 1 or run * tile.dtype.bytes not in _RUN_BYTES:
         return None
     width = run
-    if lanes * run * tile.dtype.bytes <= _SECTOR_BYTES and all(x.axis for x in layout.lanes):
-        width = gcd(VECTOR_BYTES // tile.dtype.bytes, length // lanes)
+    is_scattered = lanes * run * tile.dtype.bytes <= _SECTOR_BYTES
+    if is_scattered and run > 1 and all(x.axis for x in layout.lanes):
+        width = gcd(VECTOR_BYTES // tile.dtype.bytes, length // lanes, lanes * run)
     spacing = prod(x.size for x in layout.lanes[: layout.lanes.index(own[0])])
     found = Segments(axis, lanes, spacing, run, length, width)
     return found if width * tile.dtype.bytes > WORD_BYTES else None

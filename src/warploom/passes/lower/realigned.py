@@ -178,12 +178,17 @@ class _Access:
         b, words, bit = self.b, list(words), 1
         while (distance := bit * self.segments.run // self.per_word) < len(words):
             is_upper = b.less(0, b.apply("and", self.member, bit))
+            partner = b.number(bit * self.segments.spacing)
             for i in (i for i in range(len(words)) if not i & distance):
                 lower, upper = words[i], words[i + distance]
-                sent = b.select(is_upper, lower, upper)
-                got = b.shuffle("xor", sent, b.number(bit * self.segments.spacing))
-                words[i] = b.select(is_upper, got, lower)
-                words[i + distance] = b.select(is_upper, upper, got)
+                got = b.shuffle("xor", b.select(is_upper, lower, upper), partner)
+                if distance:
+                    words[i] = b.select(is_upper, got, lower)
+                    words[i + distance] = b.select(is_upper, upper, got)
+                else:  # The runs are the halves of one word.
+                    kept = b.select(is_upper, b.constant(0xFFFF0000, uint32), 0xFFFF)
+                    got = b.select(is_upper, b.apply("shr", got, 16), b.apply("shl", got, 16))
+                    words[i] = b.apply("or", b.apply("and", lower, kept), got)
             bit *= 2
         return words
 
