@@ -136,7 +136,7 @@ def test_a_convolution_multiplies_as_a_plain_product_does():
     roles = built.stages.program("vectorize").body.find(ops.Roles)[0].by_kind
     (loop,) = (x for x in roles["compute"].find(ops.For) if not x.unordered)
     assert [op.pending for op in loop.body.find(ops.Await)] == [1]
-    assert [op.vector for op in roles["compute"].find(ops.Store)] == [("n", 8)]
+    assert roles["compute"].find(ops.StoreRows)
     assert not built.notices
     serial = [x for x in built.stages.program("unroll").body.find(ops.For) if not x.unordered]
     copying = [x for x in serial if x.body.find(ops.CopyAsync)]

@@ -82,9 +82,10 @@ def _load(frame: Frame, op: ops.Load) -> None:
     frame.give(load(frame, op, *locate(frame, op, op.mask), op.fill))
 
 
-@handles(ops.Store)
-def _store(frame: Frame, op: ops.Store) -> None:
-    offsets, live = locate(frame, op, op.mask)
+@handles(ops.Store, ops.StoreRows)
+def _store(frame: Frame, op: ops.Store | ops.StoreRows) -> None:
+    masks = (op.mask,) if isinstance(op, ops.Store) else (op.rows, op.columns)
+    offsets, live = locate(frame, op, *masks)
     races.store(frame, frame.values[op.tensor], offsets[live], frame[op.value][live], _ONE_THREAD)
 
 

@@ -56,6 +56,8 @@ def _how(op: ops.Access, ranges: ValueRanges) -> str:
             return f"cp.async {slots}, {_width(op, ranges)}"
         case ops.CopyOut():
             return f"TMA {'adds' if op.add else 'stores'} it, through shared memory"
+        case ops.StoreRows():
+            return "each warp stores its rows through shared memory, 16 bytes an instruction"
         case ops.CopyOutSlot():
             verb = "adds" if op.add else "stores"
             return f"a store warp {verb} it with TMA, while the computing warps go on"

@@ -206,6 +206,27 @@ class CopyOut(Access, name="copy_out", effects=Effect.WRITE | STATE, level="tile
         return self.value.tile
 
 
+class StoreRows(Access, name="store_rows", effects=Effect.WRITE | STATE, level="tiles"):
+    """Stores a matrix whose rows may lie anywhere. Its masks and indices are as for `copy_rows`.
+
+    Each warp passes its own rows, a panel at a time, through its own slot of `staging`.
+    """
+
+    value: TileValue
+    staging: SharedValue
+    rows: MaskValue
+    columns: MaskValue
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.value.dtype, self.value.axes)
+
+    def check(self) -> str | None:
+        if (*self.rows.axes, *self.columns.axes) not in (self.value.axes, self.value.axes[::-1]):
+            return f"its masks must each have one of the two axes of {self.value.type}"
+        return super().check()
+
+
 class CopyOutSlot(Access, name="copy_out_slot", effects=Effect.WRITE | STATE, level="tiles"):
     """As `copy_out`, for a store role and from a slot. The slot may be released after it."""
 

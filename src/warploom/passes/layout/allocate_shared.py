@@ -78,7 +78,7 @@ def _claims(launch: ops.Launch) -> list[_Claim]:
                 if pipeline:
                     end = max(end, drains.get(pipeline, 0))
                 # Other roles and other blocks keep no step with this one's order.
-                remote = isinstance(op, ops.CopyOut | ops.Reduce) or (
+                remote = isinstance(op, ops.CopyOut | ops.StoreRows | ops.Reduce) or (
                     pipeline and pipeline.engine != "copy"
                 )
                 ends[allocation] = max(ends.get(allocation, 0), float("inf") if remote else end)

@@ -87,7 +87,7 @@ class _Inserter:
 
     def touches(self, op: Op) -> list[Touch]:
         found: list[Touch] = []
-        if isinstance(op, ops.Load | ops.Store | ops.Atomic):
+        if isinstance(op, ops.Load | ops.Store | ops.StoreRows | ops.Atomic):
             found.append(_Global(op))
         buffers = [x for x in op.operands if allocation_of(x) and not pipeline_of(x)]
         match op:

@@ -184,6 +184,8 @@ class _Lowering:
                 shared_memory.write(b, target, op.tile.tile, b.get(op.tile), mask)
             case ops.CopyOut():
                 tma.copy_out(b, op)
+            case ops.StoreRows():
+                row_copies.store_rows(b, op)
             case ops.CopyOutSlot():
                 tma.copy_out_slot(b, op)
             case ops.Pipeline():

@@ -98,7 +98,7 @@ def copy_out(b: Threads, op: ops.CopyOut) -> None:
     starts = product(registers.corners(tile, outer, height), registers.corners(tile, inner, width))
     for number, (top, left) in enumerate(starts):
         address = b.add(own, number % slots * kind.slot_bytes)
-        spans = {outer: _span(tile, outer, top, height), inner: _span(tile, inner, left, width)}
+        spans = {outer: span_of(tile, outer, top, height), inner: span_of(tile, inner, left, width)}
         value = b.broadcast(registers.window(b, b.get(op.value), spans), held(piece))
         b.emit(ops.WaitGroup("bulk", slots - 1))
         b.emit(ops.Barrier("warp"))
@@ -114,6 +114,6 @@ def copy_out(b: Threads, op: ops.CopyOut) -> None:
             b.emit(ops.CommitGroup("bulk"))
 
 
-def _span(tile: Tile, axis: str, start: int, size: int) -> slice:
+def span_of(tile: Tile, axis: str, start: int, size: int) -> slice:
     """A thread's registers along an axis that lie in a piece of a tile."""
     return slice(*registers.offsets_of(tile, axis).searchsorted([start, start + size]))

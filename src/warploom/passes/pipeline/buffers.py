@@ -16,6 +16,7 @@ from warploom.passes.layout.allocate_shared import SMALL
 from warploom.passes.pipeline.engines import Engines, Path, placed_blocks
 from warploom.passes.pipeline.relayout import Originals
 from warploom.passes.pipeline.runs import Runs
+from warploom.passes.pipeline.scatters import staged_scatters
 from warploom.passes.pipeline.stores import staging_bytes, tma_stores
 from warploom.targets import Target
 
@@ -102,10 +103,11 @@ def plan_buffers(
 ) -> Plan:
     """In a serial loop, a load shares the pipeline of the TMA load before it, if it is one of
     `joining`, is read into registers after a dot, or serves the loop's only dot."""
-    groups = list(_groups(Engines(launch, ranges, target), joining))
-    groups, stores = groups if len(groups) <= _MOST_GROUPS else [], []
+    engines = Engines(launch, ranges, target)
+    groups = list(_groups(engines, joining))
+    groups, stores, scatters = groups if len(groups) <= _MOST_GROUPS else [], [], {}
     if any(group.engine == "tma" for group in groups):
-        stores = tma_stores(launch, ranges)
+        stores, scatters = tma_stores(launch, ranges), staged_scatters(engines)
     pipelines = [group for group in groups if group.repeats]
     step = sum(group.bytes for group in pipelines)
     fed = sum(group.bytes for group in groups)
@@ -114,6 +116,7 @@ def plan_buffers(
     share = target.shared_per_multiprocessor // (launch.resident or 1) - target.shared_reserved
     room = min(share, target.shared_per_block) - _MBARRIER_ROOM - others
     staging = sum(staging_bytes(store, launch.all_warps) for store in stores)
+    staging += launch.teams * sum(buffer.bytes for buffer in scatters.values())
     slots = launch.stages
     if pipelines and not slots:
         wanted = _wanted_bytes(launch, groups, room - staging, others, target)

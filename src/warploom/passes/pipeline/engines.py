@@ -19,6 +19,7 @@ from warploom.passes.analysis.comparisons import conjuncts
 from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.effects import is_repeatable, updated_in_place
 from warploom.passes.analysis.prefetchable import prefetchable_loads
+from warploom.passes.analysis.register_budget import GROUP_WARPS
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.promote_shared import swizzle_for
 from warploom.passes.pipeline import gathers, relayout
@@ -178,7 +179,8 @@ class Engines:
         loops = [op for _, op in path if isinstance(op, ops.For)]
         if all(loop.unordered for loop in loops) and load not in self._copyable(path):
             return "it is loaded only once for each tile"
-        shape = gathers.row_obstacle(load, write.buffer.shared, self.ranges, self.target.lanes)
+        threads = GROUP_WARPS * self.target.lanes
+        shape = gathers.row_obstacle(load, write.buffer.shared, self.ranges, threads)
         vectors = [*(index.origin for index in load.indices), *conjuncts(load.mask)]
         scalars = relayout.scalars_behind(vectors, self.originals, self.written)
         return self._why_not_ahead(load) or shape or self._why_no_role(load, scalars)

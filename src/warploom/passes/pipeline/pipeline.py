@@ -44,7 +44,7 @@ from warploom.passes.pipeline.engines import Engines
 from warploom.passes.pipeline.expand import expand
 from warploom.passes.pipeline.load_remarks import remark_on_loads
 from warploom.passes.pipeline.ping_pong import insert_ping_pong
-from warploom.passes.pipeline.scatters import widen_scatters
+from warploom.passes.pipeline.scatters import stage_scatters, widen_scatters
 from warploom.passes.pipeline.split_edges import split_edges
 from warploom.passes.simplify.cse import drop_unused, tidy
 from warploom.passes.simplify.hoist import hoist_scalars
@@ -79,7 +79,8 @@ def _connect_pipelines(launch: ops.Launch, ranges: ValueRanges, context: Context
         plan = plan_buffers(launch, ranges, context.target, staged)
     remark_on_loads(launch, plan, unstaged, ranges, context)
     if plan.uses_tma:
-        stores.use_tma(Engines(launch, ranges, context.target), plan.spare_bytes, context)
+        spare_bytes = stage_scatters(Engines(launch, ranges, context.target), plan.spare_bytes)
+        stores.use_tma(Engines(launch, ranges, context.target), spare_bytes, context)
     for group in plan.groups:
         loads.connect(launch, group, ranges, context.target.lanes)
     widen_scatters(launch, ranges)

@@ -11,17 +11,72 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from warploom.ir import Builder, Op, Tile, ops
+from warploom.ir import Block, Builder, Digit, Layout, Op, Shared, Tile, Value, ops
 from warploom.ir.rewrite import rewrite
 from warploom.passes.analysis.accesses import aligned_width, contiguous_axis, uniform_width
 from warploom.passes.analysis.comparisons import conjuncts
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.anchors import doubled_run
+from warploom.passes.pipeline.engines import Engines
+from warploom.passes.pipeline.gathers import by_rows, row_obstacle
 from warploom.passes.pipeline.relayout import recomputer, scalars_behind
+from warploom.passes.pipeline.stores import panel_of
 
 _WIDEST_BYTES = 16
 _QUAD = 4
 """The lanes that share a row of a dot's result."""
+
+
+_STAGED = True
+
+
+def staged_scatters(engines: Engines) -> dict[ops.Store, Shared]:
+    """The stores to scattered rows that can go through shared memory, each with its buffer."""
+    launch, found = engines.launch, {}
+    for store in launch.body.find(ops.Store) if _STAGED else ():
+        if not _columns_of_scatter(store) or not (panel := panel_of(store)):
+            continue
+        vectors = [*(index.origin for index in store.indices), *conjuncts(store.mask)]
+        repeatable = scalars_behind(vectors, engines.originals, engines.written) is not None
+        obstacle = row_obstacle(store, panel, engines.ranges, engines.target.lanes)
+        if repeatable and not obstacle and _owners(store, panel):
+            found[store] = replace(panel, slots=launch.warps)
+    return found
+
+
+def _owners(store: ops.Store, panel: Shared) -> Layout | None:
+    """One of a warp's rows to each lane, if the warps share out only rows, in bands of a panel."""
+    (outer, height), layout = panel.axes[0], store.tile.layout
+    assert layout
+    if [(digit.axis, digit.stride) for digit in layout.warps] != [(outer, height)]:
+        return None
+    spacing = layout.warps[0].size * height
+    pairs = Digit(None, 2) if store.tile.sizes[outer] // spacing % 2 else Digit(outer, 2, spacing)
+    return Layout.of([Digit(outer, height, 1), pairs], layout.warps)
+
+
+def stage_scatters(engines: Engines, spare_bytes: int) -> int:
+    """It gives the bytes of shared memory that are still spare."""
+    buffers, prelude = dict[Op, Shared](), Builder(Block())
+    for store, kind in staged_scatters(engines).items():
+        if (size := engines.launch.teams * kind.bytes) <= spare_bytes:
+            buffers[store], spare_bytes = kind, spare_bytes - size
+
+    def rule(b: Builder, op: Op) -> list[Value] | None:
+        if not isinstance(op, ops.Store) or not (kind := buffers.get(op)):
+            return None
+        prelude.location, owners = op.location, _owners(op, kind)
+        assert owners
+        staging = prelude.value(ops.Allocate(), kind)
+        staging.hint = "staging"
+        indices, rows, columns = by_rows(b, op, kind, owners, engines.originals)
+        b.emit(ops.StoreRows(op.tensor, indices, op.value, staging, rows, columns))
+        return []
+
+    if buffers:
+        rewrite(engines.launch.body, rule)
+        engines.launch.body.ops[:0] = prelude.block.ops
+    return spare_bytes
 
 
 def widen_scatters(launch: ops.Launch, ranges: ValueRanges) -> None:

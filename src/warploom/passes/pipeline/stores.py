@@ -53,7 +53,7 @@ def _is_upright(store: Output) -> bool:
     return bool(layout and layout.lanes[0].axis == contiguous_axis(store))
 
 
-def _panel(store: Output) -> Shared | None:
+def panel_of(store: Output) -> Shared | None:
     """The piece that a warp sends at once, if the tile lies in its registers as accumulators do."""
     tile, inner = store.tile, contiguous_axis(store)
     if not tile.layout or is_replicated(tile) or not inner or len(tile.axes) != 2:
@@ -132,7 +132,7 @@ def tma_stores(launch: ops.Launch, ranges: ValueRanges) -> list[Output]:
 
 def staging_bytes(store: Output, warps: int) -> int:
     """Two panels for each warp, so that it can fill one while the other leaves."""
-    panel = _panel(store)
+    panel = panel_of(store)
     return 2 * warps * panel.bytes if panel else 0
 
 
@@ -144,7 +144,7 @@ def use_tma(engines: Engines, spare_bytes: int, context: Context) -> None:
     for op in possible:
         if _suits_store_role(op, engines) and (kind := _slot_for(op)) and kind.bytes <= spare_bytes:
             by_role[op], spare_bytes = kind, spare_bytes - kind.bytes
-    others = [op for op in possible if op not in by_role and _panel(op)]
+    others = [op for op in possible if op not in by_role and panel_of(op)]
     unsuited = "Warploom uses it only for tensor cores' results of 16 or 32 bits, in 32-byte rows"
     if any(dot.instruction for dot in launch.body.find(ops.Dot)):
         obstacles |= {op: unsuited for op in possible if op not in by_role and op not in others}
@@ -181,7 +181,7 @@ def use_tma(engines: Engines, spare_bytes: int, context: Context) -> None:
 
 def _slot_for(store: Output) -> Shared | None:
     """Where lanes write 32 bytes of each of eight rows, wider panels would have bank conflicts."""
-    kind, panel = tma_buffer(store), _panel(store)
+    kind, panel = tma_buffer(store), panel_of(store)
     if kind and panel and store.tile.dtype.bytes == 4 and _is_upright(store):
         return replace(kind, swizzle=32)
     return kind
@@ -200,7 +200,7 @@ def _suits_store_role(store: Output, engines: Engines) -> bool:
 
 def _staging(store: Output, launch: ops.Launch, room: int) -> Shared | None:
     """A buffer with as many panels for each warp as fit, and as divide the warp's share."""
-    panel = _panel(store)
+    panel = panel_of(store)
     assert panel
     pieces = store.tile.elements // (launch.warps * panel.tile.elements)
     most = min(room // (launch.all_warps * panel.bytes), pieces)
