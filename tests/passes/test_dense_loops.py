@@ -216,6 +216,17 @@ def test_short_rows_have_few_lanes_and_their_totals_need_no_shared_memory():
     assert not body.find(ops.Allocate)
 
 
+@pytest.mark.parametrize(("softening", "function"), [(0.01, "fastrsqrt"), (1e-30, "rsqrt")])
+def test_rsqrt_skips_its_care_for_subnormals_only_where_there_are_none(softening, function):
+    @wl.kernel
+    def inverse(x: T, y: T) -> None:
+        for i in wl.parallel(x.shape[0]):
+            y[i] = wl.rsqrt(x[i] * x[i] + softening)
+
+    body = stages(inverse, *[wl.spec((64,), "float32")] * 2)["unroll"].body
+    assert [x.function for x in body.find(ops.Apply) if "rsqrt" in x.function] == [function]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", WINDOWS, ids=lambda kernel: kernel.function.__name__)
 @pytest.mark.parametrize("shape", [(1001, 2048), (1001, 2047)])

@@ -45,7 +45,7 @@ def apply(
         return code.intrinsic(x.type, _INTRINSICS[function], *operands)
     if function == "neg":
         return code.negate(x)
-    if function in ("fastrcp", "rsqrt"):
-        divisor = code.intrinsic(x.type, "sqrt", x) if function == "rsqrt" else x
+    if function in ("fastrcp", "rsqrt", "fastrsqrt"):
+        divisor = x if function == "fastrcp" else code.intrinsic(x.type, "sqrt", x)
         return code.binary("fdiv", Operand(x.type, "1.0"), divisor)
     return None

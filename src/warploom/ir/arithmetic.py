@@ -79,6 +79,8 @@ FUNCTIONS = {
     "fastdiv": Function(2, FLOAT, np.divide),
     # Right to one unit. It may take a subnormal operand or result as 0.
     "fastrcp": Function(1, FLOAT, np.reciprocal),
+    # As `rsqrt`, but it may take a subnormal operand as 0.
+    "fastrsqrt": Function(1, FLOAT, lambda x: 1 / np.sqrt(x)),
     # These round towards minus infinity, and give 0 for an integer divisor of 0.
     "floordiv": Function(2, NUMBER, np.floor_divide),
     "mod": Function(2, NUMBER, np.mod),

@@ -80,6 +80,7 @@ BACKEND = Backend(
         "fastdiv": "nvvm.div.full",
         "fastlog2": "lg2.approx.ftz.f32 $0, $1;",
         "fastrcp": "nvvm.rcp.approx.ftz.f",
+        "fastrsqrt": "nvvm.rsqrt.approx.ftz.f",
         "fasttanh": "tanh.approx.f32 $0, $1;",
     },
     permute=_permute,

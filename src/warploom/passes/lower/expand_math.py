@@ -44,6 +44,8 @@ _RANDOM: dict[str, Callable[..., Term]] = {
     "uniform": random.uniform,
     "normal": random.normal,
 }
+_SAFE_TERM = 2.0**-64
+"""A float32 sum with a term this large is never subnormal, even if it is fused with a product."""
 
 
 def expand_math(program: Program, context: Context | None = None) -> None:
@@ -83,6 +85,11 @@ def _shorten(narrowed: set[Value], from_host: set[Value], builder: Builder, op: 
     match op:
         case ops.Apply("div") if op.result in narrowed:
             op.function = "fastdiv"  # As in SiLU, it is not worth a branch to round exactly.
+        case ops.Apply("rsqrt", (Value(op=ops.Apply("add", terms)),)) if (
+            op.result.dtype == float32
+            and any(abs(constant_of(x) or 0) >= _SAFE_TERM for x in terms)
+        ):
+            op.function = "fastrsqrt"
         case ops.Apply("select", (mask, Value(op=ops.Apply("cast", (wide,))), other)) if (
             mask.axes == wide.axes
             and wide.dtype == float32

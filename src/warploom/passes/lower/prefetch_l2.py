@@ -7,7 +7,7 @@
 All writes pass through L2, so what is fetched too early is never stale. An address that depends on
 what memory holds cannot be known yet. What all blocks share is not worth their asking, nor is a
 tensor that is loaded many times over, as by a stencil. A kernel with a loader role is left alone:
-TMA's prefetches hold up its first real loads.
+TMA's prefetches hold up its first real loads. So is one with register tiles, whose loads are many.
 """
 
 from __future__ import annotations
