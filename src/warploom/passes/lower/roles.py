@@ -40,7 +40,8 @@ def roles(b: Threads, op: ops.Roles, lower: Callable[[Block], object]) -> None:
             b.emit(ops.SetRegisters("dec", few))
         bodies = [body for kind, body in op.by_kind.items() if kind != "compute"]
         if b.role_warps:
-            _gather(b, *bodies, lower=lower)
+            (body,) = bodies
+            _gather(b, body, lower)
         else:
             _one_thread_each(b, bodies, b.launch.all_warps, lower)
     with b.inside(Block()) as compute, b.within_team():

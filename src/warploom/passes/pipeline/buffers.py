@@ -20,6 +20,8 @@ from warploom.passes.pipeline.scatters import staged_scatters
 from warploom.passes.pipeline.stores import staging_bytes, tma_stores
 from warploom.targets import Target
 
+_Producer = Literal["tma", "copy"]
+"""The engine of a pipeline: the load role fills it, or the computing warps do."""
 _MOST_SLOTS = {"tma": 12, "copy": 4}
 _MOST_GROUPS = 128
 """Each pipeline keeps its memory to the end, so more would not fit."""
@@ -31,7 +33,7 @@ class LoadGroup:
     """Loads that share a pipeline: all of the computing warps', or else those of the load role that
     have the same first reader."""
 
-    engine: Literal["tma", "copy"]
+    engine: _Producer
     block: Block
     path: Path
     writes: list[ops.Write] = field(default_factory=list)
@@ -174,13 +176,13 @@ def _wanted_bytes(
 
 def _groups(engines: Engines, joining: Collection[ops.Load]) -> Iterator[LoadGroup]:
     for block, path in placed_blocks(engines.launch.body):
-        found: dict[tuple[str, Op | None], LoadGroup] = {}
+        found: dict[tuple[_Producer, Op | None], LoadGroup] = {}
         takers = [op for op in reversed(block.ops) if not isinstance(op, ops.Write)]
         first_reader = {value: op for op in takers for value in inputs(op)}
         is_lone = sum(isinstance(op, ops.Dot) for op in block.ops) == 1
         for load in (op for op in block.ops if isinstance(op, ops.Load)):
             if (write := engines.write_of(load)) and (chosen := engines.choose(load)):
-                engine: Literal["tma", "copy"] = "copy" if chosen == "copy" else "tma"
+                engine: _Producer = "copy" if chosen == "copy" else "tma"
                 key = engine, first_reader[write.buffer] if engine == "tma" else None
                 earlier = block.ops[: block.ops.index(load)]
                 late = isinstance(key[1], ops.Read) and any(map(is_wgmma, earlier))

@@ -39,9 +39,10 @@ def flatten_axes(program: Program, context: Context) -> None:
     said = context.schedule.tiles + context.schedule.clusters
     for place, loop in enumerate(outer_loops(program)):
         group = _rows_or_columns(loop)
-        if not group or given(said, _names(loop, group)):
+        names = [loop.axes[d] or loop.body.arguments[d].hint or "grid" for d in group]
+        if not group or given(said, names):
             continue
-        parts = [labels(loop.axes[d] or loop.body.arguments[d].hint or "grid")[0] for d in group]
+        parts = [labels(axis)[0] for axis in names]
         name = fresh_axis("_".join(parts), axis_names(program))
         if obstacle := _obstacle(loop, group):
             text = f"{', '.join(parts)} are not flattened into one axis, as {obstacle}"
