@@ -98,7 +98,7 @@ def _windows(block: Block, ranges: ValueRanges, skipped: set[ops.Load]) -> Itera
             others = [*op.indices[: own.dimension], *op.indices[own.dimension + 1 :]]
             place = own.origin.constant, frozenset(own.origin.terms.items()), own.length
             index = op.indices[own.dimension].steps, *place, *others
-            key = type(op), op.tensor, op.mask, getattr(op, "fill", None), index
+            key = op.name, op.tensor, op.mask, getattr(op, "fill", None), index
             window = growing.setdefault(key, own)
             window.members[op] = own.members[op]
         for other in [x for x in growing if x != key and _parts(op, growing[x].first)]:
