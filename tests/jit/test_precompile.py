@@ -9,6 +9,8 @@ import pytest
 import warploom as wl
 from warploom import kernels
 from warploom.files import cache_directory
+from warploom.ir import Block, Builder, Tile, Value, arithmetic, host
+from warploom.ir.dtypes import int64
 from warploom.jit import precompile
 from warploom.jit.arguments import Call
 from warploom.jit.shortcuts import decision_of
@@ -195,3 +197,12 @@ def test_mistakes_are_named(message, monkeypatch):
     monkeypatch.setattr(precompile, "MOST_VARIANTS", 4)
     with pytest.raises(wl.ArgumentError, match=message):
         MISTAKES[message]()
+
+
+@pytest.mark.parametrize("function", host._ON_INDICES)
+def test_the_host_s_quick_index_arithmetic_is_the_ir_s(function):
+    builder, (low, high) = Builder(Block()), int64.bounds
+    op = builder.apply(function, Value(Tile(int64)), Value(Tile(int64))).op
+    for pair in product([low, low + 1, -7, -1, 0, 1, 3, 2**32 + 1, high], repeat=2):
+        expected = arithmetic.apply(function, [np.asarray(x, np.int64) for x in pair], int64)
+        assert host._function(op)(*pair) == expected, pair

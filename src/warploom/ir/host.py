@@ -18,7 +18,7 @@ from warploom.errors import ArgumentError, IRError, LimitError
 from warploom.ir import arithmetic, logs, ops
 from warploom.ir.arithmetic import Number
 from warploom.ir.core import Block, Op, Program, Value
-from warploom.ir.dtypes import DType, float32, float64
+from warploom.ir.dtypes import DType, float32, float64, int64
 from warploom.ir.memo import Memo, Recursion, each
 from warploom.ir.rewrite import parameters
 from warploom.ir.types import LONGEST_DIMENSION
@@ -137,16 +137,27 @@ _SIMPLE: dict[str, Callable[..., float]] = {
     "neg": operator.neg,
     "cast": float,
 }
+_ON_INDICES: dict[str, Callable[[Any, Any], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "min": min,
+    "max": max,
+    "floordiv": lambda a, b: b and a // b,
+    "mod": lambda a, b: b and a % b,
+}
 
 
 def _function(op: ops.Apply) -> Callable[..., Number]:
-    """`arithmetic.apply` on Python numbers. The commonest float cases need no NumPy."""
+    """`arithmetic.apply` on Python numbers. The commonest cases need no NumPy."""
     dtype, dtypes = op.result.dtype, [value.dtype for value in op.arguments]
     simple = _SIMPLE.get(op.function) if dtypes[0].is_float else None
     if simple and dtype == float64:
         return simple
     if simple and dtype == float32:
         return lambda *numbers: ctypes.c_float(simple(*numbers)).value
+    if dtype == int64 and (exact := _ON_INDICES.get(op.function)):
+        return lambda a, b: ctypes.c_int64(exact(a, b)).value
 
     def compute(*numbers: Number) -> Number:
         arrays = [np.asarray(x, kind.numpy) for x, kind in zip(numbers, dtypes, strict=True)]
