@@ -11,6 +11,7 @@ from warploom import emulator, passes
 from warploom.ir import ops, to_text
 from warploom.ir.parser import parse
 from warploom.ir.verifier import verify
+from warploom.kernels.cross_entropy import cross_entropy_kernel
 from warploom.kernels.softmax import softmax_kernel
 from warploom.passes.schedule import prepare_operands
 from warploom.targets import get_target
@@ -207,6 +208,14 @@ def test_the_default_schedule_moves_a_vocabulary_in_16_bytes():
     assert to_text(parse(text)) == text
 
 
+def test_long_rows_that_are_only_reduced_are_walked():
+    def walks(length):
+        specs = wl.spec((4096, length), BF16), wl.spec(4096, "int64"), wl.spec(4096, "float32")
+        return bool(chosen(cross_entropy_kernel, *specs, -100).body.find(ops.For))
+
+    assert (walks(50257), walks(50256)) == (True, False)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["bfloat16", "int8", "float32"])
 def test_slices_on_a_gpu(name):
@@ -218,6 +227,19 @@ def test_slices_on_a_gpu(name):
         expected[:, start:stop] = x + y
         add(x, y, out[:, start:stop])
         assert torch.equal(out, expected)
+
+
+@pytest.mark.gpu
+def test_gathered_rows_on_a_gpu():
+    torch = pytest.importorskip("torch")
+    for length in 77, 1001, 4099, 20001:
+        table, weight = (
+            torch.randint(-4, 5, shape, device="cuda").bfloat16()
+            for shape in ((99, length), (length,))
+        )
+        ids = torch.randint(99, (1100,), device="cuda")
+        scaled_rows(table, ids, weight, out := table.new_empty(1100, length))
+        assert torch.equal(out, table[ids] * weight)
 
 
 @pytest.mark.gpu

@@ -114,7 +114,11 @@ class _Access:
         self.starts_late = any(bound.sign < 0 for bound in bounds)
         self.ends_early = any(bound.sign > 0 for bound in bounds)
         self.margin = self.width if self.reads_on() else 0
-        self.low, self.high = self.interval(bounds)
+        low, high = self.interval(bounds)
+        self.end = None if self.starts_late or self.grain < self.width else constant_of(high)
+        """The position at which all rows end, if they are aligned and it is a constant."""
+        self.low = self.near(low) if self.starts_late or self.margin else b.number(0)
+        self.high = self.near(high)
 
     def reads_on(self) -> bool:
         op = self.op
@@ -122,7 +126,7 @@ class _Access:
         return steady and self.grain < self.width
 
     def interval(self, bounds: list[Bound]) -> tuple[Value, Value]:
-        """The int32 positions from the segment's first that may be touched, in each row."""
+        """The positions of the tile between which each row may be touched."""
         b, op, axis = self.b, self.op, self.segments.axis
         low, high = b.constant(0), b.constant(op.tile.sizes[axis])
         for dimension, (origin, steps) in enumerate(op.indices):
@@ -143,9 +147,12 @@ class _Access:
                 high = b.apply("min", high, b.sub(0, total))
             else:
                 low = b.apply("max", low, b.add(total, 1))
-        least, most = -self.margin, self.length + self.margin
-        low, high = (b.cast(b.clamp(b.sub(x, self.first), least, most), int32) for x in (low, high))
-        return low if self.starts_late or self.margin else b.number(0), high
+        return low, high
+
+    def near(self, position: Value) -> Value:
+        """A position of the tile as an int32 from the segment's first, within the margin."""
+        b, most = self.b, self.length + self.margin
+        return b.cast(b.clamp(b.sub(position, self.first), -self.margin, most), int32)
 
     def rows(self) -> list[_Row]:
         others = held(self.op.tile).without(self.segments.axis).sizes
@@ -256,7 +263,10 @@ class _Row:
     def finish_load(self, vectors: Value) -> Value:
         b, access = self.b, self.access
         words = access.words_of(vectors)
-        words = _either(b, self.has_ends(), partial(self.with_ends, words), lambda: words)
+        if access.end is None:
+            words = _either(b, self.has_ends(), partial(self.with_ends, words), lambda: words)
+        elif access.end > 0 and access.end % access.width:
+            words = self.with_known_end(words, int(access.end))
         if access.grain < access.width:
             is_first, following = b.equal(access.place, 0), b.add(access.place, 1)
             own = [registers.along(b, x, _VECTORS, slice(-1)) for x in words]
@@ -302,6 +312,24 @@ class _Row:
             parts = [access.from_place(word, b.number(i)) for i in range(len(words))]
             words = [b.select(is_cut, *pair) for pair in zip(parts, words, strict=True)]
         return words
+
+    def with_known_end(self, words: Words, end: int) -> Words:
+        """The same without a branch, which would keep all the vectors in registers at once."""
+        b, access = self.b, self.access
+        start, count = end % access.length // access.width * access.width, end % access.width
+        number, place = divmod(start // access.width, access.lanes)
+        mask = b.apply("and", b.equal(self.high, start + count), b.equal(access.place, place))
+        positions = b.add(b.iota(Axis(_ELEMENTS, count)), start)
+        load = ops.LoadGlobal(access.op.tensor, self.at(positions), mask)
+        kind = _vectors(access.dtype, 1, access.width)
+        zeros = b.broadcast(b.constant(0, access.dtype), kind)
+        parts = b.value(load, positions.tile.astype(access.dtype)), zeros
+        cut = access.words_of(registers.pick(b, parts, np.arange(access.width), kind))
+        is_cut = b.equal(b.iota(words[0].axes[0], int32), number)
+        return [
+            b.select(is_cut, b.apply("or", word, registers.along(b, part, _VECTORS, 0)), word)
+            for word, part in zip(words, cut, strict=True)
+        ]
 
     def at(self, positions: Value) -> Value:
         return self.b.add(self.offset, self.b.cast(positions, int64))

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from warploom.ir import ops
 from warploom.ir.dtypes import float64
 from warploom.passes.analysis.dots import free_axes
+from warploom.passes.analysis.misalignment import is_misaligned
 from warploom.passes.analysis.products import WARPGROUP_ROWS, Products, Unit, elements, loaded_bytes
 from warploom.passes.analysis.register_budget import GROUP_WARPS
 from warploom.passes.analysis.work import computed_on
@@ -77,6 +78,10 @@ _MOST_RESIDENT = 3
 _STREAMED_BYTES = 96 << 10
 """A block that only streams keeps so much in flight. Twice that is up to 20% slower."""
 _MOST_STAGES = 12
+_REALIGNED_BYTES = 128
+"""What a thread loads in each step, of operands with misaligned rows."""
+_LONGEST_STEP = 256
+_LARGE_OPERAND_BYTES = 2 << 20
 _MANY_STEPS = 64
 _WORTH_SHARING = 96
 """Columns. Fewer are too small a part of a step's loads."""
@@ -128,6 +133,14 @@ class _ForProducts:
         """Whether it may have any tile that a wgmma allows, and any cluster."""
         self.shorter_side = min(products.rows, products.columns, key=self.info.extents.__getitem__)
         """Blocks that pair up along it share the larger operand."""
+        is_lone = self.wgmma and not products.chained
+        self.realigned = [
+            load
+            for load in products.moving
+            if is_lone and products.engines.get(load) == "registers" and is_misaligned(load)
+            if loaded_bytes(load, self.info.extents) >= _LARGE_OPERAND_BYTES
+        ]
+        """The large operands that are read too seldom for an aligned copy."""
 
     def all(self) -> list[Choice]:
         """Each shape in its first form that does not spill, or else the one that spills least."""
@@ -236,7 +249,9 @@ class _ForProducts:
             self.suit_warps(choice)
         if {products.rows, products.columns} == set(info.parallel[-2:]):
             choice.band = max(_BAND_ROWS // choice.tiles[info.parallel[-2]], 1)
-        if self.wgmma:
+        if self.realigned:
+            self.lengthen_steps(choice, shallow)
+        elif self.wgmma:
             self.choose_persistence(choice)
         elif products.unpacked:
             self.share_multiprocessor(choice)
@@ -245,6 +260,17 @@ class _ForProducts:
             choice.persistent = said.is_persistent
         choice.cluster = given(said.clusters, info.parallel) or self.usual_cluster(choice)
         return choice
+
+    def lengthen_steps(self, choice: Choice, shallow: bool) -> None:
+        """Warps wait for what they realign, so each step loads much, and blocks take turns."""
+        axis, threads = self.products.dots[0].axis, choice.warps * self.model.target.lanes
+        choice.stages = 2
+        while not shallow and axis in self.info.serial and axis not in self.fixed:
+            sizes = self.info.wholes | choice.tiles
+            step = sum(loaded_bytes(load, sizes) for load in self.realigned)
+            if 2 * step > _REALIGNED_BYTES * threads or sizes[axis] >= _LONGEST_STEP:
+                return
+            choice.tiles[axis] *= 2
 
     def share_multiprocessor(self, choice: Choice) -> None:
         """Blocks that unpack hide one another's waits, so several are made to fit."""

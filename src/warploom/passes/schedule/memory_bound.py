@@ -6,6 +6,7 @@ from itertools import accumulate, cycle
 from math import gcd, prod
 
 from warploom.ir import ops
+from warploom.ir.aliasing import read_only
 from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis, nearest_axis
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.analysis.misalignment import needs_realigning
@@ -16,6 +17,7 @@ from warploom.passes.schedule import atomic_contention
 from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
 from warploom.passes.schedule.register_tiles import with_register_tiles
 from warploom.passes.schedule.scan_tiles import ScanTiles
+from warploom.targets import Target
 from warploom.targets.occupancy import occupancy
 
 _HELD = 32
@@ -23,7 +25,11 @@ _HELD = 32
 _FEWEST_HELD = 4
 _REALIGNED_ROW, _REALIGNED_BYTES = 64, 64
 """The elements that a thread holds of a whole row that is misaligned, and the bytes of another."""
-_MANY_ELEMENTS = 2**20
+_REALIGNED_PART = 8192
+"""Of a misaligned row that is spread over a cluster. Small blocks hide one another's waits."""
+_REALIGNING_REGISTERS = 56
+"""What a thread needs beside its share of such a row."""
+_MANY_ELEMENTS, _MANY_ROWS = 2**20, 4
 _FEW_EXCHANGES = 4
 _MOST_WARPS = 16
 _ROW_PER_BLOCK = 16384
@@ -58,8 +64,21 @@ def longest_on_chip(info: LoopInfo, context: Context, axis: str) -> int:
     """The elements of the largest tile that a block, or a cluster along `axis`, can hold."""
     target, warps = context.target, min(context.schedule.warp_count or _MOST_WARPS, _MOST_WARPS)
     blocks = target.blocks_per_cluster if can_spread(info) else 1
-    blocks = given(context.schedule.clusters, [axis]).get(axis, blocks)
-    return 2 * _HELD * target.lanes * warps * blocks
+    said = given(context.schedule.clusters, [axis])
+    if not said and _only_sums_misaligned_rows(info, axis, target):
+        return _ROW_PER_BLOCK
+    return 2 * _HELD * target.lanes * warps * said.get(axis, blocks)
+
+
+def _only_sums_misaligned_rows(info: LoopInfo, axis: str, target: Target) -> bool:
+    """Whether many such rows are read and reduced, so that a walk beats a cluster's exchanges."""
+    body = info.loop.body
+    along = [x for x in body.find(ops.Access) if axis in x.tile.sizes]
+    reads = all(isinstance(x, ops.Load) and read_only(x.tensor, info.ranges.written) for x in along)
+    is_plain = can_spread(info) and len(info.wholes) == 1 and not any(op.blocks for op in body.ops)
+    are_many = info.tiles({}) >= _MANY_ROWS * target.multiprocessors
+    rows = [x for x in along if contiguous_axis(x) == axis]
+    return reads and is_plain and are_many and needs_realigning(rows)
 
 
 class MemoryBound:
@@ -242,7 +261,8 @@ class MemoryBound:
         if said or not info.wholes or not can_spread(info):
             return said
         longest = max(info.wholes, key=info.wholes.__getitem__)
-        wanted = power_of_two_from(-(-info.largest(self.sizes) // _ROW_PER_BLOCK))
+        part = _REALIGNED_PART if self.realigns and not self.reloads() else _ROW_PER_BLOCK
+        wanted = power_of_two_from(-(-info.largest(self.sizes) // part))
         blocks = min(wanted, self.target.blocks_per_cluster)
         length = info.largest(self.sizes) if self.has_columns else self.sizes[longest]
         return {longest: blocks} if length > _ROW_PER_BLOCK else {}
@@ -305,7 +325,12 @@ class MemoryBound:
         """
         body = list(self.info.loop.body.walk())
         waits = [i for i, op in enumerate(body) if isinstance(op, ops.While | ops.Reduce)]
-        if (blocks == 1 or self.has_columns) and not any(isinstance(op, ops.While) for op in body):
+        realigns = self.realigns and blocks == 1 and not self.info.serial
+        if (
+            not realigns
+            and (blocks == 1 or self.has_columns)
+            and not any(isinstance(op, ops.While) for op in body)
+        ):
             return 0
         last_use = {value: place for place, op in enumerate(body) for value in op.operands}
         changes = [0] * len(body)
@@ -316,5 +341,6 @@ class MemoryBound:
                 changes[last_use[x]] -= size
         kept = list(accumulate(changes))
         live = max((kept[place] for place in waits), default=0) // (4 * threads * blocks)
-        registers = max(live + _SPARE_REGISTERS, 2 * _HELD)
+        spare = max(_REALIGNING_REGISTERS, live + 1) if realigns else _SPARE_REGISTERS
+        registers = max(live + spare, 2 * _HELD)
         return occupancy(self.target, threads, min(registers, 2**16), 0).blocks if waits else 0
