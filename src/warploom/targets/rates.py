@@ -46,12 +46,12 @@ class Rates:
     """The wait for a load that was not started ahead."""
     late_share: float
     """What two blocks on one pair of multiprocessors have left to do when lone blocks end."""
-    idle_gain: float
-    """The share of a last wave's idle time that comes back, as a faster clock and a quieter L2."""
+    fresh_reads: float
+    """What it adds, in copies of the bytes, if several blocks ask L2 for what is not yet there."""
     step_cycles: float
     """What a step of a plain product adds to its loads."""
     barrier_cycles: float
-    """What each warpgroup adds to a step of a product, by awaiting and releasing its operands."""
+    """What each warpgroup adds to any other product's step, by awaiting and releasing its operands."""
     chain_cycles: float
     """Each step's wait between two chained dots, which no other warpgroup hides."""
     unpack_cycles: float
@@ -98,21 +98,21 @@ HOPPER = Rates(
     fill_bytes=1.85,
     memory_bytes=16.8,
     memory_cycles=643,
-    late_share=0.567,
-    idle_gain=0.08,
-    step_cycles=74,
-    barrier_cycles=10.6,
+    late_share=0.46,
+    fresh_reads=0.33,
+    step_cycles=72,
+    barrier_cycles=21.5,
     chain_cycles=482,
     unpack_cycles=340,
     promote_cycles=100,
     clear_cycles=5420,
     tile_cycles=19.2,
     search_cycles=2690,
-    hidden_epilogue=0.472,
+    hidden_epilogue=0.583,
     block_cycles=163,
-    cluster_cycles=760,
+    cluster_cycles=783,
     launch_cycles=4580,
-    part_cycles=191,
+    part_cycles=124,
     source="The multipliers' rates are the chip's peaks. The rest are fitted to trials on an H200.",
     assumed=frozenset({"mma_multiply_adds"}),
 )

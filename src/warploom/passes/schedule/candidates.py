@@ -25,6 +25,7 @@ from warploom.passes.schedule.cost_model import CostModel
 from warploom.passes.schedule.fitted_tiles import Shape, fitted_shapes
 from warploom.passes.schedule.lockstep_tiles import for_lockstep
 from warploom.passes.schedule.memory_bound import MemoryBound
+from warploom.passes.schedule.small_products import for_small_products
 from warploom.passes.schedule.work_queues import for_queue
 
 
@@ -68,8 +69,6 @@ _IN_TEAMS = ((128, 192, 4), (128, 128, 4))
 
 TIE = 1.02
 """The model cannot tell apart times this close. The menus' larger tiles then move fewer bytes."""
-_RECLUSTERED = 4
-"""So many of the best tiles are also weighed in other clusters."""
 _MOST_SUMS = 128
 """Registers. More would leave the epilogue too few, unless another team gives it time."""
 _UNEVEN_ROUNDS = 6
@@ -82,7 +81,8 @@ _REALIGNED_BYTES = 128
 """What a thread loads in each step, of operands with misaligned rows."""
 _LONGEST_STEP = 256
 _LARGE_OPERAND_BYTES = 2 << 20
-_MANY_STEPS = 64
+_SOME_STEPS, _MANY_STEPS = 16, 64
+_FEW_READERS = 8
 _WORTH_SHARING = 96
 """Columns. Fewer are too small a part of a step's loads."""
 _BAND_ROWS = 2048
@@ -91,10 +91,7 @@ _BAND_ROWS = 2048
 def candidates(model: CostModel, context: Context) -> list[Choice]:
     info, found = model.info, []
     if model.products:
-        ways = _ForProducts(model, model.products, context)
-        found = _ranked(model, ways.all())
-        if others := [x for choice in found[:_RECLUSTERED] for x in ways.other_clusters(choice)]:
-            found[:_RECLUSTERED] = _ranked(model, found[:_RECLUSTERED] + others)
+        found = _ranked(model, _ForProducts(model, model.products, context).all())
     if info.loop.lockstep:
         return [for_lockstep(info, context)]
     if info.loop.every_block:
@@ -130,9 +127,7 @@ class _ForProducts:
         said, only_adds = self.schedule, not products.promoted and not products.scaled
         self.is_free = not (said.tiles or said.warp_count or said.clusters or said.team_count)
         self.can_fit = products.plain and self.is_free and only_adds and len(products.dots) == 1
-        """Whether it may have any tile that a wgmma allows, and any cluster."""
-        self.shorter_side = min(products.rows, products.columns, key=self.info.extents.__getitem__)
-        """Blocks that pair up along it share the larger operand."""
+        """Whether it may have any tile that a wgmma allows."""
         is_lone = self.wgmma and not products.chained
         self.realigned = [
             load
@@ -144,6 +139,9 @@ class _ForProducts:
 
     def all(self) -> list[Choice]:
         """Each shape in its first form that does not spill, or else the one that spills least."""
+        is_free = self.is_free and self.schedule.is_persistent is None
+        if is_free and (small := for_small_products(self.products)):
+            return [small]
         found, crowded = [], []
         for shape in self.shapes():
             for choice in self.forms(shape):
@@ -206,13 +204,6 @@ class _ForProducts:
             other = replace(choice, persistent=not choice.persistent)
             if self.is_roomy(other):
                 yield other
-
-    def other_clusters(self, choice: Choice) -> list[Choice]:
-        """Pairs spare L2, but take longer to start."""
-        if not self.can_fit or self.info.loop.must_persist:
-            return []
-        clusters = {}, self.pairs(choice, self.shorter_side)
-        return [replace(choice, cluster=x) for x in clusters if x != choice.cluster]
 
     def is_roomy(self, choice: Choice) -> bool:
         registers, sizes = self.model.registers(choice), self.info.wholes | choice.tiles
@@ -313,12 +304,16 @@ class _ForProducts:
         info, products = self.info, self.products
         if not self.wgmma or products.chained or products.nested or info.loop.must_persist:
             return {}
-        if not info.even or (self.can_fit and choice.tiles[products.columns] < _WORTH_SHARING):
+        if not info.even:
             return {}
-        if info.tiles(choice.tiles) > self.chips:
-            return self.pairs(choice, products.rows)
-        side = self.shorter_side if self.can_fit else products.rows
-        return self.pairs(choice, side) if self.model.steps(choice) >= _MANY_STEPS else {}
+        steps, is_one_wave = self.model.steps(choice), info.tiles(choice.tiles) <= self.chips
+        if self.can_fit and is_one_wave:  # Only an operand that few tiles read is worth it.
+            side = min(products.rows, products.columns, key=info.extents.__getitem__)
+            few = info.extents[side] <= _FEW_READERS * choice.tiles[side]
+            return self.pairs(choice, side) if few and steps >= _SOME_STEPS else {}
+        if self.can_fit and choice.tiles[products.columns] < _WORTH_SHARING:
+            return {}
+        return {} if is_one_wave and steps < _MANY_STEPS else self.pairs(choice, products.rows)
 
     def pairs(self, choice: Choice, axis: str) -> dict[str, int]:
         """A cluster of two along an axis, if its tiles pair up."""

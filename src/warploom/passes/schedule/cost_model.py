@@ -65,7 +65,6 @@ class CostModel:
             total = starts * start + rounds * tile - (rounds - 1) * hidden
             if plain:
                 total += self._overhangs(self.products, choice, parts, rounds)
-                total -= rates.idle_gain * max(rounds - blocks / (together * chips), 0) * tile
         else:
             total = rounds * self._plain_tile(choice, together)
         if info.loop.streamed:  # Each block stores one partial sum, and some collect several.

@@ -50,12 +50,8 @@ def fitted_shapes(products: Products, with_teams: bool) -> list[Shape]:
     whole = [x for x in shapes if x.teams == 1 or (with_teams and _tiles(products, x) > chips)]
     found = sorted(whole, key=lambda shape: _rough_cycles(products, shape, 1))[:_WEIGHED]
     most = _steps(products) // _FEWEST_STEPS
-    parts = {x: min(2 * chips // _tiles(products, x), most) for x in shapes if x.teams == 1}
-    times = {
-        shape: min(_rough_cycles(products, shape, n) for n in {count, max(count // 2, 2)})
-        for shape, count in parts.items()
-        if count > 1
-    }
+    parts = {x: min(chips // _tiles(products, x), most) for x in shapes if x.teams == 1}
+    times = {x: _rough_cycles(products, x, count) for x, count in parts.items() if count > 1}
     found += sorted(times, key=times.__getitem__)[:_WEIGHED]
     short = [x for x in found if x.rows + x.columns <= _SHORT_STEP and most > 1]
     return list(dict.fromkeys(found + [x._replace(depth_bytes=2 * PANEL_BYTES) for x in short]))

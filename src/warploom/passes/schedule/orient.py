@@ -38,6 +38,8 @@ from warploom.passes.schedule.defaults import given, matrix_dots
 from warploom.passes.schedule.parts import fastest
 
 _HANDFUL = 16
+_TURNED_STEPS = 6
+"""A turned result leaves in narrower pieces, which a shorter loop does not hide."""
 
 
 def orient(program: Program, context: Context) -> None:
@@ -94,6 +96,7 @@ def _turn_to_fit(dot: ops.Dot, info: LoopInfo, context: Context) -> None:
     turned = CostModel(info, context.target)
     if turned.products and turned.products.plain:
         after, choice = fastest(turned, context)
-        if after * TIE < before and choice.tiles[products.rows] % WARPGROUP_ROWS:
+        is_long = turned.steps(choice) >= _TURNED_STEPS
+        if is_long and after * TIE < before and choice.tiles[products.rows] % WARPGROUP_ROWS:
             return
     dot.a, dot.b = dot.b, dot.a

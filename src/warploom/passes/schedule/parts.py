@@ -82,9 +82,8 @@ def _counts(model: CostModel, products: Products, choice: Choice) -> list[int]:
     """The numbers of parts that are worth weighing."""
     tiles, chips = model.info.tiles(choice.tiles), model.target.multiprocessors
     if products.plain:
-        most = min(_SPLIT_WAVES * chips // tiles, int(model.steps(choice)))
-        filling = {waves * chips // tiles for waves in (1, _SPLIT_WAVES)}
-        return [n for n in sorted({*_POWERS, *_BETWEEN, *filling}) if 1 < n <= most]
+        most = min(chips // tiles, int(model.steps(choice)))  # A second wave loses what it gains.
+        return [n for n in sorted({*_POWERS, *_BETWEEN, most}) if 1 < n <= most]
     if not products.chained:
         return [*_POWERS] if tiles <= _SPLIT_WAVES * chips else []
     counts = {waves * _smallness(choice) * chips // tiles for waves in _CHAINED_WAVES}

@@ -27,7 +27,7 @@ _EXPOSED = 1 / 16
 """The share of a step's traffic that adds to its time even where arithmetic is the limit."""
 _HIDING_WARPGROUPS = 3
 """More than these hide no more of one another's work between chained dots."""
-_LONE_FILL = 2 / 3
+_LONE_FILL = 0.6
 """Zeros come sooner to a multiprocessor whose neighbour is idle."""
 _LINE_BYTES = 128
 _READS_PER_SIDE = 8
@@ -42,6 +42,8 @@ class _Transfer(NamedTuple):
     extra_requests: float
     """For each 128 bytes."""
     can_multicast: bool
+    readers: int
+    """The tiles of a plain product that load the same bytes."""
 
 
 class StepModel:
@@ -51,12 +53,15 @@ class StepModel:
         self.products, self.sizes, self.rates = products, sizes, rates
         self.padded = padded_sizes(sizes, products)
         self._dots = sum(map(self._multiplying, products.dots))
+        sides = (products.rows, products.columns) if products.plain else ()
+        counts = {side: -(-products.info.extents[side] // sizes[side]) for side in sides}
         self._transfers = [
             _Transfer(
                 load.tile.sizes,
                 loaded_bytes(load, sizes),
                 self._extra_requests(load),
                 products.engines.get(load) != "rows",
+                prod(counts[side] for side in counts if side not in load.tile.sizes),
             )
             for load in products.moving
         ]
@@ -80,7 +85,7 @@ class StepModel:
             computing += rates.chain_cycles
         loading = together * self._loading(choice, busy, filled)
         step = overlapped(computing, loading + products.plain * rates.step_cycles)
-        if products.unit == "wgmma" and not products.chained:
+        if products.unit == "wgmma" and not (products.chained or products.plain):
             step += rates.barrier_cycles * choice.warps / GROUP_WARPS
         return step
 
@@ -104,11 +109,13 @@ class StepModel:
         """
         rates, sent, taken = self.rates, 0.0, 0.0
         fill = rates.fill_bytes * (1 if busy > 1 / 2 else _LONE_FILL)
-        for axes, whole, extra, can_multicast in self._transfers:
+        for axes, whole, extra, can_multicast, readers in self._transfers:
             size = whole * prod(n / self.sizes[axis] for axis, n in filled.items() if axis in axes)
             asked = size * (1 + rates.extra_requests * extra)
             sharers = prod(n for axis, n in choice.cluster.items() if axis not in axes)
-            sent += asked / sharers if can_multicast else asked
+            sharers = sharers if can_multicast else 1
+            fresh = rates.fresh_reads * sharers / readers if readers > sharers else 0
+            sent += asked / sharers * (1 + fresh)
             taken += asked + fill * (whole - size)
         return max(busy * sent / rates.l2_bytes, taken / rates.intake_bytes)
 
