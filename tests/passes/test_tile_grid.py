@@ -271,7 +271,8 @@ def test_warps_leave_a_ragged_loop_alone_and_start_its_loads_together():
     loop = stages(spmv, *matrix(100_000, 24))["batch-loads"].body.find(ops.For)[0]
     assert not loop.body.find(ops.Reduce)
     order = [x.tensor.hint if x.name == "load" else x.scope for x in loop.body.ops if x.effects]
-    assert order == ["values", "columns", "warp", "x"]
+    assert order == ["values", "columns", "x", "warp"]
+    assert len(loop.carried) == 3  # The sums, and the next step's values and columns.
     longest = loop.stop.op
     while not isinstance(longest, ops.Reduce):
         longest = longest.operands[0].op

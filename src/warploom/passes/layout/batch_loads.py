@@ -11,24 +11,45 @@ and a thread then waits for memory once for each element. It moves no load acros
 
 from __future__ import annotations
 
+from functools import partial
+
 from warploom.ir import Block, Builder, Op, Program, Value, ops
-from warploom.ir.rewrite import dependencies, written_tensors
+from warploom.ir.rewrite import dependencies, rewrite, written_tensors
 from warploom.passes.analysis.effects import is_repeatable
+from warploom.passes.analysis.prefetchable import streaming_loads
+from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
+from warploom.passes.pipeline.expand import Prefetch, Stages, expand
+
+_AHEAD = True
+_FETCHED = 128
 
 
 def batch_loads(program: Program, context: Context) -> None:
     for launch in program.body.find(ops.Launch):
-        loops = launch.body.find(ops.For)
-        if context.target.runs_ptx and any(loop.mean_length for loop in loops):
-            for loop in (loop for loop in loops if not loop.unordered):
-                _batch(loop.body, written_tensors(launch.body))
+        if context.target.runs_ptx and any(x.mean_length for x in launch.body.find(ops.For)):
+            written = written_tensors(launch.body)
+            rewrite(launch.body, partial(_rule, ValueRanges(program), written))
 
 
-def _batch(body: Block, written: set[Value]) -> None:
-    levels = _levels(body, written)
+def _rule(ranges: ValueRanges, written: set[Value], b: Builder, loop: Op) -> None:
+    if not isinstance(loop, ops.For) or loop.unordered:
+        return
+    streams = [x for x in streaming_loads(loop, written) if loop.axis in x.tile.sizes]
+    for load in streams:
+        load.fetched = _FETCHED
+    levels = _levels(loop.body, written)[:-1]
+    if _AHEAD and streams and levels and (_AHEAD != "rows" or loop.mean_length > 1):
+        masked = all(load.inside for load in streams)
+        early = Prefetch([*streams], 1, repeats=not masked, masked=masked)
+        expand(b, loop, Stages([early], written, 0), ranges)
+        levels = _levels(loop.body, written)[: len(levels)]
+    _batch(loop.body, levels)
+
+
+def _batch(body: Block, levels: list[list[Op]]) -> None:
     rest, body.ops = body.ops, []
-    for loads in levels[:-1]:
+    for loads in levels:
         early = dependencies((load.result for load in loads), rest)
         body.ops += early
         Builder(body, loads[-1].location).emit(ops.Barrier("warp"))

@@ -122,6 +122,8 @@ def _compared(b: Threads, op: ops.Apply) -> Value | None:
     sharers = prod(axis.size for axis in held(tile).axes) // (
         held(wide.tile).elements if wide else 1
     )
+    if held(tile).elements == 1:
+        return None
     if not 0 < _reach(sum_) < _NEAR or (wide and wide.axes and sharers < _FEWEST_SHARERS):
         return None
 

@@ -41,6 +41,8 @@ class Prefetch(NamedTuple):
     """It starts after this op of the body, or else at the top."""
     repeats: bool = False
     """The last iteration loads its own data again. After a branch, ptxas would wait for it."""
+    masked: bool = False
+    """Past the loop's end its masks hide everything, so it needs no condition."""
 
     @property
     def loads(self) -> list[ops.Load]:
@@ -149,7 +151,7 @@ class _EarlyStages:
                     builder.apply("bitcast", mapping[load.result], dtype=like.dtype),
                 )
         builder.block.ops += [op for op in copies if isinstance(op, ops.Acquire)]
-        if repeats:
+        if repeats or prefetch.masked:
             builder.block.ops += guarded.ops
             return guarded.yields
         choice = ops.If(exists, guarded, Block(yields=otherwise))

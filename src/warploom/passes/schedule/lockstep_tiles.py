@@ -11,6 +11,7 @@ from math import gcd, prod
 from warploom.ir import Block, ops
 from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis, nearest_axis
 from warploom.passes.analysis.loop_info import LoopInfo
+from warploom.passes.analysis.work import computed_on
 from warploom.passes.context import Context
 from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
 from warploom.targets.occupancy import occupancy
@@ -18,11 +19,13 @@ from warploom.targets.occupancy import occupancy
 _WARPS = 4
 _LOADS_IN_FLIGHT = 4
 """For each thread and access."""
-_STEPS = 2
+_STEPS = 4
 """Those of a ragged loop of the mean length."""
-_ALONE = 8
+_ALONE = 4
 """The elements that a thread loads at once where the whole block walks one loop."""
-_REGISTERS = 0
+_LIGHT_WORK = 8
+"""Operations on floats in one step."""
+_SPARE_REGISTERS, _FEWEST_REGISTERS, _MOST_REGISTERS = 32, 48, 128
 _WAVES = 4
 """Threads hold less where there would be fewer blocks for each multiprocessor."""
 
@@ -40,7 +43,8 @@ def for_lockstep(info: LoopInfo, context: Context) -> Choice:
     fixed = given(context.schedule.tiles, info.parallel + info.serial)
     tiles = dict.fromkeys(info.parallel + info.serial, 1) | fixed
     warps, accesses = context.schedule.warp_count or _WARPS, body.find(ops.Access)
-    one_each = warps * lanes * max((_vector(info, access) for access in accesses), default=1)
+    vector = max((_vector(info, access) for access in accesses), default=1)
+    one_each = warps * lanes * vector
     room = one_each * _LOADS_IN_FLIGHT
 
     def largest(axes: list[str]) -> int:
@@ -61,8 +65,8 @@ def for_lockstep(info: LoopInfo, context: Context) -> Choice:
     ragged = {loop.axis for loop in body.find(ops.For) if loop.mean_length}
     for axis in inner:
         most = info.extents[axis] // (_STEPS if axis in ragged else 1)
-        if any(contiguous_axis(x) in info.parallel for x in accesses if axis in x.tile.sizes):
-            most = 1  # The lanes had better go across the iterations.
+        if any(contiguous_axis(x) not in (axis, None) for x in accesses if axis in x.tile.sizes):
+            most = 1  # The lanes had better go along the axis that is contiguous.
         grow(axis, max(most, _LOADS_IN_FLIGHT), room // warps)
     near, chips = set(map(nearest_axis, accesses)), context.target.multiprocessors
     for axis in sorted(info.parallel, key=near.__contains__)[::-1]:
@@ -75,8 +79,30 @@ def for_lockstep(info: LoopInfo, context: Context) -> Choice:
         grow(axis, 2 * room, max(room, _ALONE * warps * lanes))
     needed = power_of_two_from(-(-largest(info.parallel) // lanes))
     warps = context.schedule.warp_count or min(warps, needed)
-    resident = _REGISTERS and occupancy(context.target, warps * lanes, _REGISTERS, 0).blocks
+    registers = _registers(info, -(-largest(info.parallel) // (warps * lanes * vector)))
+    resident = registers and occupancy(context.target, warps * lanes, registers, 0).blocks
     return Choice(tiles, warps, resident=resident)
+
+
+def _registers(info: LoopInfo, depth: int) -> int:
+    """A thread's allowance where its loops do little but load `depth` times each, or else 0.
+
+    Without one, ptxas saves registers by waiting for some loads before it starts the others.
+    """
+    loops = [loop for loop in info.loop.body.find(ops.For) if loop.axis]
+    work = [sum(computed_on(op) is not None for op in loop.walk()) for loop in loops]
+    if (
+        not loops
+        or max(work) > _LIGHT_WORK
+        or max(len(x.carried) for x in loops) > _LIGHT_WORK // 4
+    ):
+        return 0
+    words = max(
+        sum(_vector(info, x) * -(-x.tile.dtype.bytes // 4) for x in loop.body.find(ops.Load))
+        for loop in loops
+    )
+    registers = max(_SPARE_REGISTERS + 3 * depth * words // 2, _FEWEST_REGISTERS)
+    return registers - registers % 8 if registers <= _MOST_REGISTERS else 0
 
 
 def _vector(info: LoopInfo, access: ops.Access) -> int:

@@ -12,6 +12,7 @@ from __future__ import annotations
 from functools import reduce
 
 from warploom.ir import Axis, Builder, Index, Op, Program, Value, constant_of, ops
+from warploom.ir.aliasing import read_only
 from warploom.ir.arithmetic import Number
 from warploom.ir.rewrite import rewrite
 from warploom.passes.analysis.affine import Affine
@@ -35,9 +36,12 @@ class _Masker:
         self.ranges = ValueRanges(program)
         self.clustered = {counter for counter, span in self.ranges.spans.items() if span.strays}
         """Counters that may pass their stop, in the blocks that fill up the last cluster."""
+        loops = outer_loops(program)
+        self.iterations = {axis for loop in loops if loop.lockstep for axis in loop.axes}
+        """A load that only gathers along these checks its bounds, and needs no more of a mask."""
         self.fillers = {
             report: [counter for counter in loop.body.arguments if counter in self.clustered]
-            for loop in outer_loops(program)
+            for loop in loops
             for report in loop.body.find(ops.Report)
         }
 
@@ -82,6 +86,7 @@ class _Masker:
             dtypes.append(tile.dtype)
             tile = tile.op.arguments[0]
         zeroed = fill == 0 and isinstance(tile.op, ops.Load) and not tile.op.fill
+        zeroed &= name not in self.iterations
         if not zeroed and (live := self.live(builder, Axis(name, tile.tile.sizes[name]))):
             tile = builder.select(live, tile, fill)
         return reduce(builder.cast, reversed(dtypes), tile)
@@ -93,7 +98,10 @@ class _Masker:
         op.mask = builder.all_of([op.mask, *edges, *masks]) or op.mask
 
     def mask_access(self, builder: Builder, op: ops.Load | ops.Store | ops.Atomic) -> None:
-        edges = {axis.name: self.live(builder, axis) for axis in op.tile.axes}
+        spared = set[str | None]()
+        if isinstance(op, ops.Load) and read_only(op.tensor, self.ranges.written):
+            spared = self.iterations - {name for index in op.indices for name, _ in index.steps}
+        edges = {x.name: self.live(builder, x) for x in op.tile.axes if x.name not in spared}
         masks = [op.mask, *edges.values()]
         for dimension in range(len(op.indices)):
             if isinstance(op, ops.Atomic) or dimension not in op.inside:

@@ -45,7 +45,7 @@ def tile(program: Program, context: Context) -> None:
 
     def rule(builder: Builder, op: Op) -> Value | Sequence[Value] | None:
         if isinstance(op, ops.TileSize):
-            return builder.constant(steps[op.axis])
+            return builder.constant(steps.get(op.axis, 1))  # Its loop may have been dropped.
         return _without_lost_axes(builder, op) or fold(builder, op)
 
     rewrite(program.body, rule)

@@ -220,7 +220,7 @@ class _Tiler:
             prologue = _prologue(self.loop, inner, self.ranges) if is_ragged else None
             lockstep.run(prologue or ())
             if prologue is not None and (length := lockstep.length(inner)).axes:
-                lengths[inner] = length
+                lengths[inner] = b.cast(b.apply("min", length, _LONGEST + 1), int32)
                 strays += self.strays(inner, length)
         if not lengths:
             return None
@@ -230,14 +230,18 @@ class _Tiler:
             found = list(strays)
             for inner, length in lengths.items():
                 least = min(_LONG_MEANS * inner.mean_length, _LONGEST)
-                found.append(b.less(b.clamp(b.mul(inner.step, steps), least, _LONGEST), length))
+                found.append(
+                    b.less(
+                        b.clamp(b.mul(b.cast(inner.step, int32), steps), least, _LONGEST), length
+                    )
+                )
             return reduce(partial(b.apply, "or"), found)
 
         # Where many are long, the tile gets through them sooner than the block would in turn.
-        first = lockstep.widened(beyond(b.constant(_LONG_STEPS)), lockstep.axes)
+        first = lockstep.widened(beyond(b.constant(_LONG_STEPS, int32)), lockstep.axes)
         count = lockstep.across("add", b.cast(first, int32), lockstep.axes)
         steps = b.apply("max", b.mul(count, _STEPS_ALONE), _LONG_STEPS)
-        return beyond(b.cast(steps, int64)), count
+        return beyond(steps), count
 
     def strays(self, inner: ops.For, length: Value) -> Iterator[Value]:
         """Where a loop leaves a dimension that its axis indexes. No other iteration checks that."""

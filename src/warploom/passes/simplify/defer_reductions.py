@@ -13,14 +13,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from warploom.ir import Builder, Op, Program, Value, ops
+from warploom.ir import Builder, Op, Program, Value, constant_of, ops
 from warploom.ir.carries import carriers
 from warploom.ir.rewrite import Uses, dependencies, rewrite, users
 from warploom.passes.context import Context
 from warploom.passes.simplify.cse import drop_unused, tidy
 
 _MOST_REGISTERS = 64
-_WIDEST_RUN = 4
 _SHARE_OF_REGISTERS = 3
 """The parts take at most a third of what a thread may have."""
 
@@ -33,7 +32,7 @@ def defer_reductions(program: Program, context: Context) -> None:
         threads = launch.warps * target.lanes
         each = target.registers_per_multiprocessor // (threads * (launch.resident or 1))
         budget = 4 * threads * min(each // _SHARE_OF_REGISTERS, _MOST_REGISTERS)
-        rewrite(launch.body, _Deferrer(budget, threads).rule)
+        rewrite(launch.body, _Deferrer(budget).rule)
     tidy(program)
 
 
@@ -46,15 +45,14 @@ class _Gathered(NamedTuple):
 
 
 class _Deferrer:
-    def __init__(self, spare_bytes: int, threads: int) -> None:
-        self.spare_bytes, self.threads = spare_bytes, threads
+    def __init__(self, spare_bytes: int) -> None:
+        self.spare_bytes = spare_bytes
 
     def rule(self, b: Builder, loop: Op) -> list[Value] | None:
         if not isinstance(loop, ops.For) or not loop.carried:
             return None
         uses, body = users(loop.body), loop.body
         found = (_gathered(loop, op, uses) for op in body.ops if isinstance(op, ops.Reduce))
-        found = (each for each in found if each and not self.is_private(loop, each.chain[0]))
         deferred = [each for each in found if each and self.can_afford(each.chain[0])]
         if not deferred:
             return None
@@ -63,7 +61,7 @@ class _Deferrer:
         initial, carried, yields = list(firsts), list(loop.carried), list(body.yields)
         for places, (op, *_) in deferred:
             parts = [Value(tile.type, "parts") for tile in op.tiles]
-            updated = Builder(body, op.location).combine(op.monoid, parts, op.tiles)
+            updated = _updated(Builder(body, op.location), loop, op, parts)
             ends = zip(places, b.identity(op.monoid, op.tile.tile), parts, updated, strict=True)
             for place, *values in ends:
                 initial[place], carried[place], yields[place] = values
@@ -81,17 +79,22 @@ class _Deferrer:
                 results[place] = total
         return results
 
-    def is_private(self, loop: ops.For, op: ops.Reduce) -> bool:
-        """Whether each thread will hold all of a ragged axis, since the others leave none spare."""
-        rest = op.total_types[0] if op.axis == loop.axis and loop.mean_length else None
-        return rest is not None and rest.elements >= _WIDEST_RUN * self.threads
-
     def can_afford(self, op: ops.Reduce) -> bool:
         size = op.tile.tile.elements * sum(tile.dtype.bytes for tile in op.tiles)
         if size > self.spare_bytes:
             return False
         self.spare_bytes -= size
         return True
+
+
+def _updated(b: Builder, loop: ops.For, op: ops.Reduce, parts: list[Value]) -> tuple[Value, ...]:
+    """In a ragged loop, a mask goes on the update, which is then one predicated instruction."""
+    match op.tile.op:
+        case ops.Apply("select", (mask, tile, fill)) if (
+            loop.mean_length and op.kind and (constant_of(fill),) == op.monoid.identity
+        ):
+            return (b.select(mask, b.apply(op.kind, parts[0], tile), parts[0]),)
+    return b.combine(op.monoid, parts, op.tiles)
 
 
 def _gathered(loop: ops.For, op: ops.Reduce, uses: Uses) -> _Gathered | None:
