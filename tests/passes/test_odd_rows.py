@@ -121,6 +121,11 @@ def test_a_mask_from_memory_is_said_to_prevent_it():
     assert "out: not realigned, as its mask is no interval along n" in [x.text for x in remarks]
 
 
+def test_aligned_rows_that_are_tiled_are_left_alone():
+    padded = wl.spec((64, 4097), BF16, (4104, 1))
+    assert lowered(add, padded, padded, padded)[1] == set()
+
+
 def test_a_softmax_over_a_cluster():
     x, y = placed(normal(9, 2039, dtype=BF16), 1), placed(small(9, 2039))
     x[3] -= 100  # A position past the end would then be the maximum, if it counted.

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from itertools import takewhile
 
-from warploom.ir import Block, Program, ops
+from warploom.ir import Block, Program, constant_of, ops
 from warploom.ir.rewrite import blocks_in, dependencies
 from warploom.passes.analysis.accesses import contiguous_axis, uniform_width
 from warploom.passes.analysis.misalignment import ends_within, is_misaligned, obstacle, segments_of
@@ -25,26 +25,38 @@ _PURE = ops.Constant | ops.Measure | ops.Iota | ops.Apply | ops.Broadcast
 def realign(program: Program, context: Context) -> None:
     ranges = ValueRanges(program)
     for launch in program.body.find(ops.Launch):
-        for op in launch.body.walk():
-            if isinstance(op, ops.Load | ops.Store):
-                _realign(op, launch, ranges, context)
+        accesses = [op for op in launch.body.walk() if isinstance(op, ops.Load | ops.Store)]
+        has_shifts, has_dots = any(map(is_misaligned, accesses)), bool(launch.body.find(ops.Dot))
+        patch = dict(launch.register_tile)
+        for op in accesses:
+            # Elsewhere, `split_edges.py` leaves only the last tile of each row without vectors.
+            matters = has_shifts or _is_whole(op) or (has_dots and len(op.tile.axes) > 1)
+            # A register tile has its run of neighbours whatever the addresses, as inside a border.
+            is_scattered = isinstance(op, ops.Store) and contiguous_axis(op) in patch
+            if is_misaligned(op) or is_scattered or (matters and _ends_within_a_run(op, ranges)):
+                _realign(op, ranges, context)
         for block in blocks_in(launch.body):
             _start_loads_together(block)
 
 
-def _realign(
-    op: ops.Load | ops.Store, launch: ops.Launch, ranges: ValueRanges, context: Context
-) -> None:
+def _is_whole(op: ops.Access) -> bool:
+    """Whether every tile of an access starts at the same place in its rows."""
+    step = contiguous_axis(op), 1
+    return all(constant_of(origin) is not None for origin, steps in op.indices if step in steps)
+
+
+def _ends_within_a_run(op: ops.Load | ops.Store, ranges: ValueRanges) -> bool:
+    """Whether a row's end may part the neighbours that a thread holds."""
+    axis, layout = contiguous_axis(op), op.tile.layout
+    if not axis or not layout:
+        return False
+    run = layout.run(axis, op.tile.sizes[axis])
+    return uniform_width(op.mask, axis, ranges) < run and ends_within(op, run, ranges)
+
+
+def _realign(op: ops.Load | ops.Store, ranges: ValueRanges, context: Context) -> None:
     axis, width = contiguous_axis(op), op.vector[1] if op.vector else 1
     if not axis or not (segments := segments_of(op.tile, axis)) or segments.width <= width:
-        return
-    # The tiles of a vector are whole but for the last, which `split_edges.py` sets apart.
-    has_rows = op.tensor.tensor.rank > 1 or axis not in ranges.axes
-    is_cut = uniform_width(op.mask, axis, ranges) < segments.run
-    is_ragged = has_rows and is_cut and ends_within(op, segments.run, ranges)
-    # A register tile has its run of neighbours whatever the addresses, as inside a grid's border.
-    is_scattered = isinstance(op, ops.Store) and axis in dict(launch.register_tile)
-    if not (is_misaligned(op) or is_ragged or is_scattered):
         return
     if reason := obstacle(op, ranges):
         topic: Topic = "load" if isinstance(op, ops.Load) else "store"
