@@ -135,6 +135,18 @@ static CUdeviceptr address_of(const Call *call, const Json *place) {
   return buffer->address + json_number(place, "offset", buffer->bytes + 1);
 }
 
+/* A signed number for each dimension of a tensor but its channels and its images. */
+static void read_spatial(const Json *im2col, const char *key, size_t rank, int *numbers) {
+  const Json *list = json_get(im2col, key, '[');
+  if (rank < 3 || list->count + 2 != rank) FAIL("\"%s\" needs two numbers fewer than sizes", key);
+  for (size_t i = 0; i < list->count; i++) {
+    Json item = list->items[i];
+    int negative = item.kind == 'w' && *item.text == '-';
+    item.text += negative;
+    numbers[i] = (negative ? -1 : 1) * (int)json_whole(&item, 1 << 16);
+  }
+}
+
 static void encode_map(const Call *call, const Json *entry, CUtensorMap *map) {
   static const CUtensorMapDataType types[] = {
       [1] = CU_TENSOR_MAP_DATA_TYPE_UINT8, [2] = CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -145,24 +157,37 @@ static void encode_map(const Call *call, const Json *entry, CUtensorMap *map) {
   const Json *sizes = json_get(entry, "sizes", '['), *box = json_get(entry, "box", '[');
   const Json *strides = json_get(entry, "stride_bytes", '[');
   size_t rank = sizes->count;
-  if (rank > MOST_DIMENSIONS || box->count != rank || strides->count + 1 != rank)
+  const Json *im2col = json_find(entry, "im2col");
+  if (rank > MOST_DIMENSIONS || box->count != (im2col ? 2 : rank) || strides->count + 1 != rank)
     FAIL("a tensor map needs 1 to 5 sizes, a box of as many, and one stride fewer");
 
   cuuint64_t size[MOST_DIMENSIONS], stride[MOST_DIMENSIONS] = {0};
   cuuint32_t edge[MOST_DIMENSIONS], step[MOST_DIMENSIONS] = {1, 1, 1, 1, 1};
   for (size_t i = 0; i < rank; i++) {
     size[i] = json_whole(&sizes->items[i], UINT64_MAX);
-    edge[i] = json_whole(&box->items[i], UINT32_MAX);
+    if (i < box->count) edge[i] = json_whole(&box->items[i], UINT32_MAX);
     if (i) stride[i - 1] = json_whole(&strides->items[i - 1], UINT64_MAX);
   }
   CUtensorMapDataType type = types[json_number(entry, "element_bytes", 9)];
   if (json_find(entry, "float32") && json_flag(entry, "float32"))
     type = CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
-  CHECK(cuTensorMapEncodeTiled(
-      map, type, rank, (void *)address_of(call, entry), size, stride, edge, step,
-      CU_TENSOR_MAP_INTERLEAVE_NONE,
-      swizzles[json_number(entry, "swizzle_bytes", 129)], CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  void *address = (void *)address_of(call, entry);
+  CUtensorMapSwizzle swizzle = swizzles[json_number(entry, "swizzle_bytes", 129)];
+  if (!im2col) {
+    CHECK(cuTensorMapEncodeTiled(map, type, rank, address, size, stride, edge, step,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+    return;
+  }
+  int lower[MOST_DIMENSIONS], upper[MOST_DIMENSIONS];
+  read_spatial(im2col, "lower", rank, lower);
+  read_spatial(im2col, "upper", rank, upper);
+  read_spatial(im2col, "strides", rank, (int *)step + 1);
+  CHECK(cuTensorMapEncodeIm2col(map, type, rank, address, size, stride, lower, upper, edge[0],
+                                edge[1], step, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
 }
 
 /* Where the driver finds a parameter's bytes: in a tensor map, or in `cell`. */

@@ -175,9 +175,7 @@ def gathered_rows():
     x, rows, w = normal(50, 208, dtype=BF16), integers(50, 90), normal(208, 72, dtype=BF16)
     arguments = x, rows, w, np.zeros((90, 72), np.float32)
     right = wide(x)[rows] @ wide(w)
-    return Case(
-        kernel, arguments, {3: right}, (S, S.persistent()), has={"pipeline": "pipeline(copy"}
-    )
+    return Case(kernel, arguments, {3: right}, (S, S.persistent()), has={"pipeline": "copy_rows"})
 
 
 @case

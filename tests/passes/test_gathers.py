@@ -57,12 +57,57 @@ def every_other_row(a: T, b: T, c: T):
         c[m, n] = wl.dot(a[2 * m - 1, k], b[n, k], k)
 
 
-def convolved(schedule, stride=1, taps=2, channels=80, side=9):
-    x, w = normal(2, side, side, channels, dtype=BF16), normal(48, 2, taps, channels, dtype=BF16)
-    padded, count = np.pad(wide(x), [(0, 0), (1, 1), (1, 1), (0, 0)]), -(-side // stride)
-    right = np.zeros((2, count, count, 48))
+@wl.kernel
+def volume(x: T, w: T, y: T):
+    batch, depth, height, width, channels = x.shape
+    for m, n in wl.parallel(batch * depth * height * width, w.shape[0]):
+        b, rest = m // (depth * height * width), m % (depth * height * width)
+        frame, row, column = rest // (height * width), rest // width % height, m % width
+        acc = wl.zeros((m, n))
+        for tap in range(4):
+            for k in wl.serial(channels):
+                pixels = x[b, frame + tap // 2, row - 1, column - 2 * (tap % 2), k]
+                acc += wl.dot(pixels, w[n, tap, k], k)
+        y[m, n] = acc
+
+
+@wl.kernel
+def filter_gradient(x: T, dy: T, dw: T):
+    batch, length, _ = dy.shape
+    for m, n in wl.parallel(*dw.shape):
+        acc = wl.zeros((m, n))
+        for k in wl.serial(batch * length - 5):
+            b, t = k // length, k % length
+            acc += wl.dot(dy[b, t, m], x[b, 3 * t - 2, n], k)
+        dw[m, n] = acc
+
+
+def in_a_volume():
+    x, w = normal(2, 3, 4, 5, 16, dtype=BF16), normal(16, 4, 16, dtype=BF16)
+    padded = np.pad(wide(x), [(0, 0), (0, 1), (1, 0), (2, 0), (0, 0)])
+    windows = [padded[:, t : t + 3, :4, s : s + 5] for t in (0, 1) for s in (2, 0)]
+    right = np.einsum("tbdhwk,ntk->bdhwn", windows, wide(w)).reshape(-1, 16)
+    arguments = x, w, np.zeros(right.shape, np.float32)
+    return Case(volume, arguments, {2: right}, (SMALL.tile(n=16, k=16),))
+
+
+def summed_over_pixels():
+    """The last pixels are left out of the sum, and are NaN."""
+    x, dy = normal(3, 80, 128, dtype=BF16), normal(3, 27, 64, dtype=BF16)
+    taken = np.pad(wide(x), [(0, 0), (2, 0), (0, 0)])[:, :81:3].reshape(-1, 128)
+    right = wide(dy).reshape(-1, 64)[:-5].T @ taken[:-5]
+    x[-1, -15:], dy[-1, -5:] = np.nan, np.nan
+    arguments = x, dy, np.zeros(right.shape, np.float32)
+    return Case(filter_gradient, arguments, {2: right}, (SMALL.tile(n=128, k=32),))
+
+
+def convolved(schedule, stride=1, taps=2, channels=80, height=7, width=10):
+    x, w = normal(2, height, width, channels, dtype=BF16), normal(48, 2, taps, channels, dtype=BF16)
+    padded = np.pad(wide(x), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    rows, columns = -(-height // stride), -(-width // stride)
+    right = np.zeros((2, rows, columns, 48))
     for r, s in product(range(2), range(taps)):
-        right += padded[:, r::stride, s::stride][:, :count, :count] @ wide(w[:, r, s]).T
+        right += padded[:, r::stride, s::stride][:, :rows, :columns] @ wide(w[:, r, s]).T
     arguments = x, w, np.zeros(right.shape, BF16), stride
     return Case(convolution, arguments, {2: right}, (schedule,), 2**-8)
 
@@ -95,11 +140,14 @@ def strided():
 
 
 CASES = {
-    "teams in clusters": lambda: convolved(SMALL.stages(3).teams(2).cluster(m=2)),
-    "a stride, and 48 rows to a warp": lambda: convolved(SMALL.tile(m=192, k=32), 2, 3, 32),
-    "both operands": gathered_twice,
+    "im2col, in teams and clusters": lambda: convolved(SMALL.stages(3).teams(2).cluster(m=2)),
+    "im2col with a stride": lambda: convolved(SMALL.tile(n=48, k=32), 2, 3, 32),
+    "im2col in three dimensions": in_a_volume,
+    "im2col along the sum": summed_over_pixels,
+    "rows, for too long a stride": lambda: convolved(SMALL.tile(m=192, k=32), 9, 2, 32, 30, 40),
+    "rows of both operands": gathered_twice,
     "rows along the sum": paged,
-    "no serial loop": strided,
+    "rows with no serial loop": strided,
     "runs for wgmma": lambda: paged(SMALL.tile(k=16)),
     "runs for mma.sync": lambda: paged(SMALL.tile(m=32, n=32, k=48)),
 }
@@ -116,8 +164,9 @@ def test_on_the_emulator(name):
     case = CASES[name]()
     programs = stages(case.kernel, *case.arguments, schedule=case.schedules[0])
     body = programs["pipeline"].body
-    in_runs = any(copy.rows for copy in body.find(ops.CopyIn))
-    assert (in_runs, bool(body.find(ops.CopyRows))) == ("runs" in name, "runs" not in name)
+    runs = [copy for copy in body.find(ops.CopyIn) if copy.rows]
+    copies = {"im2col": body.find(ops.CopyPixels), "rows": body.find(ops.CopyRows), "runs": runs}
+    assert copies[name.split()[0].rstrip(",")]
     for stage in ("pipeline", "unroll"):
         program = parse(to_text(programs[stage]))
         case.check(lambda arguments, program=program: emulator.run(program, arguments), stage)
@@ -141,6 +190,9 @@ def test_a_convolution_multiplies_as_a_plain_product_does():
     serial = [x for x in built.stages.program("unroll").body.find(ops.For) if not x.unordered]
     copying = [x for x in serial if x.body.find(ops.CopyAsync)]
     assert len(copying) == 3
+    maps = built.manifest["tensor_maps"]
+    walk = {"lower": (-1, -1), "upper": (26, 26), "strides": (2, 2)}
+    assert [x["im2col"] for x in maps if "im2col" in x] == [walk]
     assert not copying[0].body.find(ops.Shuffle)
     assert not copying[-1].body.find(ops.Ballot)
 

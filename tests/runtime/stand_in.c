@@ -256,6 +256,22 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *out, CUtensorMapDataType type, cuui
   return done("encode");
 }
 
+/* After the channels and the pixels, each side of the box is a dimension's corners and stride. */
+CUresult cuTensorMapEncodeIm2col(CUtensorMap *out, CUtensorMapDataType type, cuuint32_t rank,
+                                 void *address, const cuuint64_t *sizes, const cuuint64_t *strides,
+                                 const int *lower, const int *upper, cuuint32_t channels,
+                                 cuuint32_t pixels, const cuuint32_t *steps,
+                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  const cuuint32_t box[] = {channels, pixels, 1, 1, 1}, ones[] = {1, 1, 1, 1, 1};
+  REQUIRE(3 <= rank && rank <= 5 && steps[0] == 1 && steps[rank - 1] == 1, INVALID_VALUE);
+  CUresult status = cuTensorMapEncodeTiled(out, type, rank, address, sizes, strides, box, ones,
+                                           interleave, swizzle, promotion, fill);
+  for (unsigned i = 0; i + 2 < rank; i++)
+    ((Map *)out)->box[2 + i] = (uint8_t)lower[i] << 16 | (uint8_t)upper[i] << 8 | steps[i + 1];
+  return status;
+}
+
 CUresult cuTensorMapReplaceAddress(CUtensorMap *map, void *address) {
   NEEDS_CONTEXT;
   REQUIRE(((Map *)map)->rank && (uintptr_t)address % 16 == 0, INVALID_VALUE);

@@ -130,13 +130,15 @@ def _acquire(frame: Frame, op: ops.Acquire) -> Coroutine:
     pipeline.acquired += 1
 
 
-@handles(ops.CopyIn, ops.CopyRows)
-def _copy_in(frame: Frame, op: ops.CopyIn | ops.CopyRows) -> None:
+@handles(ops.CopyIn, ops.CopyPixels, ops.CopyRows)
+def _copy_in(frame: Frame, op: ops.CopyIn | ops.CopyPixels | ops.CopyRows) -> None:
     pipeline: _Pipeline = frame.values[op.pipeline]
     if pipeline.acquired == pipeline.committed:
         raise Fault(f"it copies with no slot acquired from {pipeline}")
     if isinstance(op, ops.CopyRows):
         offsets, live = locate(frame, op, op.rows, op.columns)
+    elif isinstance(op, ops.CopyPixels):
+        offsets, live = locate(frame, op, clips=True)
     else:
         offsets, live = locate(frame, op, op.mask, clips=pipeline.op.engine == "tma")
     part = None

@@ -39,6 +39,15 @@ def _positions(frame: Frame, index: Index, axes: tuple[Axis, ...], shape: tuple[
     return positions
 
 
+def _add_digits(frame: Frame, op: ops.CopyPixels, indices: list[Array]) -> None:
+    along_rows = Index(op.first, ((op.buffer.shared.axes[0].name, 1),))
+    number = _positions(frame, along_rows, op.tile.axes, op.tile.shape)
+    for dimension, count, stride in zip(op.dimensions, op.counts, op.strides, strict=False):
+        number, digit = np.divmod(number, frame[count])
+        indices[dimension] = indices[dimension] + digit * frame[stride]
+    indices[op.dimensions[-1]] = indices[op.dimensions[-1]] + number
+
+
 def locate(
     frame: Frame, op: ops.Access, *masks: Value | None, clips: bool = False
 ) -> tuple[Array, Array]:
@@ -50,6 +59,8 @@ def locate(
     axes = op.tile.axes
     shape = frame.shape(axes)
     indices = [_positions(frame, index, axes, shape) for index in op.indices]
+    if isinstance(op, ops.CopyPixels):
+        _add_digits(frame, op, indices)
     offsets, live = np.zeros((1, *shape), np.int64), np.ones((1, *shape), bool)
     for mask in filter(None, masks):
         live &= frame.aligned(mask, axes)

@@ -7,7 +7,7 @@ and the swizzle then acts on its addresses.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 
 import numpy as np
@@ -28,7 +28,9 @@ _BOX_ALIGNMENT = 128
 class _Map:
     """A tensor map. Its dimensions go innermost first."""
 
-    def __init__(self, op: ops.TensorMap, memory: Memory) -> None:
+    def __init__(self, op: ops.TensorMap, memory: Memory, im2col: list[int]) -> None:
+        self.windows = [im2col[start : start + 3] for start in range(0, len(im2col), 3)]
+        """The lower corner, upper corner and stride of each spatial dimension, in im2col mode."""
         self.memory, self.box, self.swizzle, self.typed = memory, op.box, op.swizzle, op.typed
         if sorted(op.dimensions) != list(range(len(memory.shape))):
             raise Fault(f"a tensor map must list each dimension of {memory.name} once")
@@ -40,7 +42,9 @@ class _Map:
 
     def _problems(self) -> Iterator[str]:
         element = self.memory.dtype.bytes
-        if not 1 <= len(self.sizes) <= 5 or len(self.box) != len(self.sizes):
+        if self.windows:
+            yield from self._im2col_problems()
+        elif not 1 <= len(self.sizes) <= 5 or len(self.box) != len(self.sizes):
             yield "the rank must be from 1 to 5, with one side of the box for each dimension"
         if self.typed and self.memory.dtype != float32:
             yield "a typed map is of float32"
@@ -64,20 +68,58 @@ class _Map:
         if row < self.swizzle:
             yield f"an inner side narrower than the swizzle ({row} bytes) is not modelled"
 
-    def locate(self, corner: list[int]) -> tuple[Array, Array]:
+    def _im2col_problems(self) -> Iterator[str]:
+        rank = len(self.sizes)
+        if rank not in ops.IM2COL_BITS or (len(self.windows), len(self.box)) != (rank - 2, 2):
+            yield "im2col needs a rank from 3 to 5, a box of two sides, and all the corners"
+        half = 2 ** ops.IM2COL_BITS[rank] // 2
+        for size, (lower, upper, stride) in zip(self.sizes[1:], self.windows, strict=False):
+            if not -half <= min(lower, upper) <= max(lower, upper) < half or size + upper <= lower:
+                yield f"the corners {lower} and {upper} must be within {half} and enclose a pixel"
+            if not 1 <= stride <= ops.IM2COL_STRIDE:
+                yield f"the stride {stride} must be from 1 to {ops.IM2COL_STRIDE}"
+
+    def _pixels(self, first: list[int], shifts: list[int]) -> tuple[Array, Array]:
+        """The offset of each pixel of an im2col walk, and whether it is inside the tensor."""
+        pixel, places = list(first), []
+        sides = [
+            (lower, size + upper, stride)
+            for size, (lower, upper, stride) in zip(self.sizes[1:], self.windows, strict=False)
+        ]
+        if not all(low <= x < end for x, (low, end, _) in zip(first, sides, strict=False)):
+            raise Fault(f"out of bounds: the first pixel {first} is outside the map's corners")
+        if max(shifts) >> ops.IM2COL_BITS[len(self.sizes)]:
+            raise Fault(f"out of bounds: the im2col offsets {shifts} have too many bits")
+        for _ in range(self.box[1]):
+            places.append(np.add(pixel, [*shifts, 0]))
+            for dimension, (low, end, stride) in enumerate(sides):
+                pixel[dimension] += stride
+                if pixel[dimension] < end:
+                    break
+                pixel[dimension] = low
+            else:
+                pixel[-1] += 1
+        walk = np.array(places)
+        return walk @ self.strides[1:], ((walk >= 0) & (walk < self.sizes[1:])).all(axis=1)
+
+    def locate(self, corner: list[int], shifts: Sequence[int] = ()) -> tuple[Array, Array]:
         """The offset of each element of a box and whether it is inside, with a row a chunk."""
-        if len(corner) != len(self.box):
-            raise Fault(f"the tensor map takes {len(self.box)} coordinates, not {len(corner)}")
+        if len(corner) != len(self.sizes):
+            raise Fault(f"the tensor map takes {len(self.sizes)} coordinates, not {len(corner)}")
+        if len(shifts) != len(self.windows):
+            raise Fault(f"the tensor map takes {len(self.windows)} offsets, not {len(shifts)}")
         element = self.memory.dtype.bytes
         if corner[0] * element % CHUNK:
             raise Fault(f"misaligned: the innermost coordinate {corner[0]} splits 16 bytes")
         offsets, inside = np.zeros(1, np.int64), np.ones(1, bool)
-        for start, side, size, stride in zip(
-            corner, self.box, self.sizes, self.strides, strict=True
-        ):
+        sides = self.box[:1] if self.windows else self.box
+        for start, side, size, stride in zip(corner, sides, self.sizes, self.strides, strict=False):
             positions = np.arange(start, start + side)[:, None]
             offsets = (positions * stride + offsets).ravel()
             inside = ((positions >= 0) & (positions < size) & inside).ravel()
+        if self.windows:
+            starts, exists = self._pixels(corner[1:], list(shifts))
+            offsets, inside = starts[:, None] + offsets, exists[:, None] & inside
         return offsets.reshape(-1, CHUNK // element), inside.reshape(-1, CHUNK // element)
 
     def chunks(self, address: int) -> Array:
@@ -89,7 +131,8 @@ class _Map:
 
 @handles(ops.TensorMap)
 def _tensor_map(frame: Frame, op: ops.TensorMap) -> None:
-    frame.give(_Map(op, frame.values[op.tensor]))
+    im2col = [frame.uniform(value, "a tensor map's corner") for value in op.im2col]
+    frame.give(_Map(op, frame.values[op.tensor], im2col))
 
 
 @handles(ops.PrefetchMap, ops.GridDependency, ops.Pause)
@@ -102,11 +145,12 @@ def _tma_load(frame: Warpgroup, op: ops.TmaLoad) -> None:
     map_: _Map = frame.values[op.map]
     clocks = frame.clocks
     ranks = [rank for rank in range(op.multicast.bit_length()) if op.multicast >> rank & 1]
-    for warp, thread, threads, operands in frame.requests(op.address, op.mbarrier, *op.coordinates):
+    requests = frame.requests(op.address, op.mbarrier, *op.coordinates, *op.offsets)
+    for warp, thread, threads, operands in requests:
         if threads > 1:
             raise Fault(f"race: {threads} threads start the same copy", "elect one of them")
-        address, signal, *corner = operands
-        offsets, inside = map_.locate(corner)
+        (address, signal, *numbers), rank = operands, len(op.coordinates)
+        offsets, inside = map_.locate(numbers[:rank], numbers[rank:])
         box = tensors.load(frame, map_.memory, offsets, inside, None)
         if detector := races.watching(frame, map_.memory):
             rank = frame.block.rank if frame.block.rank in ranks or not ranks else ranks[0]

@@ -29,7 +29,7 @@ def transfer_remarks(program: Program) -> Iterator[Remark]:
 
 
 def _topic(op: ops.Access) -> Topic:
-    if isinstance(op, ops.Load | ops.CopyIn | ops.CopyRows):
+    if isinstance(op, ops.Load | ops.CopyIn | ops.CopyPixels | ops.CopyRows):
         return "load"
     adds = isinstance(op, ops.CopyOut | ops.CopyOutSlot) and op.add
     return "atomic" if adds or isinstance(op, ops.Atomic) else "store"
@@ -46,8 +46,12 @@ def _hides(mask: Value | None) -> bool:
 
 def _how(op: ops.Access, ranges: ValueRanges) -> str:
     match op:
-        case ops.CopyIn() | ops.CopyRows() if isinstance(pipeline := op.pipeline.op, ops.Pipeline):
+        case ops.CopyIn() | ops.CopyPixels() | ops.CopyRows() if isinstance(
+            pipeline := op.pipeline.op, ops.Pipeline
+        ):
             slots = f"into a pipeline of {pipeline.slots} slot" + "s" * (pipeline.slots > 1)
+            if isinstance(op, ops.CopyPixels):
+                return f"TMA in im2col mode {slots}" + ", if its window is small" * pipeline.gathers
             if isinstance(op, ops.CopyRows):
                 return f"four loading warps copy its rows by cp.async {slots}"
             if pipeline.engine == "tma":

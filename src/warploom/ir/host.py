@@ -58,6 +58,7 @@ class TensorMap(NamedTuple):
     box: tuple[int, ...]
     swizzle: int
     typed: bool = False
+    im2col: tuple[int, ...] = ()
 
 
 Parameter = Tensor | Scalar | TensorMap
@@ -232,8 +233,8 @@ class _Host:
             case ops.Temporary():
                 return [self.temporary(op)]
             case ops.TensorMap():
-                tensor = self.known[op.tensor]
-                return [TensorMap(tensor, op.dimensions, op.box, op.swizzle, op.typed)]
+                tensor, im2col = self.known[op.tensor], tuple(map(self.integer, op.im2col))
+                return [TensorMap(tensor, op.dimensions, op.box, op.swizzle, op.typed, im2col)]
             case ops.SameSize():
                 self.same_size(op)
             case ops.Launch():

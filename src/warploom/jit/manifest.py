@@ -20,7 +20,7 @@ from warploom.runtime.cuda import _map_strides
 from warploom.targets import Target, limits
 
 FORMAT_VERSION = 2
-"""Version 2 adds float32 tensor maps. A call that has none is written as version 1."""
+"""Version 2 adds float32 and im2col tensor maps. A call with neither is written as version 1."""
 
 Record = dict[str, Any]
 
@@ -42,7 +42,7 @@ def manifest(built: Compiled, arguments: Sequence[Any], binary: str) -> str:
         return {"tensor_map": maps[given]} if isinstance(given, host.TensorMap) else _scalar(given)
 
     document = {
-        "version": FORMAT_VERSION if any(each.typed for each in maps) else 1,
+        "version": FORMAT_VERSION if any(each.typed or each.im2col for each in maps) else 1,
         "kernel": code.program.name,
         "target": code.target.name,
         "binary": binary,
@@ -115,14 +115,17 @@ def _argument(call: Call, name: str, kind: str, memory: _Memory) -> Record:
 
 
 def _tensor_map(tensor_map: host.TensorMap) -> Record:
-    tensor = tensor_map.tensor
-    return {
+    tensor, im2col = tensor_map.tensor, tensor_map.im2col
+    record: Record = {
         "element_bytes": tensor.dtype.bytes,
         "sizes": [tensor.shape[dimension] for dimension in tensor_map.dimensions],
         "stride_bytes": _map_strides(tensor_map),
         "box": tensor_map.box,
         "swizzle_bytes": tensor_map.swizzle,
-    } | ({"float32": True} if tensor_map.typed else {})
+    }
+    if im2col:
+        record["im2col"] = {"lower": im2col[::3], "upper": im2col[1::3], "strides": im2col[2::3]}
+    return record | ({"float32": True} if tensor_map.typed else {})
 
 
 def _launch(launch: host.Launch, kernel: Resources, target: Target) -> Record:

@@ -204,18 +204,21 @@ class CudaDevice(Device):
             raise self.driver.error("cuLaunchKernelEx", status)
 
     def encode_map(self, destination: int, tensor_map: TensorMap, address: int) -> None:
-        tensor, dimensions, box, swizzle, typed = tensor_map
+        tensor, dimensions, box, swizzle, typed, im2col = tensor_map
         rank = len(dimensions)
+        walk: list[object] = [(c_uint * rank)(*box), (c_uint * rank)(*[1] * rank)]
+        if im2col:
+            corners = ((c_int * (rank - 2))(*im2col[side::3]) for side in (0, 1))
+            walk = [*corners, *box, (c_uint * rank)(1, *im2col[2::3], 1)]
         self.driver.call(
-            "cuTensorMapEncodeTiled",
+            "cuTensorMapEncodeIm2col" if im2col else "cuTensorMapEncodeTiled",
             destination,
             libcuda.MAP_FLOAT32 if typed else libcuda.MAP_TYPE_BY_BYTES[tensor.dtype.bytes],
             rank,
             address,
             (c_uint64 * rank)(*(tensor.shape[dimension] for dimension in dimensions)),
             (c_uint64 * rank)(*_map_strides(tensor_map)),
-            (c_uint * rank)(*box),
-            (c_uint * rank)(*[1] * rank),
+            *walk,
             libcuda.MAP_NO_INTERLEAVE,
             libcuda.MAP_SWIZZLE_BY_BYTES[swizzle],
             libcuda.MAP_L2_PROMOTION_128B,

@@ -135,6 +135,11 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
         *(POINTER(c_uint64), POINTER(c_uint64), POINTER(c_uint), POINTER(c_uint)),
         *(c_int, c_int, c_int, c_int),
     ),
+    "cuTensorMapEncodeIm2col": (
+        *(c_void_p, c_int, c_uint, c_void_p, POINTER(c_uint64), POINTER(c_uint64)),
+        *(POINTER(c_int), POINTER(c_int), c_uint, c_uint, POINTER(c_uint)),
+        *(c_int, c_int, c_int, c_int),
+    ),
     "cuTensorMapReplaceAddress": (c_void_p, c_void_p),
     "cuMemAlloc_v2": (_ADDRESS_OUT, c_size_t),
     "cuMemFree_v2": (_ADDRESS,),

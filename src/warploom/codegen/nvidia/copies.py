@@ -81,9 +81,11 @@ def _prefetch_global(emitter: Emitter, op: ops.PrefetchGlobal) -> None:
 def _tma_load(emitter: Emitter, op: ops.TmaLoad) -> None:
     ptx = Inline(emitter.code)
     opcode = f"cp.async.bulk.tensor.{len(op.coordinates)}d.shared::cluster.global"
-    opcode += ".mbarrier::complete_tx::bytes"
+    opcode += ".im2col" * bool(op.offsets) + ".mbarrier::complete_tx::bytes"
     buffer, barrier = (ptx.at(local_address(emitter, x)) for x in (op.address, op.mbarrier))
     operands = [buffer, _box(emitter, ptx, op), barrier]
+    if op.offsets:
+        operands.append(ptx.vector(map(emitter.scalar, op.offsets)))
     if op.multicast:
         opcode += ".multicast::cluster"
         operands.append(ptx.use(integer(op.multicast, "i16")))

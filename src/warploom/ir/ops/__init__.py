@@ -16,6 +16,8 @@ from warploom.ir.ops.control import (
 from warploom.ir.ops.grid import ClaimTile, GridBarrier
 from warploom.ir.ops.memory import Access, Atomic, AtomicFunction, Load, Order, Poll, Store, Vector
 from warploom.ir.ops.nvidia import (
+    IM2COL_BITS,
+    IM2COL_STRIDE,
     Ballot,
     CommitGroup,
     CopyAsync,
@@ -51,6 +53,7 @@ from warploom.ir.ops.staging import (
     CopyIn,
     CopyOut,
     CopyOutSlot,
+    CopyPixels,
     CopyRows,
     Drain,
     Fence,
@@ -109,6 +112,8 @@ from warploom.ir.ops.values import (
 )
 
 __all__ = [
+    "IM2COL_BITS",
+    "IM2COL_STRIDE",
     "Access",
     "Acquire",
     "Allocate",
@@ -134,6 +139,7 @@ __all__ = [
     "CopyIn",
     "CopyOut",
     "CopyOutSlot",
+    "CopyPixels",
     "CopyRows",
     "Dot",
     "Drain",

@@ -23,6 +23,10 @@ STATE = Effect.STATE
 WgmmaType = Literal["f16", "bf16", "f32", "i8", "u8", "e4m3", "e5m2"]
 Queue = Literal["copy", "bulk", "matrix"]
 """What a group is made of: `cp.async` copies, TMA stores, or wgmma."""
+IM2COL_BITS = {3: 16, 4: 8, 5: 5}
+"""By a tensor's rank, those of a signed corner or an unsigned offset (PTX ISA, "im2col mode")."""
+IM2COL_STRIDE = 8
+"""The longest stride of a tensor map's walk."""
 
 
 class Elect(Op, name="elect", returns="scalar", effects=STATE, level="threads"):
@@ -196,6 +200,11 @@ class TensorMap(Op, name="tensor_map", returns="tensor_map", level="threads"):
     """In bytes: 0, 32, 64 or 128."""
     typed: bool = False
     """Its elements are float32, which TMA can add. Otherwise they are unsigned integers."""
+    im2col: tuple[ScalarValue, ...] = ()
+    """With these int64s it is `cuTensorMapEncodeIm2col`, and `box` is the channels and the pixels.
+
+    They are the lower corner, the upper corner and the stride of each spatial dimension in turn.
+    """
 
 
 class PrefetchMap(Op, name="prefetch_map", effects=STATE, level="threads"):
@@ -223,6 +232,8 @@ class TmaLoad(Op, name="tma_load", effects=Effect.READ | STATE, level="threads")
     address: ScalarValue
     mbarrier: ScalarValue
     multicast: int = 0
+    offsets: tuple[ScalarValue, ...] = ()
+    """For an im2col map: what is added to each spatial coordinate of every pixel, as uint16."""
 
 
 class TmaStore(Op, name="tma_store", effects=Effect.WRITE | STATE, level="threads"):

@@ -166,6 +166,33 @@ class CopyIn(Access, name="copy_in", effects=Effect.READ | STATE, level="tiles")
         return self.buffer.tile
 
 
+class CopyPixels(Access, name="copy_pixels", effects=Effect.READ | STATE, level="tiles"):
+    """As `copy_in` by TMA, for rows that are the pixels of some images from the `first` on.
+
+    A pixel's number has a digit for each of `dimensions`, the fastest first, and the last numbers
+    the image. The others are below their `counts`, and are multiplied by their `strides`. Each is
+    added to its dimension's index, which is never below `lowest`. The host knows all three.
+    """
+
+    buffer: SharedValue
+    pipeline: PipelineValue
+    first: ScalarValue
+    dimensions: tuple[int, ...]
+    counts: tuple[ScalarValue, ...]
+    strides: tuple[ScalarValue, ...]
+    lowest: tuple[ScalarValue, ...]
+
+    @property
+    def tile(self) -> Tile:
+        return self.buffer.tile
+
+    def check(self) -> str | None:
+        spatial = {len(self.dimensions) - 1, *map(len, (self.counts, self.strides, self.lowest))}
+        if spatial != {len(self.indices) - 2}:
+            return "it must walk all dimensions but one, with numbers for all but the images'"
+        return super().check()
+
+
 class CopyRows(Access, name="copy_rows", effects=Effect.READ | STATE, level="tiles"):
     """As `copy_in`, for a matrix whose rows may lie anywhere, by the `cp.async` of a load role.
 

@@ -28,6 +28,7 @@ from warploom.passes.analysis.dots import (
 )
 from warploom.passes.analysis.loop_info import LoopInfo, behind
 from warploom.passes.analysis.partial_sums import loses_bits, scaling_of
+from warploom.passes.analysis.pixels import pixels_of
 from warploom.targets import Target
 
 Sizes = Mapping[str, int]
@@ -182,13 +183,14 @@ class Products:
             engines[load] = "copy" if engine == "tma" and barred else engine
             whole_vectors = row_alignment(load, ranges) == VECTOR_BYTES
             if engine == "copy" and whole_vectors and self.unit == "wgmma" and not barred:
-                engines[load] = "rows" if load in self.moving or not self.loops else engine
+                by_role = "pixels" if pixels_of(load, ranges) else "rows"
+                engines[load] = by_role if load in self.moving or not self.loops else engine
         return engines
 
     @property
     def gathers(self) -> bool:
-        """Whether a load role of four warps is likely to copy some operand row by row."""
-        return "rows" in self.engines.values()
+        """Whether a load role of four warps may copy some operand row by row."""
+        return not {"rows", "pixels"}.isdisjoint(self.engines.values())
 
     @property
     def has_loader(self) -> bool:

@@ -221,6 +221,10 @@ class _Lowering:
             case ops.CopyIn() if isinstance(pipeline := self.pipelines[op.pipeline], TmaPipeline):
                 with b.tma_thread():
                     tma.copy_in(b, op, pipeline.filling)
+            case ops.CopyPixels() if isinstance(
+                pipeline := self.pipelines[op.pipeline], TmaPipeline
+            ):
+                tma.copy_pixels(b, op, pipeline.filling)
             case ops.CopyRows():
                 row_copies.copy_rows(b, op)
             case ops.CopyIn():

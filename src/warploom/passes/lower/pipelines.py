@@ -196,15 +196,20 @@ class TmaPipeline(MbarrierPipeline):
         return b.add(b.add(self.empty, self.slots * MBARRIER_BYTES), b.mul(team, CURSOR_BYTES))
 
 
-_FENCES = True
-
-
 class GatherPipeline(TmaPipeline):
     """Each thread of the load role also arrives at `full`, once its `cp.async` have landed."""
 
     def __init__(self, b: Threads, op: ops.Pipeline) -> None:
-        with_tma = any(copy.pipeline.op is op for copy in b.launch.body.find(ops.CopyIn))
-        super().__init__(b, op, b.role_warps * b.target.lanes + with_tma)
+        self.with_tma = any(x.bytes for x in b.launch.body.find(ops.Acquire) if x.pipeline.op is op)
+        super().__init__(b, op, b.role_warps * b.target.lanes + self.with_tma)
+
+    def acquire(self, size: int) -> Value:
+        """Where only another form of the role uses TMA, this one makes up for its arrival."""
+        slot = super().acquire(size)
+        if self.with_tma and not size:
+            with self.builder.tma_thread():
+                self.builder.emit(ops.MbarrierArrive(self.filling, 0))
+        return slot
 
     def producing(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -215,6 +220,5 @@ class GatherPipeline(TmaPipeline):
     def wait(self) -> Value:
         """`cp.async` writes as ordinary stores do, so wgmma may read only after a proxy fence."""
         slot = super().wait()
-        if _FENCES:
-            self.builder.emit(ops.Fence("proxy"))
+        self.builder.emit(ops.Fence("proxy"))
         return slot

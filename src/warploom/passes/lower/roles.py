@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from copy import copy
 
 from warploom.ir import Block, ops
+from warploom.ir.rewrite import Mapping, clone, dependencies
 from warploom.passes.analysis.dots import distinct_dots
 from warploom.passes.analysis.register_budget import (
     GROUP_WARPS,
@@ -13,7 +13,7 @@ from warploom.passes.analysis.register_budget import (
     RegisterSplit,
     register_split,
 )
-from warploom.passes.lower.row_copies import hoist_exchanges
+from warploom.passes.lower.hoist_indices import hoist_indices
 from warploom.passes.lower.threads import Threads, held
 
 
@@ -44,6 +44,7 @@ def roles(b: Threads, op: ops.Roles, lower: Callable[[Block], object]) -> None:
             _gather(b, body, lower)
         else:
             _one_thread_each(b, bodies, b.launch.all_warps, lower)
+        hoist_indices(others)
     with b.inside(Block()) as compute, b.within_team():
         if trades:
             b.emit(ops.SetRegisters("inc", many))
@@ -61,7 +62,6 @@ def _gather(b: Threads, body: Block, lower: Callable[[Block], object]) -> None:
     with b.within_load_role():
         b.follow_previous_kernel()
         lower(body)
-    hoist_exchanges(b.block)
     b.emit(ops.CommitGroup("copy"))
     b.emit(ops.WaitGroup("copy", 0))
 
@@ -83,5 +83,9 @@ def _one_thread_each(
 def _prefetch_maps(b: Threads, bodies: list[Block], opening: Block) -> None:
     """Fetch the tensor maps while the mbarriers are set up. Equal maps merge on the host."""
     with b.inside(opening):
-        for op in (op for body in bodies for op in body.find(ops.TensorMap)):
-            b.emit(ops.PrefetchMap(b.value(copy(op), op.result.type)))
+        for body in bodies:
+            for op in body.find(ops.TensorMap):
+                copies = Mapping()
+                for step in [*dependencies(op.im2col, list(body.walk())), op]:
+                    opening.ops.append(clone(step, copies))
+                b.emit(ops.PrefetchMap(copies[op.result]))

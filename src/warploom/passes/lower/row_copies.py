@@ -13,19 +13,13 @@ from copy import copy
 from functools import cache
 from itertools import islice
 
-from warploom.ir import Block, Digit, Layout, Op, Tile, Value, constant_of, ops
+from warploom.ir import Digit, Layout, Tile, Value, constant_of, ops
 from warploom.ir.dtypes import uint32
-from warploom.ir.rewrite import dependencies
 from warploom.passes.analysis.accesses import VECTOR_BYTES
 from warploom.passes.analysis.affine import Affine
 from warploom.passes.lower import global_memory, registers, shared_memory
 from warploom.passes.lower.threads import Threads, held
 from warploom.passes.lower.tma import span_of
-from warploom.passes.simplify.hoist import invariant
-
-_MOST_KEPT_ROWS = 8
-"""The starts of rows that a thread of the load role has registers for, beside its other work."""
-
 
 RowAccess = ops.CopyRows | ops.StoreRows
 
@@ -132,24 +126,3 @@ def _live_rows(
     own = registers.along(b, b.get(op.rows), op.rows.axes[0].name, register)
     bits = b.apply("shr", b.value(ops.Ballot(own), Tile(uint32)), b.cast(first, uint32))
     return b.select(columns, bits, 0) if columns else bits
-
-
-def hoist_exchanges(block: Block) -> None:
-    """Move shuffles and ballots out of the loops in which they do not change. LLVM moves none."""
-    moved: list[Op] = []
-    for op in block.ops:
-        for inner in op.blocks:
-            hoist_exchanges(inner)
-        if isinstance(op, ops.For):
-            steady = invariant(op.body, _is_arithmetic)
-            shuffles = [x.result for x in steady if isinstance(x, ops.Shuffle)]
-            ballots = [x.result for x in steady if isinstance(x, ops.Ballot)]
-            kept = ballots + shuffles * (len(shuffles) <= _MOST_KEPT_ROWS)
-            moved += (taken := dependencies(kept, steady))
-            op.body.ops = [x for x in op.body.ops if x not in taken]
-        moved.append(op)
-    block.ops = moved
-
-
-def _is_arithmetic(op: Op) -> bool:
-    return isinstance(op, ops.Shuffle | ops.Ballot) or not (op.effects or op.blocks)

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from itertools import product
 
-from warploom.ir import Axis, Handle, Layout, Shared, Tile, Value, ops
-from warploom.ir.dtypes import int32
+from warploom.ir import Axis, Handle, Index, Layout, Shared, Tile, Value, ops
+from warploom.ir.dtypes import int32, int64, uint16
 from warploom.ir.types import LONGEST_REGULAR_DIMENSION
 from warploom.passes.analysis.accesses import TMA_BOX_SIDE
+from warploom.passes.analysis.pixels import upper_corner
 from warploom.passes.lower import registers, shared_memory
+from warploom.passes.lower.math.division import wide_by_reciprocal
+from warploom.passes.lower.math.terms import Term
 from warploom.passes.lower.shared_memory import SWIZZLE_ROWS, Buffer
 from warploom.passes.lower.threads import Threads, held
 
@@ -34,14 +37,16 @@ class _Boxes:
     def coordinates(self, corner: Mapping[str, Value]) -> tuple[Value, ...]:
         b, found = self.builder, []
         for dimension in self.order:
-            index, axis = self.access.indices[dimension], self.axes[dimension]
-            origin = b.get(index.origin)
-            reach = b.ranges.interval(index.origin)
-            if reach.low < 0 or not reach.fits(int32) or not b.ranges.span_of(index):
-                origin = b.clamp(origin, -_FAR, _FAR)
-            origin = b.cast(origin, int32)
+            origin, axis = _coordinate(b, self.access.indices[dimension]), self.axes[dimension]
             found.append(b.add(origin, corner[axis]) if axis else origin)
         return tuple(found)
+
+
+def _coordinate(b: Threads, index: Index) -> Value:
+    origin, reach = b.get(index.origin), b.ranges.interval(index.origin)
+    if reach.low < 0 or not reach.fits(int32) or not b.ranges.span_of(index):
+        origin = b.clamp(origin, -_FAR, _FAR)
+    return b.cast(origin, int32)
 
 
 def _panel_width(kind: Shared) -> int:
@@ -78,6 +83,31 @@ def copy_in(b: Threads, op: ops.CopyIn, mbarrier: Value) -> None:
     sharers = b.launch.cluster if op.multicast else 1
     for request in _requests(b, op, sharers):
         b.emit(ops.TmaLoad(*request, mbarrier, 2**sharers - 1 if op.multicast else 0))
+
+
+def copy_pixels(b: Threads, op: ops.CopyPixels, mbarrier: Value) -> None:
+    kind, panel, images = op.buffer.shared, _panel_width(op.buffer.shared), op.dimensions[-1]
+    (_, height), (inner, width) = kind.axes
+    number, im2col, pixel, offsets = Term(b, b.get(op.first)), [], [], []
+    for dimension, *side in zip(op.dimensions, op.counts, op.strides, op.lowest, strict=False):
+        count, stride, lowest = map(b.get, side)
+        size = b.ranges.size(b, op.tensor, dimension)
+        im2col += [lowest, upper_corner(b, size, count, stride, lowest), stride]
+        number, digit = wide_by_reciprocal(number, Term(b, count))
+        pixel.append(b.cast(b.add(b.mul(digit.value, stride), lowest), int32))
+        offsets.append(b.cast(b.sub(b.get(op.indices[dimension].origin), lowest), uint16))
+    image = b.add(b.clamp(number.value, 0, _FAR), b.cast(_coordinate(b, op.indices[images]), int64))
+    pixel.append(b.cast(b.apply("min", image, b.ranges.size(b, op.tensor, images)), int32))
+
+    (channels,) = set(range(len(op.indices))) - set(op.dimensions)
+    order = channels, *op.dimensions
+    encode = ops.TensorMap(op.tensor, order, (panel, height), kind.swizzle, im2col=tuple(im2col))
+    map_ = b.named(f"{op.tensor.hint}_map", b.value(encode, Handle("tensor_map")))
+    for left in range(0, width, panel):
+        corner = b.add(_coordinate(b, op.indices[channels]), left), *pixel
+        address = b.add(b.get(op.buffer), shared_memory.linear(b, kind, {inner: b.number(left)}))
+        with b.tma_thread():
+            b.emit(ops.TmaLoad(map_, corner, address, mbarrier, offsets=tuple(offsets)))
 
 
 def copy_out_slot(b: Threads, op: ops.CopyOutSlot) -> None:

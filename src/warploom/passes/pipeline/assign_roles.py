@@ -10,8 +10,11 @@ gathers has a whole warpgroup, and works out each index in the outermost loop th
 
 from __future__ import annotations
 
+from functools import partial, reduce
+from typing import TypeGuard
+
 from warploom.ir import Block, Builder, Op, Value, ops
-from warploom.ir.rewrite import blocks_in, clone_block, written_tensors
+from warploom.ir.rewrite import blocks_in, clone_block, dependencies, written_tensors
 from warploom.passes.analysis.buffers import allocation_of, pipeline_of
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.register_budget import GROUP_WARPS
@@ -31,7 +34,7 @@ def _role_of(op: Op) -> ops.RoleKind:
     if isinstance(op, ops.CopyOutSlot):
         return "store"
     engine = op.pipeline.op.engine if hasattr(op, "pipeline") else None
-    if isinstance(op, ops.Acquire | ops.CopyIn | ops.CopyRows | ops.Commit):
+    if isinstance(op, ops.Acquire | ops.CopyIn | ops.CopyPixels | ops.CopyRows | ops.Commit):
         return "load" if engine == "tma" else "compute"
     return "store" if engine == "store" else "compute"
 
@@ -53,13 +56,35 @@ def assign_roles(launch: ops.Launch) -> None:
         Builder(bodies["load"], pipeline.location).emit(ops.Drain(pipeline.result))
     roles = Builder(Block(), launch.location)
     for kind, block in bodies.items():
-        warps = GROUP_WARPS if block.find(ops.CopyRows) else 0
-        if warps:
-            _hoist_indices(block, written_tensors(body))
-        roles.emit(ops.Role(kind, block, warps))
+        role = ops.Role(kind, _unswitched(block), GROUP_WARPS if block.find(ops.CopyRows) else 0)
+        if role.warps:
+            _hoist_indices(role.body, written_tensors(body))
+        roles.emit(role)
     roles.emit(ops.Role("compute", compute))
     body.ops = [op for op in body.ops if op in common]
     Builder(body, launch.location).emit(ops.Roles(roles.block))
+
+
+def _unswitched(body: Block) -> Block:
+    """A load role that chooses between im2col mode and copying rows once, and not in each step."""
+
+    def is_choice(op: Op) -> TypeGuard[ops.If]:
+        """The two sides of an author's branch would each fill pipelines of their own."""
+        filled = [{x.pipeline for x in block.find(ops.Acquire)} for block in op.blocks]
+        return isinstance(op, ops.If) and bool(filled[0] & filled[1])
+
+    if not (conditions := [op.condition for op in body.walk() if is_choice(op)]):
+        return body
+    forms = clone_block(body, {}), clone_block(body, {})
+    for side, form in enumerate(forms):
+        for block in list(blocks_in(form)):
+            block.ops = [
+                x for op in block.ops for x in (op.blocks[side].ops if is_choice(op) else [op])
+            ]
+    b = Builder(Block((), dependencies(conditions, body.ops)), body.ops[-1].location)
+    b.emit(ops.If(reduce(partial(b.apply, "and"), conditions), *forms))
+    drop_unused(b.block)
+    return b.block
 
 
 def _hoist_indices(block: Block, written: set[Value]) -> None:

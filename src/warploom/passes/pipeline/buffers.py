@@ -13,7 +13,8 @@ from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.products import SLOTS_BESIDE_EPILOGUE
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.allocate_shared import SMALL
-from warploom.passes.pipeline.engines import Engines, Path, placed_blocks
+from warploom.passes.pipeline.engines import Engine, Engines, Path, placed_blocks
+from warploom.passes.pipeline.im2col import Window
 from warploom.passes.pipeline.relayout import Originals
 from warploom.passes.pipeline.runs import Runs
 from warploom.passes.pipeline.scatters import staged_scatters
@@ -42,6 +43,8 @@ class LoadGroup:
     """The loads that the load role copies row by row, with what it needs to index them."""
     runs: dict[ops.Load, Runs] = field(default_factory=dict)
     """Those that TMA copies in runs of rows."""
+    windows: dict[ops.Load, Window] = field(default_factory=dict)
+    """Those that it copies in im2col mode. One that has a condition is also `gathered`."""
 
     @property
     def loads(self) -> list[ops.Load]:
@@ -63,6 +66,15 @@ class LoadGroup:
         """Whether it is loaded once an output tile, and not for the epilogue."""
         earlier = self.block.ops[: self.block.ops.index(self.writes[0])]
         return not self.repeats and not any(isinstance(op, ops.For) for op in earlier)
+
+    def note(self, load: ops.Load, engine: Engine, engines: Engines) -> None:
+        """Keep what the load role needs to copy a tile that is no box."""
+        if window := engines.window_of(load) if engine == "pixels" else None:
+            self.windows[load] = window
+        if engine == "rows" or (window and window.condition):
+            self.gathered[load] = engines.originals
+        if runs := engines.runs_of(load) if engine == "runs" else None:
+            self.runs[load] = runs
 
     def declare(self, builder: Builder, multicast: bool = False) -> tuple[Value, list[Value]]:
         """The pipeline, and for each load a buffer with a slot for each of the pipeline's."""
@@ -146,7 +158,7 @@ def widen_panels(launch: ops.Launch, plan: Plan, ranges: ValueRanges) -> bool:
             multiplied = all(isinstance(op, ops.Dot) and is_wgmma(op) for op in readers)
             if (
                 multiplied
-                and load not in group.gathered
+                and load not in group.gathered | group.windows
                 and widened_row(load, load.tile.sizes, ranges)
             ):
                 wider[buffer] = replace(buffer.shared, swizzle=PANEL_BYTES)
@@ -194,10 +206,7 @@ def _groups(engines: Engines, joining: Collection[ops.Load]) -> Iterator[LoadGro
                     key = next((x for x in reversed(found) if x[0] == "tma"), key)
                 group = found.setdefault(key, LoadGroup(engine, block, path))
                 group.writes.append(write)
-                if chosen == "rows":
-                    group.gathered[load] = engines.originals
-                elif chosen == "runs" and (runs := engines.runs_of(load)):
-                    group.runs[load] = runs
+                group.note(load, chosen, engines)
         yield from found.values()
 
 

@@ -23,16 +23,18 @@ from warploom.passes.analysis.register_budget import GROUP_WARPS
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.promote_shared import swizzle_for
 from warploom.passes.pipeline import gathers, relayout
+from warploom.passes.pipeline.im2col import Window, window_of
 from warploom.passes.pipeline.runs import Runs, find_runs
 from warploom.targets import Target
 
-Engine = Literal["tma", "runs", "rows", "copy"]
-"""TMA, for a tile or for runs of its rows; `cp.async`, by a load role or by the computing warps."""
+Engine = Literal["tma", "pixels", "runs", "rows", "copy"]
+"""TMA for a box, for pixels or for runs of rows; `cp.async` by a load role or by the others."""
 Path = tuple[tuple[Block, Op], ...]
 """The ops that hold a block, outermost first, each with the block that it stands in."""
 
 _LOADED_WARPS = (4, 8, 12, 16)
 _TMA_ALIGNMENT = 128
+_IM2COL = True
 _MOST_RUNS, _MOST_RUNS_FOR_WGMMA = 8, 2
 """One thread holds the indices of two steps' runs, and beside wgmma it has few registers."""
 SCALE_REGISTERS = 8
@@ -89,6 +91,7 @@ class Engines:
         self._in_place = updated_in_place(launch.body)
         self._written_in = cache(written_tensors)
         self._copyable = cache(self._find_copyable)
+        self._on_device = set(values_in(launch.body))
         self._compute_only = self._unrepeatable(launch.body)
 
     def _unrepeatable(self, block: Block) -> set[Value]:
@@ -107,6 +110,8 @@ class Engines:
         if not self.why_not_tma(load):
             return "tma"
         by_rows = not self.why_not_rows(load)
+        if _IM2COL and (window := self.window_of(load)) and (by_rows or not window.condition):
+            return "pixels"
         if self.runs_of(load, _MOST_RUNS_FOR_WGMMA if by_rows else _MOST_RUNS):
             return "runs"
         if by_rows:
@@ -157,17 +162,31 @@ class Engines:
             return "it has a `where`, and TMA takes no mask"
         return self._why_no_role(load, [index.origin for index in load.indices])
 
+    def window_of(self, load: ops.Load) -> Window | None:
+        """The pixels that a gathered tile is, if TMA's im2col mode may be able to fetch them."""
+        if not (buffer := self._buffer_for_tma(load)):
+            return None
+        window = window_of(load, buffer, self._on_device, self.ranges)
+        return window if window and self._can_index(load) else None
+
+    def _buffer_for_tma(self, load: ops.Load) -> Shared | None:
+        write = self.write_of(load)
+        possible = self.target.tma and self.multiplies and not self._why_not_ahead(load)
+        return write.buffer.shared if write and possible else None
+
+    def _can_index(self, load: ops.Load) -> bool:
+        """Whether a load role of one thread could work out any row's indices."""
+        origins = (index.origin for index in load.indices)
+        scalars = relayout.scalars_behind(origins, self.originals, self.written)
+        return not self._why_no_role(load, scalars)
+
     def runs_of(self, load: ops.Load, most: int = _MOST_RUNS) -> Runs | None:
         """The runs of rows in which TMA can fetch a gathered tile, if there are few enough."""
-        write = self.write_of(load)
-        if not (self.target.tma and self.multiplies and write) or self._why_not_ahead(load):
+        if not (buffer := self._buffer_for_tma(load)):
             return None
-        buffer, origins = write.buffer.shared, [index.origin for index in load.indices]
         runs = find_runs(load, buffer, self.originals, self.ranges)
-        if not runs or buffer.axes[0].size > most * runs.length:
-            return None
-        scalars = relayout.scalars_behind(origins, self.originals, self.written)
-        return None if self._why_no_role(load, scalars) else runs
+        few = runs and buffer.axes[0].size <= most * runs.length
+        return runs if few and self._can_index(load) else None
 
     def why_not_rows(self, load: ops.Load) -> str | None:
         """Why a load role of four warps could not copy a tile row by row."""

@@ -27,7 +27,9 @@ def remark_on_loads(
         return
     engines = Engines(launch, ranges, context.target)
     by_tma = {load for group in plan.groups if group.engine == "tma" for load in group.loads}
-    by_tma -= {load for group in plan.groups for load in group.gathered}
+    by_tma -= {
+        load for group in plan.groups for load in group.gathered.keys() - group.windows.keys()
+    }
     for load in launch.body.find(ops.Load):
         block, _ = engines.places[load]
         candidate = engines.write_of(load) or any(isinstance(op, ops.Dot) for op in block.ops)

@@ -11,7 +11,7 @@ role, and that of a `cp.async` pipeline to an early stage.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from warploom.ir import Block, Builder, Op, Shared, Tile, Value, ops
@@ -35,6 +35,7 @@ from warploom.passes.context import Context
 from warploom.passes.pipeline.buffers import LoadGroup, Plan
 from warploom.passes.pipeline.engines import Engines, tma_buffer, why_no_buffer
 from warploom.passes.pipeline.gathers import copy_rows
+from warploom.passes.pipeline.im2col import copy_pixels
 from warploom.passes.pipeline.runs import copy_runs
 
 SMALL_VECTOR_REGISTERS = 4
@@ -126,33 +127,50 @@ def _connect_to_load_role(
     launch: ops.Launch, group: LoadGroup, ranges: ValueRanges, lanes: int
 ) -> None:
     loads = group.loads
-    boxes = {n: load for n, load in enumerate(loads) if load not in group.gathered}
     multicast = {
-        n: _can_multicast(launch, group.writes[n]) for n in boxes if loads[n] not in group.runs
+        load
+        for load, write in zip(loads, group.writes, strict=True)
+        if _can_multicast(launch, write) and load not in group.gathered | group.runs | group.windows
     }
     prelude, builder = (Builder(Block(), loads[0].location) for _ in range(2))
-    pipeline, buffers = group.declare(prelude, any(multicast.values()))
-    size = sum(buffers[n].shared.filled_bytes for n in boxes)
-    number = builder.value(ops.Acquire(pipeline, size), Tile(int32))
-    for n, load in boxes.items():
-        builder.location = load.location
-        slot = take_slot(builder, buffers[n], number)
-        if load in group.runs:
-            copy_runs(builder, load, slot, pipeline, group.runs[load])
-        else:
-            builder.emit(
-                ops.CopyIn(load.tensor, load.indices, slot, pipeline, multicast=multicast[n])
-            )
-    for load, originals in group.gathered.items():
-        builder.location = load.location
-        slot = take_slot(builder, buffers[loads.index(load)], number)
-        copy_rows(builder, load, slot, pipeline, originals, lanes)
-    builder.emit(ops.Commit(pipeline))
+    pipeline, buffers = group.declare(prelude, bool(multicast))
+
+    def fill(by_rows: Collection[ops.Load]) -> None:
+        pairs = sorted(zip(loads, buffers, strict=True), key=lambda pair: pair[0] in by_rows)
+        size = sum(buffer.shared.filled_bytes for load, buffer in pairs if load not in by_rows)
+        number = builder.value(ops.Acquire(pipeline, size), Tile(int32))
+        for load, buffer in pairs:
+            builder.location = load.location
+            slot = take_slot(builder, buffer, number)
+            if load in by_rows:
+                copy_rows(builder, load, slot, pipeline, group.gathered[load], lanes)
+            elif load in group.windows:
+                copy_pixels(builder, load, slot, pipeline, group.windows[load])
+            elif load in group.runs:
+                copy_runs(builder, load, slot, pipeline, group.runs[load])
+            else:
+                builder.emit(
+                    ops.CopyIn(
+                        load.tensor, load.indices, slot, pipeline, multicast=load in multicast
+                    )
+                )
+        builder.emit(ops.Commit(pipeline))
+
+    prelude.block.ops += [op for window in group.windows.values() for op in window.recipe.ops]
+    if condition := prelude.all_of(window.condition for window in group.windows.values()):
+        with builder.inside(Block()) as then:
+            fill(group.gathered.keys() - group.windows.keys())
+        with builder.inside(Block()) as otherwise:
+            fill(group.gathered)
+        builder.emit(ops.If(condition, then, otherwise))
+    else:
+        fill(group.gathered)
 
     slots = _wait(builder, pipeline, buffers)
     summed = _summed_axes(launch)
-    for n, load in boxes.items():
-        _clear_overhang(builder, load, slots[n], ranges, summed)
+    for load, slot in zip(loads, slots, strict=True):
+        if load in group.windows or load not in group.gathered:
+            _clear_overhang(builder, load, slot, ranges, summed)
     _redirect_readers(group, pipeline, builder.block.ops, slots)
     launch.body.ops[:0] = prelude.block.ops
 

@@ -12,7 +12,7 @@ Each step has a file of its own:
 |---|---|
 | `buffers` | Which loads share a pipeline, and how many slots fit in shared memory |
 | `loads`, `stores` | The producer's and the consumer's ops of each pipeline |
-| `runs`, `gathers` | How the load role copies gathered rows: in runs by TMA, or one by one |
+| `im2col`, `runs`, `gathers` | How the load role copies gathered rows: by TMA, or one by one |
 | `scatters` | How a dot's result goes to rows that TMA cannot address |
 | `assign_roles` | Which warps run each op: those that load, compute or store |
 | `collapse_loops` | Which nests the computing warps run as one loop |

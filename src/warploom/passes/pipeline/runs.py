@@ -53,12 +53,19 @@ def find_runs(
             length = gcd(length, period)
     if len(rising) != 1 or length % _SWIZZLE_ROWS:
         return None
+    return (
+        None if box_obstacle(load, buffer, rising[0], ranges) else Runs(rising[0], length, sources)
+    )
+
+
+def box_obstacle(load: ops.Load, buffer: Shared, rising: int, ranges: ValueRanges) -> str | None:
+    """Why TMA could not address a gathered tile even if its rows lay along one dimension."""
     box = copy(load)
     box.indices = tuple(
-        _box_index(index, _scalar_part(index), outer, dimension in rising)
+        _box_index(index, _scalar_part(index), buffer.axes[0], dimension == rising)
         for dimension, index in enumerate(load.indices)
     )
-    return None if tma_obstacle(box, ranges) else Runs(rising[0], length, sources)
+    return tma_obstacle(box, ranges)
 
 
 def _scalar_part(index: Index) -> Value:

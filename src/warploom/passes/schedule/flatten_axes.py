@@ -23,6 +23,7 @@ from warploom.ir.types import labels
 from warploom.passes.analysis.accesses import contiguous_axis
 from warploom.passes.analysis.dots import free_axes, is_chained
 from warploom.passes.analysis.loop_info import outer_loops
+from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.schedule.choice import given
 from warploom.passes.schedule.cover import cycles_of
@@ -120,7 +121,13 @@ def _flatten(program: Program, loop: ops.Parallel, group: list[int], name: str) 
     """The body means the same with tiles of 1, and then each counter is a position."""
     names, flat, counter = _names(loop, group), Axis(name), Value(Tile(int64), name)
     host, b = Builder(Block(), loop.location), Builder(Block(), loop.location)
-    counts = {d: host.apply("max", host.sub(loop.stops[d], loop.starts[d]), 0) for d in group}
+    ranges, lengths = (
+        ValueRanges(program),
+        {d: host.sub(loop.stops[d], loop.starts[d]) for d in group},
+    )
+    counts = {
+        d: n if ranges.never_negative(n) else host.apply("max", n, 0) for d, n in lengths.items()
+    }
     rest, positions = b.add(counter, b.iota(flat)), {}
     for d in reversed(group):
         own = b.mod(rest, counts[d]) if d != group[0] else rest

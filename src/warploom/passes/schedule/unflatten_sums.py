@@ -8,7 +8,7 @@ No tile then straddles two rows, so the operands come in vectors and not element
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
 from warploom.ir import Axis, Block, Builder, Index, Op, Program, Tile, Value, constant_of, ops
@@ -17,6 +17,7 @@ from warploom.ir.rewrite import rewrite, values_in
 from warploom.passes.analysis.affine import Affine
 from warploom.passes.analysis.dots import loads_behind
 from warploom.passes.analysis.loop_info import outer_loops
+from warploom.passes.analysis.pixels import factors, is_positive
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.schedule.choice import given
@@ -38,7 +39,7 @@ def unflatten_sums(program: Program, context: Context) -> None:
             return None
         if op.axis in shared or given(context.schedule.splits, [op.axis]):
             obstacle = "the schedule shares it among blocks"
-        elif ranges.divisor(row) % _SHORTEST_ROW or not _is_positive(row, ranges):
+        elif ranges.divisor(row) % _SHORTEST_ROW or not is_positive(row, ranges):
             obstacle = f"the rows are not known to be a positive multiple of {_SHORTEST_ROW} long"
         elif constant_of(op.start) != 0 or op.reverse:
             obstacle = "it does not count up from 0"
@@ -78,30 +79,14 @@ def _row_length(loop: ops.For, ranges: ValueRanges) -> Value | None:
     return None
 
 
-def _factors(value: Value) -> Iterator[Value]:
-    if isinstance(value.op, ops.Apply) and value.op.function == "mul":
-        for argument in value.op.arguments:
-            yield from _factors(argument)
-    else:
-        yield value
-
-
-def _is_positive(length: Value, ranges: ValueRanges) -> bool:
-    """Whether it is a product of positive constants and sizes. A regular tensor is not empty."""
-    return all(
-        ranges.is_regular(x.op.tensor) if isinstance(x.op, ops.Size) else (constant_of(x) or 0) > 0
-        for x in _factors(length)
-    )
-
-
 def _rows_in(b: Builder, length: Value, row: Value, ranges: ValueRanges) -> Value | None:
     """A length in rows, if it is a whole and positive number of them."""
-    if not _is_positive(length, ranges):
+    if not is_positive(length, ranges):
         return None
     total, each = constant_of(length), constant_of(row)
     if total is not None and each is not None:
         return b.constant(total // each) if total % each == 0 else None
-    others = list(_factors(length))
+    others = list(factors(length))
     if row not in others:
         return None
     others.remove(row)
