@@ -61,3 +61,20 @@ def added_products(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor) -> None:
 def squares(dtype):
     a, b, c = np.random.default_rng(0).standard_normal((3, 128, 128))
     return a.astype(dtype), b.astype(dtype), c.astype(np.float32)
+
+
+@wl.kernel
+def shifted_product(x: wl.Tensor, w: wl.Tensor, y: wl.Tensor) -> None:
+    """The rows of `x` are pixels, which TMA fetches in im2col mode."""
+    _, height, width, _ = x.shape
+    for p, f in wl.parallel(*y.shape):
+        acc = wl.zeros((p, f))
+        for c in wl.serial(x.shape[3]):
+            pixels = x[p // (height * width), p // width % height - 1, 2 * (p % width), c]
+            acc += wl.dot(pixels, w[f, c], c)
+        y[p, f] = acc
+
+
+@shifted_product.inputs
+def images(dtype):
+    return np.ones((2, 4, 8, 64), dtype), np.ones((64, 64), dtype), np.ones((64, 64), dtype)

@@ -38,6 +38,7 @@ CALLS = {
     "stream-K": ("gemm", "m=640,n=640,k=2048", "bfloat16", '"stream_k": true'),
     "dynamic tiles": ("vecadd", "n=3000000", "float32", '"persistent": true, "dynamic": true'),
     "additions by TMA": (f"{HERE}/subjects.py:added_products", "", "float16"),
+    "im2col": (f"{HERE}/subjects.py:shifted_product", "", "float16"),
     "a queue": (f"{EXAMPLES}/breadth_first_search.py", "", "float32"),
     "a print and an assert": (f"{HERE}/subjects.py:chatty", "n=2", "float32"),
     "overlaps and numbers": (f"{HERE}/subjects.py:größe", "", "float32"),

@@ -190,9 +190,6 @@ def test_a_convolution_multiplies_as_a_plain_product_does():
     serial = [x for x in built.stages.program("unroll").body.find(ops.For) if not x.unordered]
     copying = [x for x in serial if x.body.find(ops.CopyAsync)]
     assert len(copying) == 3
-    maps = built.manifest["tensor_maps"]
-    walk = {"lower": (-1, -1), "upper": (26, 26), "strides": (2, 2)}
-    assert [x["im2col"] for x in maps if "im2col" in x] == [walk]
     assert not copying[0].body.find(ops.Shuffle)
     assert not copying[-1].body.find(ops.Ballot)
 

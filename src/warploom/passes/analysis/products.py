@@ -183,14 +183,19 @@ class Products:
             engines[load] = "copy" if engine == "tma" and barred else engine
             whole_vectors = row_alignment(load, ranges) == VECTOR_BYTES
             if engine == "copy" and whole_vectors and self.unit == "wgmma" and not barred:
-                by_role = "pixels" if pixels_of(load, ranges) else "rows"
-                engines[load] = by_role if load in self.moving or not self.loops else engine
+                engines[load] = "rows" if load in self.moving or not self.loops else engine
         return engines
 
     @property
     def gathers(self) -> bool:
         """Whether a load role of four warps may copy some operand row by row."""
-        return not {"rows", "pixels"}.isdisjoint(self.engines.values())
+        return "rows" in self.engines.values()
+
+    @cached_property
+    def row_by_row(self) -> list[ops.Load]:
+        """The operands that it is likely to copy so, as TMA's im2col mode cannot."""
+        gathered = (load for load in self.moving if self.engines.get(load) == "rows")
+        return [load for load in gathered if not pixels_of(load, self.info.ranges)]
 
     @property
     def has_loader(self) -> bool:
