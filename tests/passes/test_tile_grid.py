@@ -279,6 +279,25 @@ def test_warps_leave_a_ragged_loop_alone_and_start_its_loads_together():
     assert (longest.steers, longest.scratch) == ("warp", ())
 
 
+@wl.kernel
+def chase(links: wl.Tensor, x: wl.Tensor, y: wl.Tensor):
+    d = wl.whole(x.shape[1])
+    for row in wl.grid(y.shape[0]):
+        at, total = row, wl.zeros((d,))
+        while at > 0:
+            at, total = links[at], total + x[at, d]
+        y[row, d] = total
+
+
+def test_a_thread_leaves_a_while_loop_alone_unless_lanes_may_load_together():
+    vector, rows = wl.spec((9999,), "float32"), wl.spec((9999, 63), "bfloat16")
+    places = wl.spec((9999,), "int32")
+    calls = {"thread": (search, vector, vector, places), "warp": (chase, places, rows, rows)}
+    for scope, call in calls.items():
+        (test,) = (loop.test for loop in stages(*call)["free-warps"].body.find(ops.While))
+        assert [op.steers for op in test.find(ops.Reduce)] == [scope]
+
+
 def test_the_tuner_tries_other_tiles_of_iterations():
     space = Space(*traced(spmv, *matrix(100_000, 24)))
     tried = [dict(schedule.tiles) for schedule in space.neighbours(DEFAULT)]

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from warploom.ir import Block, Effect, Op, Program, Shared, Value, ops
 from warploom.ir.rewrite import Uses, blocks_in, users, values_in, written_tensors
+from warploom.passes.analysis.accesses import contiguous_axis
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.context import Context
 
@@ -81,6 +82,11 @@ def _can_part(op: Op, chain: list[ops.Reduce], written: set[Value]) -> bool:
 
 
 def _needs_no_lanes(op: Op, chain: list[ops.Reduce]) -> bool:
-    """A `for` keeps its lanes together for `batch-loads`."""
-    kinds = ops.For | ops.Reduce | ops.Scan | ops.Sort | ops.Take | ops.Convert | ops.Repeat
-    return not any(isinstance(x, kinds) and x not in chain for x in op.walk())
+    """Lanes stay together in a `for`, for `batch-loads`, and in a load that `realign` may take."""
+    plain = ops.Constant | ops.Measure | ops.Iota | ops.Apply | ops.Broadcast | ops.InlinePtx
+    return all(
+        not contiguous_axis(x)
+        if isinstance(x, ops.Load)
+        else isinstance(x, plain | ops.If | ops.While | ops.Allocate) or x in chain
+        for x in op.walk()
+    )

@@ -315,7 +315,8 @@ class Lockstep:
     def hoist(self, loop: ops.For | ops.While) -> None:
         """Scalars that do not change in a loop leave it now, since its mask would keep them in."""
         written = self.ranges.written
-        self.run(invariant(loop.body, lambda x: is_repeatable(x, written) and not x.result.axes))
+        for block in loop.blocks:
+            self.run(invariant(block, lambda x: is_repeatable(x, written) and not x.result.axes))
         self.b.location = loop.location
 
     def ragged_for(self, loop: ops.For) -> Values:
