@@ -95,10 +95,19 @@ def test_results(name, target, via):
     case.check(lambda arguments: built.emulate(*arguments))
 
 
-@pytest.mark.parametrize("orders", ["CC", "FF"])
+@pytest.mark.parametrize("orders", ORDERS)
 def test_fragments_are_read_without_bank_conflicts(orders):
     program = lowered(matrices(orders, 128, 128, 64, LARGE), "sm_90a")["lower-to-threads"]
     assert {access.ways for access in shared_accesses(program, 32)} == {1}
+
+
+def test_the_default_loop_neither_spills_nor_copies_its_fragments():
+    square = wl.spec((4096, 4096), wl.float64)
+    built = product.compile(square, square, square, target="sm_90a")
+    sass = built.stages["sass"]
+    multiplying = sass[sass.index("DMMA") : sass.rindex("DMMA")]
+    assert not built.resources.spill_bytes
+    assert multiplying.count("MOV") < multiplying.count("DMMA") // 4
 
 
 def test_a_result_feeds_the_next_dot_from_registers():

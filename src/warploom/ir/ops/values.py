@@ -259,6 +259,8 @@ class Dot(Op, name="dot", returns="tile"):
     number. Which product is formed where makes no difference to their sum."""
     column_run: int = 0
     """Likewise along `b`'s other axis. The result's columns are then spaced by as much."""
+    depth_gap: bool = False
+    """The four lanes that share a row start at 0, 1, 4 and 5 along `axis`, in both operands."""
 
     def check(self) -> str | None:
         a, b = self.a.tile, self.b.tile

@@ -33,9 +33,6 @@ _ROW_BYTES = 64
 """The least of a row that the lanes of a warp access together: what L2 fetches at once."""
 _SEGMENT_LANES = 8
 """So many lanes move a cache line with one vector each."""
-_FLOAT64_RUN = 2
-"""A lane takes pairs along the sum. That is how a result lies, so it feeds the next dot as it is.
-And where the sum runs down a buffer's rows, the swizzle then sends each lane to its own banks."""
 
 
 @dataclass(frozen=True)
@@ -220,7 +217,9 @@ def operand_layout(dot: ops.Dot, instruction: MatrixInstruction, first: bool) ->
     fragment, operand = (instruction.a, dot.a) if first else (instruction.b, dot.b)
     result, runs = dot.result.tile.layout, {"k": dot.depth_run, "n": dot.column_run}
     assert result
-    lanes = (x._replace(stride=runs.get(x.axis or "") or x.stride) for x in fragment.lanes)
+    lanes = [x._replace(stride=runs.get(x.axis or "") or x.stride) for x in fragment.lanes]
+    if dot.depth_gap:
+        lanes[:1] = Digit("k", 2, 1), Digit("k", 2, _QUAD)
     return Layout.of(named(lanes, dot), result.warps).project(operand.tile.sizes)
 
 
@@ -282,7 +281,7 @@ def _matrix_layout(
         Digit(None, groups // (down * across)),
     ]
     if instruction.dtype == float64:
-        dot.depth_run = _FLOAT64_RUN * (dot.a.tile.sizes[dot.axis] % (_QUAD * _FLOAT64_RUN) == 0)
+        _spread_float64(dot, instruction)
     elif instruction.family == "mma":
         _lengthen_runs(dot, instruction, width // across, alone=down == 1)
     spacing = dot.column_run or 1
@@ -290,6 +289,19 @@ def _matrix_layout(
         x._replace(stride=x.stride * spacing) if x.axis == "n" else x for x in instruction.c.lanes
     )
     return Layout.of(named(lanes, dot), warps)
+
+
+def _spread_float64(dot: ops.Dot, instruction: MatrixInstruction) -> None:
+    """Give the lanes positions along the sum that the swizzle sends to different banks.
+
+    As a rule each takes pairs, as it holds a result, which can then feed the next dot. But the
+    neighbouring registers of a 16-row `a` hold different rows, and if a pair came in one read, ptxas
+    would copy it apart for every instruction.
+    """
+    in_rows = isinstance(dot.a.op, ops.Load) and nearest_axis(dot.a.op) == dot.axis
+    if dot.a.tile.sizes[dot.axis] % (2 * _QUAD) == 0:
+        dot.depth_gap = in_rows and instruction.k == 2 * _QUAD
+        dot.depth_run = 0 if dot.depth_gap else 2
 
 
 def _lengthen_runs(dot: ops.Dot, instruction: MatrixInstruction, width: int, alone: bool) -> None:

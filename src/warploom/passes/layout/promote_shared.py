@@ -145,12 +145,13 @@ def _promote(launch: ops.Launch, target: Target) -> None:
 
 
 def _narrow_panels(dot: ops.Dot, buffers: list[Value]) -> None:
-    """Spare a float64 matrix instruction bank conflicts, where its sum runs along a buffer's rows.
+    """Spare the operands of a float64 matrix instruction bank conflicts.
 
-    Eight lanes read at a time, 64 bytes from each of two rows. In wider panels they share banks.
+    Lanes that read pairs along a buffer's rows take 64 bytes from each of two rows at a time, which
+    share banks in wider panels. Lanes with a gap need such panels in either order.
     """
     for buffer in buffers if dot.instruction and dot.a.dtype == float64 else ():
-        if (kind := buffer.shared).axes[-1].name == dot.axis:
+        if (kind := buffer.shared).axes[-1].name == dot.axis or dot.depth_gap:
             buffer.type = replace(kind, swizzle=min(kind.swizzle, PANEL_BYTES // 2))
 
 

@@ -76,9 +76,10 @@ def _multiply_adds(b: Threads, op: ops.Dot) -> Value:
 
 
 def _mma(b: Threads, op: ops.Dot, instruction: MatrixInstruction) -> Value:
-    """Registers are found as if the dot had no runs, which only renames its positions."""
+    """Registers are found as if the dot had no runs or gap, which only rename its positions."""
     (rows,), (columns,) = free_axes(op)
-    k, initial, usual = op.axis, _initial(b, op), replace(op, depth_run=0, column_run=0)
+    k, initial = op.axis, _initial(b, op)
+    usual = replace(op, depth_run=0, column_run=0, depth_gap=False)
     assert op.result.tile.layout
     layout = Layout.of(named(instruction.c.lanes, op), op.result.tile.layout.warps)
     (result,) = (x.tile for x in usual.define(replace(op.result.tile, layout=layout)))
