@@ -294,9 +294,9 @@ def _matrix_layout(
 def _spread_float64(dot: ops.Dot, instruction: MatrixInstruction) -> None:
     """Give the lanes positions along the sum that the swizzle sends to different banks.
 
-    As a rule each takes pairs, as it holds a result, which can then feed the next dot. But the
-    neighbouring registers of a 16-row `a` hold different rows, and if a pair came in one read, ptxas
-    would copy it apart for every instruction.
+    A lane usually takes pairs. It holds a result in pairs too, so that can feed the next dot as it
+    is. But neighbouring registers of a 16-row `a` hold different rows. If a pair came in one read,
+    ptxas would copy it apart for every instruction, so there the lanes take single elements.
     """
     in_rows = isinstance(dot.a.op, ops.Load) and nearest_axis(dot.a.op) == dot.axis
     if dot.a.tile.sizes[dot.axis] % (2 * _QUAD) == 0:

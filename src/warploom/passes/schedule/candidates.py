@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from warploom.ir import ops
 from warploom.ir.dtypes import float64
+from warploom.passes.analysis.accesses import likely_engine
 from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.misalignment import is_misaligned
 from warploom.passes.analysis.products import WARPGROUP_ROWS, Products, Unit, elements, loaded_bytes
@@ -49,6 +50,10 @@ _MENUS: dict[Unit, _Menu] = {
 }
 _FLOAT64 = _Menu(128, 160, ((128, 128, 8), (128, 64, 8), (64, 64, 8), (64, 32, 8), *_TINY))
 """Two warps share each tensor core, so that one multiplies while the other reads its fragments."""
+_FLOAT64_CHAIN = _Menu(128, 160, ((128, 64, 8), (128, 32, 8), *_SMALL[1:], *_TINY))
+"""Each warp has whole rows, so a result stays in its registers."""
+_DEEP_SUM = 256
+"""From here, float64 takes steps twice as deep, since each begins with a wait for its fragments."""
 _CHAINED = (
     (256, 64, 16),
     *((192, columns, 12) for columns in (128, 96)),
@@ -117,8 +122,15 @@ class _ForProducts:
         self.schedule, self.chips = context.schedule, context.target.multiprocessors
         self.fixed = given(self.schedule.tiles, self.info.parallel + self.info.serial)
         self.menu, self.wgmma = _MENUS[products.unit], products.unit == "wgmma"
-        if products.instruction and products.instruction.dtype == float64:
-            self.menu = _FLOAT64
+        is_float64 = products.instruction is not None and products.instruction.dtype == float64
+        self.is_fed_float64 = is_float64 and self.model.target.tma and not products.chained
+        self.is_fed_float64 &= all(
+            likely_engine(x, self.info.ranges) == "tma" for x in products.loads
+        )
+        if is_float64:
+            is_deep = self.is_fed_float64 and self.info.extents[products.dots[0].axis] >= _DEEP_SUM
+            depth = _FLOAT64.depth_bytes * (1 + is_deep)
+            self.menu = _FLOAT64_CHAIN if products.chained else _FLOAT64._replace(depth_bytes=depth)
         if products.unpacked:
             self.menu = _UNPACKING_CHAIN if products.chained else _UNPACKING
         rows = (self.info.wholes | self.fixed).get(products.rows, inf)
@@ -242,7 +254,7 @@ class _ForProducts:
             choice.band = max(_BAND_ROWS // choice.tiles[info.parallel[-2]], 1)
         if self.realigned:
             self.lengthen_steps(choice, shallow)
-        elif self.wgmma:
+        elif self.wgmma or self.is_fed_float64:
             self.choose_persistence(choice)
         elif products.unpacked:
             self.share_multiprocessor(choice)

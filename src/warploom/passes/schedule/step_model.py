@@ -30,6 +30,8 @@ _HIDING_WARPGROUPS = 3
 _LONE_FILL = 0.6
 """Zeros come sooner to a multiprocessor whose neighbour is idle."""
 _LINE_BYTES = 128
+_FRAGMENT_CYCLES = 90
+"""The wait for a float64 step's first fragments, which come from shared memory."""
 _READS_PER_SIDE = 8
 """Multiply-adds read their operands from shared memory, which a small tile does more often."""
 
@@ -97,7 +99,7 @@ class StepModel:
             reads = _READS_PER_SIDE * (1 / rows + 1 / columns)
             return work / rates.scalar_multiply_adds * (1 + reads)
         if instruction.dtype == float64:
-            return work / rates.float64_multiply_adds
+            return work / rates.float64_multiply_adds + _FRAGMENT_CYCLES
         wide = products.unit == "wgmma" and rows % WARPGROUP_ROWS == 0
         rate = rates.wgmma_multiply_adds if wide else rates.mma_multiply_adds
         return work * instruction.dtype.bytes / (2 * rate)
