@@ -86,6 +86,7 @@ def lowered(case, target):
         pytest.param("odd", "sm_80", "mlir", marks=needs_mlir),
     ],
 )
+@pytest.mark.sampled
 def test_results(name, target, via):
     case = CASES[name]()
     kernel = case.kernel.with_schedule(*case.schedules)
@@ -96,6 +97,7 @@ def test_results(name, target, via):
 
 
 @pytest.mark.parametrize("orders", ORDERS)
+@pytest.mark.sampled
 def test_fragments_are_read_without_bank_conflicts(orders):
     program = lowered(matrices(orders, 128, 128, 64, LARGE), "sm_90a")["lower-to-threads"]
     assert {access.ways for access in shared_accesses(program, 32)} == {1}

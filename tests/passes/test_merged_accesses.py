@@ -147,6 +147,7 @@ def drawn(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sampled
 def test_drawn_kernels(seed):
     case = drawn(seed)
     built = case.kernel.compile(*case.arguments, target="sm_90a")
