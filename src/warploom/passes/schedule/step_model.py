@@ -29,6 +29,8 @@ _HIDING_WARPGROUPS = 3
 """More than these hide no more of one another's work between chained dots."""
 _LONE_FILL = 0.6
 """Zeros come sooner to a multiprocessor whose neighbour is idle."""
+_GATHERED_BYTES = 20
+"""What four loading warps copy in a cycle, row by row, beside wgmma."""
 _LINE_BYTES = 128
 _FRAGMENT_CYCLES = 90
 """The wait for a float64 step's first fragments, which come from shared memory."""
@@ -55,6 +57,7 @@ class StepModel:
         self.products, self.sizes, self.rates = products, sizes, rates
         self.padded = padded_sizes(sizes, products)
         self._dots = sum(map(self._multiplying, products.dots))
+        self._gathered = sum(loaded_bytes(load, sizes) for load in products.row_by_row)
         sides = (products.rows, products.columns) if products.plain else ()
         counts = {side: -(-products.info.extents[side] // sizes[side]) for side in sides}
         self._transfers = [
@@ -89,7 +92,7 @@ class StepModel:
         step = overlapped(computing, loading + products.plain * rates.step_cycles)
         if products.unit == "wgmma" and not (products.chained or products.plain):
             step += rates.barrier_cycles * choice.warps / GROUP_WARPS
-        return step
+        return step if products.chained else max(step, self._gathered / _GATHERED_BYTES)
 
     def _multiplying(self, dot: ops.Dot) -> float:
         rates, products, sizes = self.rates, self.products, self.padded
