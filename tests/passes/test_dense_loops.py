@@ -119,6 +119,23 @@ def test_a_halo_is_read_in_aligned_vectors(kernel):
     assert not body.find(ops.Allocate)
 
 
+def test_single_weights_come_a_row_at_a_time():
+    @wl.kernel
+    def filtered(u: T, taps: T, out: T) -> None:
+        for i, j in wl.parallel(*u.shape):
+            total = 0.0
+            for k in range(3):
+                total += u[i, j + k] * taps[k]
+            out[i, j] = total
+
+    u, taps = normal(9, 64), normal(2)  # The third lies outside, and so reads 0.
+    case = Case(
+        filtered, (u, taps, np.zeros_like(u)), {2: taps[0] * u + taps[1] * shifted(u, 0, 1)}
+    )
+    programs = check(case, PATCHES, "share-loads", "unroll")
+    assert len(programs["share-loads"].body.find(ops.Load)) == 2
+
+
 def test_a_cross_too_wide_for_one_halo_is_loaded_by_its_arms():
     @wl.kernel
     def star(u: T, out: T) -> None:

@@ -67,7 +67,7 @@ def _window(frame: Frame, op: ops.Window) -> None:
     shape = frame.shape(op.result.axes)
     positions = dict(zip(op.result.tile.sizes, np.indices(shape), strict=True))
     places = (np.broadcast_to(place, shape) for place in op.places(positions).values())
-    frame.give(frame[op.tile][(slice(None), *places)])
+    frame.give(np.moveaxis(np.moveaxis(frame[op.tile], 0, -1)[tuple(places)], -1, 0))
 
 
 @handles(ops.Extract)

@@ -63,11 +63,12 @@ class Neighbourhood:
 
 
 def neighbourhoods(body: Block, ranges: ValueRanges) -> list[Neighbourhood]:
-    """All the loads of tiles in a parallel loop's body. Most are alone in their neighbourhoods."""
+    """The loads of a parallel loop, but for single integers. Most are alone in theirs."""
     written = written_tensors(body)
     groups: defaultdict[Hashable, list[Neighbourhood]] = defaultdict(list)
     for block in blocks_in(body):
-        for load in (op for op in block.ops if isinstance(op, ops.Load) and op.tile.axes):
+        loads = (op for op in block.ops if isinstance(op, ops.Load))
+        for load in (x for x in loads if x.tile.axes or x.tile.dtype.is_float):
             offsets = tuple(ranges.affine(index.origin).constant for index in load.indices)
             similar = groups[(block, *_shape(load, ranges)) if can_share(load, written) else load]
             if near := next((x for x in similar if x.is_near(offsets)), None):

@@ -160,17 +160,11 @@ def extended(layout: Layout, part: Tile, tile: Tile) -> Layout:
     """The layout of a part of a tile, with the threads that hold copies along its other axes."""
     pool = _DigitPool(tile, {})
     fresh = [axis for axis in reversed(tile.sizes) if axis not in part.sizes]
-    return Layout.of(
-        *(
-            [
-                x
-                for digit in digits
-                for x in ([digit] if digit.axis else pool.take(digit.size, fresh))
-            ]
-            for digits in (layout.lanes, layout.warps)
-        ),
-        layout.blocks,
-    )
+
+    def filled(digits: Iterable[Digit]) -> list[Digit]:
+        return [x for own in digits for x in ([own] if own.axis else pool.take(own.size, fresh))]
+
+    return Layout.of(filled(layout.lanes), filled(layout.warps), layout.blocks)
 
 
 def squares(tile: Tile, threads: BlockThreads, runs: Mapping[str, int]) -> Layout | None:

@@ -134,8 +134,8 @@ class _Inference:
         """The axes along which only neighbours can be combined."""
         self.ragged = {x.axis for x in self.body.find(ops.For) if x.mean_length}
         self.stored = {contiguous_axis(store) for store in self.body.find(ops.Store)}
-        others = ops.Dot | ops.Sort | ops.Scan | ops.For
-        self.has_short_rows = not any(isinstance(op, others) for op in self.body.walk())
+        kinds = ops.Dot | ops.Sort | ops.Scan | ops.For
+        self.has_short_rows = not any(isinstance(op, kinds) for op in self.body.walk())
         """Its reductions each have a whole row at hand, so their shuffles are what they cost."""
         self.register_tile = dict(launch.register_tile)
         self.uses = users(self.body)
@@ -186,6 +186,8 @@ class _Inference:
             self.flood((dot.b, self.layouts[x]) for x in widened if x.axes == dot.b.axes)
 
         tiles = [value for value in values_in(self.body) if value.axes and value not in self.cheap]
+        rows = (x.tile for x in self.body.find(ops.Extract) if not x.result.axes)
+        self.flood((x, in_patches(x.tile, self.threads, x.tile.sizes, [], set())) for x in rows)
         followers = {window.tile for window in self.body.find(ops.Window)}
         if self.register_tile or self.ragged:
             followers |= {x for x in tiles if self.stacked.intersection(x.axes)}
@@ -235,7 +237,7 @@ class _Inference:
         totals = (x for x in parts if x in self.layouts and set(x.axes) < set(tile.axes))
         is_free = self.has_short_rows and self.stacked.isdisjoint(tile.axes)
         part = next(totals, None) if is_free else None
-        return part and extended(self.layouts[part], part.tile, tile)
+        return extended(self.layouts[part], part.tile, tile) if part else None
 
     def accesses_near(self, value: Value) -> list[Op | None]:
         """The ops that make or take the tiles that will share a value's layout."""

@@ -85,9 +85,9 @@ def _shorten(narrowed: set[Value], from_host: set[Value], builder: Builder, op: 
     match op:
         case ops.Apply("div") if op.result in narrowed:
             op.function = "fastdiv"  # As in SiLU, it is not worth a branch to round exactly.
-        case ops.Apply("rsqrt", (Value(op=ops.Apply("add", terms)),)) if (
+        case ops.Apply("rsqrt", (Value(op=ops.Apply("add", addends)),)) if (
             op.result.dtype == float32
-            and any(abs(constant_of(x) or 0) >= _SAFE_TERM for x in terms)
+            and any(abs(constant_of(x) or 0) >= _SAFE_TERM for x in addends)
         ):
             op.function = "fastrsqrt"
         case ops.Apply("select", (mask, Value(op=ops.Apply("cast", (wide,))), other)) if (

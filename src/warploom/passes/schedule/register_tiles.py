@@ -89,7 +89,7 @@ class _RegisterTiles:
         self.warps = context.schedule.warp_count or _WARPS
         self.threads = self.warps * self.target.lanes
         self.fixed = given(context.schedule.tiles, info.parallel + info.serial)
-        self.groups = neighbourhoods(info.loop.body, info.ranges)
+        self.groups = [x for x in neighbourhoods(info.loop.body, info.ranges) if x.first.tile.axes]
         self.accesses = [x for x in info.loop.body.find(ops.Access) if x.tile.axes]
         self.stores = [x for x in self.accesses if isinstance(x, ops.Store)]
         spans = [{*access.tile.sizes} for access in self.accesses]

@@ -172,6 +172,8 @@ class _Halo:
             return "a thread would read parts of the temporary that may not have been written"
         if any(group.first.indices[dimension].origin.axes for dimension in self.spans):
             return "it is a gather"
+        if not self.tile.axes and len(self.spans) > 1:
+            return "its elements do not lie in one row"
         if min(map(len, self.spans.values())) < 2:
             return "each thread has one position along its axes"
         return "its halo would not fit the registers" if self.bytes > most_bytes else None
@@ -203,7 +205,10 @@ class _Halo:
             for x, span in self.spans.items()
         )
         coarse = tuple((fine, axis.name) for fine, axis in self.coarse.items())
-        window = b.value(ops.Window(self.loaded, coarse, slides), load.tile)
+        view = ops.Window(self.loaded, coarse, slides)
+        window = b.value(
+            view if load.tile.axes else ops.Extract(self.loaded, *slides[0][:2]), load.tile
+        )
         return b.select(load.mask, window, load.fill or 0) if load.mask else window
 
 
