@@ -51,7 +51,7 @@ class Rates:
     step_cycles: float
     """What a step of a plain product adds to its loads."""
     barrier_cycles: float
-    """What each warpgroup adds to any other product's step, by awaiting and releasing its operands."""
+    """What each warpgroup adds to other products' steps, as it awaits and releases operands."""
     chain_cycles: float
     """Each step's wait between two chained dots, which no other warpgroup hides."""
     unpack_cycles: float

@@ -106,6 +106,8 @@ class Products:
         """Whether wgmma only adds up what a load role brings, in tiles that the host counts."""
         if self.unit != "wgmma" or self.chained or self.nested or not self.info.even:
             return False
+        if self.promoted or self.scaled:
+            return False
         fed = all(self.engines.get(operand.op) in ("tma", "rows") for operand in self.operands)
         return fed and bool(self.moving) and {self.rows, self.columns} <= set(self.info.parallel)
 

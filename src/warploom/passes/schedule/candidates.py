@@ -136,9 +136,9 @@ class _ForProducts:
         rows = (self.info.wholes | self.fixed).get(products.rows, inf)
         self.has_few_rows = rows < WARPGROUP_ROWS
         """As in decoding. Too few for a wgmma, so the warps share out the columns."""
-        said, only_adds = self.schedule, not products.promoted and not products.scaled
+        said = self.schedule
         self.is_free = not (said.tiles or said.warp_count or said.clusters or said.team_count)
-        self.can_fit = products.plain and self.is_free and only_adds and len(products.dots) == 1
+        self.can_fit = products.plain and self.is_free and len(products.dots) == 1
         """Whether it may have any tile that a wgmma allows."""
         is_lone = self.wgmma and not products.chained
         self.realigned = [
@@ -161,6 +161,9 @@ class _ForProducts:
                     found += [x for x in self.both_ways(choice) if x not in found]
                     break
                 crowded.append(choice)
+        if self.can_fit:  # Where teams can have a tile, they are no slower.
+            teamed = [choice.tiles for choice in found if choice.teams > 1]
+            found = [x for x in found if x.teams > 1 or x.tiles not in teamed]
         return found or [min(crowded, key=lambda choice: self.model.registers(choice).tiles)]
 
     def shapes(self) -> Iterator[Shape]:

@@ -131,7 +131,8 @@ class StepModel:
         width, info, sizes = load.tile.dtype.bytes, self.products.info, self.padded
         if widened := widened_row(load, sizes, info.ranges):
             return widened / (sizes[axis] * width) - 1
-        straddles = axis not in info.wholes and info.extents[axis] * width % _LINE_BYTES != 0
+        row = _LINE_BYTES if axis in info.wholes else info.extents[axis] * width
+        straddles = 1 - gcd(row, _LINE_BYTES) / _LINE_BYTES
         return _LINE_BYTES / gcd(sizes[axis] * width, _LINE_BYTES) - 1 + straddles
 
 
