@@ -143,13 +143,13 @@ CASES = {
     "im2col, in teams and clusters": lambda: convolved(SMALL.stages(3).teams(2).cluster(m=2)),
     "im2col with a stride": lambda: convolved(SMALL.tile(n=48, k=32), 2, 3, 32),
     "im2col in three dimensions": in_a_volume,
-    "im2col along the sum": summed_over_pixels,
+    "im2col along a sum": summed_over_pixels,
     "rows, for too long a stride": lambda: convolved(SMALL.tile(m=192, k=32), 9, 2, 32, 30, 40),
-    "rows of both operands": gathered_twice,
+    "rows of two operands": gathered_twice,
     "rows along the sum": paged,
-    "rows with no serial loop": strided,
+    "rows, with no serial loop": strided,
     "runs for wgmma": lambda: paged(SMALL.tile(k=16)),
-    "runs for mma.sync": lambda: paged(SMALL.tile(m=32, n=32, k=48)),
+    "runs of pages for mma.sync": lambda: paged(SMALL.tile(m=32, n=32, k=48)),
 }
 each_case = pytest.mark.parametrize("name", CASES)
 

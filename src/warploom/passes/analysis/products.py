@@ -184,7 +184,10 @@ class Products:
             barred = not self.target.tma or not read_only(load.tensor, ranges.written)
             engines[load] = "copy" if engine == "tma" and barred else engine
             whole_vectors = row_alignment(load, ranges) == VECTOR_BYTES
-            if engine == "copy" and whole_vectors and self.unit == "wgmma" and not barred:
+            steps = (step for index in load.indices for step in index.steps)
+            skips = any(axis in (self.rows, self.columns) and n != 1 for axis, n in steps)
+            no_box = engine == "copy" or skips or load.mask
+            if no_box and whole_vectors and self.unit == "wgmma" and not barred:
                 engines[load] = "rows" if load in self.moving or not self.loops else engine
         return engines
 
