@@ -39,8 +39,8 @@ Words = list[Value]
 
 _VECTORS, _ELEMENTS = "v", "x"
 """The axes of a lane's vectors, and of what each one holds. They are in alphabetical order."""
-_ALIGNED_BYTES = 64
-_FEW_LANES = 4
+_FEW_LANES, _ALIGNED_BYTES = 4, 64
+"""Where so few lanes share a row, each of their stores starts at a multiple of so many bytes."""
 
 
 class Loads:
@@ -355,8 +355,7 @@ class _Row:
             _either(b, self.has_ends(), partial(self.store_cut_vectors, words), list)
 
     def store_whole_vectors(self, words: Words) -> None:
-        """Where few lanes share a row, the last ones lag by an instruction, so that each
-        instruction writes whole sectors."""
+        """The last of a few lanes lag by an instruction, so that each writes whole sectors."""
         b, access = self.b, self.access
         place, count = access.place, access.count
         span = min(_ALIGNED_BYTES // (access.width * access.dtype.bytes), access.lanes)
