@@ -50,8 +50,8 @@ _MENUS: dict[Unit, _Menu] = {
 }
 _FLOAT64 = _Menu(128, 160, ((128, 128, 8), (128, 64, 8), (64, 64, 8), (64, 32, 8), *_TINY))
 """Two warps share each tensor core, so that one multiplies while the other reads its fragments."""
-_FLOAT64_CHAIN = _Menu(128, 160, ((128, 64, 8), (128, 32, 8), *_SMALL[1:], *_TINY))
-"""Each warp has whole rows, so a result stays in its registers."""
+_FLOAT64_CHAIN = _Menu(128, 160, ((128, 64, 8), (128, 32, 8), (64, 32, 8), *_SMALL[1:], *_TINY))
+"""With 128 rows, each warp has whole ones, so a result stays in its registers."""
 _DEEP_SUM = 256
 """From here, float64 takes steps twice as deep, since each begins with a wait for its fragments."""
 _CHAINED = (
