@@ -1,6 +1,6 @@
 """The bfloat16 products of public models' linear layers, forward and both gradients.
 
-The shapes are drawn. `seed0` and `seed1` are those that the cost model was fitted to.
+The shapes are drawn. The cost model was fitted to all but those of `seed3`.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Rewrites the tables and charts of docs/performance.md from the results in docs/performance/.
 
 Each table follows its heading. One whose rows are in none of the CSV files stays as it is.
-The results in h100/ make the tables for that card. Two files in suites/ have a table each.
+The results in h100/ make the tables for that card. Most files in suites/ have tables of their own.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import argparse
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -168,6 +168,40 @@ def workloads(rows: Sequence[bench.Row]) -> str:
     return table(["Case", "Shape", "µs", "Rate", "Fastest peer", "Speed"], "llrrlr", lines)
 
 
+def spread(matches: Sequence[Match]) -> list[str]:
+    speeds, worst = [x.speedup for x in matches], min(matches, key=lambda match: match.speedup)
+    counts = (str(count) for count in (len(speeds), sum(speed < 0.9 for speed in speeds)))
+    return [*counts, f"{geometric_mean(speeds):.3f}", f"{worst.speedup:.3f}, `{worst.row.kernel}`"]
+
+
+def spreads(groups: Mapping[str, Sequence[Match]]) -> str:
+    lines = [[name, *spread(matches)] for name, matches in groups.items()]
+    return table(["", "Cases", "Under 0.90", "Geometric mean", "Worst"], "lrrrl", lines)
+
+
+def workloads_in_sum(rows: Sequence[bench.Row]) -> str:
+    """The decoder step is left out."""
+    matches = [x for x in matches_in(rows) if not x.row.kernel.startswith("decoder_step")]
+    firsts = {x.row.kernel.partition("/")[0]: x for x in reversed(matches)}
+    return spreads({"All": matches, "The first size of each kernel": [*firsts.values()]})
+
+
+def layers(rows: Sequence[bench.Row]) -> str:
+    """The cases' names end in their kind and their tokens."""
+    matches = matches_in(rows)
+    groups = {"All": matches}
+    for kind in "forward", "input_gradient", "weight_gradient":
+        groups[kind.replace("_", " ").capitalize()] = [x for x in matches if kind in x.row.kernel]
+    for low, high in (1, 128), (129, 2048), (2049, 16384):
+        groups[f"{low:,} to {high:,} tokens"] = [
+            x for x in matches if low <= int(x.row.kernel.rpartition("_")[2]) <= high
+        ]
+    groups["Rows of multiples of 16 bytes"] = [
+        x for x in matches if not re.search(r"(gpt2|bert|whisper).*_head_", x.row.kernel)
+    ]
+    return spreads(groups)
+
+
 def results_in(directory: Path) -> list[bench.Row]:
     rows = [row for path in sorted(directory.glob("*.csv")) for row in bench.read_csv(path)]
     if bad := next((row for row in rows if row.status != "ok" and not row.peer), None):
@@ -191,9 +225,13 @@ def main() -> None:
     options = parser.parse_args()
     directory, text = options.page.with_suffix(""), options.page.read_text("utf-8")
     rows = results_in(directory)
+    suites = {path.stem: bench.read_csv(path) for path in directory.glob("suites/*.csv")}
     others = {
-        "Variants": variants(bench.read_csv(directory / "suites/variants.csv")),
-        "fp8 and 4-bit weights": workloads(bench.read_csv(directory / "suites/low_precision.csv")),
+        "Variants": variants(suites["variants"]),
+        "fp8 and 4-bit weights": workloads(suites["low_precision"]),
+        "The workloads in sum": workloads_in_sum(suites["workloads"] + suites["low_precision"]),
+        "Workloads": workloads(suites["workloads"]),
+        "Linear layers": layers(suites["layers"]),
     }
     new = rewritten(text, tables(rows) | others | h100_tables(results_in(directory / "h100")))
     if options.check:

@@ -48,13 +48,15 @@ class Work(harness.Work):
 
     tolerance: float = 2e-2
     """On the norm of the error over the norm of the reference, which may be only float32."""
+    call: KernelCall | None = None
+    """`ours`, where that is one call of a kernel."""
 
     # Some results are caches that are only partly written, or copies of a first call's.
     poisoned = False
 
     def __post_init__(self) -> None:
         if isinstance(self.ours, KernelCall):
-            self.scheduled = self.ours.under
+            self.call, self.scheduled = self.ours, self.ours.under
         self.ours = partial(_unless_refused, self.ours)
 
     def checker(self) -> Callable[[Any], Comparison]:

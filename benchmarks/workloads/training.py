@@ -399,7 +399,12 @@ def batched_matmul(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor) -> None:
         c[i, m, n] = acc
 
 
-@case(small=dict(batch=5, n=32), n32=dict(batch=32768, n=32))
+@case(
+    small=dict(batch=5, n=32),
+    n32=dict(batch=32768, n=32),
+    n16=dict(batch=131072, n=16),
+    n64=dict(batch=8192, n=64),
+)
 def batched_small_gemm(device: str, batch: int, n: int) -> Work:
     a, b = randn(device, batch, n, n), randn(device, batch, n, n)
     return Work(

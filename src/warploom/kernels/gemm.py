@@ -177,10 +177,16 @@ def _spread(name: str, matrix: Array, scale: Array | None, k_dimension: int) -> 
 
 @gemm_kernel.inputs
 def inputs(
-    dtype: DTypeLike, m: int = 256, n: int = 256, k: int = 256, transposed_b: int = 0
+    dtype: DTypeLike,
+    m: int = 256,
+    n: int = 256,
+    k: int = 256,
+    transposed_b: int = 0,
+    transposed_a: int = 0,
 ) -> tuple[Host, ...]:
-    a, b = normal(dtype, (m, k), (n, k) if transposed_b else (k, n))
-    return a, b.T if transposed_b else b, np.zeros((m, n), result_dtype(dtype))
+    a, b = normal(dtype, (k, m) if transposed_a else (m, k), (n, k) if transposed_b else (k, n))
+    a, b = a.T if transposed_a else a, b.T if transposed_b else b
+    return a, b, np.zeros((m, n), result_dtype(dtype))
 
 
 @gemm_kernel.reference
