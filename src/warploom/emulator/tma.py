@@ -100,7 +100,8 @@ class _Map:
             else:
                 pixel[-1] += 1
         walk = np.array(places)
-        return walk @ self.strides[1:], ((walk >= 0) & (walk < self.sizes[1:])).all(axis=1)
+        inside = (walk >= 0) & (walk < self.sizes[1:])
+        return walk @ self.strides[1:], np.asarray(inside.all(axis=1))
 
     def locate(self, corner: list[int], shifts: Sequence[int] = ()) -> tuple[Array, Array]:
         """The offset of each element of a box and whether it is inside, with a row a chunk."""

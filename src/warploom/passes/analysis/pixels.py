@@ -64,10 +64,10 @@ class _Digit(NamedTuple):
 
 
 class Walked(NamedTuple):
-    """A dimension whose index is `digit * stride + rest`, where the digit is below `count`."""
+    """A dimension whose index is `digit * stride + rest`, where the digit is below `radix`."""
 
     dimension: int
-    count: Product | None
+    radix: Product | None
     stride: Product
     rest: Affine
 

@@ -34,7 +34,6 @@ Path = tuple[tuple[Block, Op], ...]
 
 _LOADED_WARPS = (4, 8, 12, 16)
 _TMA_ALIGNMENT = 128
-_IM2COL = True
 _MOST_RUNS, _MOST_RUNS_FOR_WGMMA = 8, 2
 """One thread holds the indices of two steps' runs, and beside wgmma it has few registers."""
 SCALE_REGISTERS = 8
@@ -110,7 +109,7 @@ class Engines:
         if not self.why_not_tma(load):
             return "tma"
         by_rows = not self.why_not_rows(load)
-        if _IM2COL and (window := self.window_of(load)) and (by_rows or not window.condition):
+        if (window := self.window_of(load)) and (by_rows or not window.condition):
             return "pixels"
         if self.runs_of(load, _MOST_RUNS_FOR_WGMMA if by_rows else _MOST_RUNS):
             return "runs"

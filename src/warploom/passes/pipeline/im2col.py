@@ -95,9 +95,9 @@ class _Host:
 
     def side(self, walked: Walked) -> list[Value]:
         """A dimension's count, its stride and the least that is added to its digit."""
-        assert walked.count
+        assert walked.radix
         b, reach = self.builder, 2 ** ops.IM2COL_BITS[self.tensor.tensor.rank]
-        count, stride = self.product(walked.count), self.product(walked.stride)
+        count, stride = self.product(walked.radix), self.product(walked.stride)
         lowest, highest = self.bounds(walked.rest)
         size = count
         if not self.ranges.is_size(count, self.tensor, walked.dimension):

@@ -1,10 +1,10 @@
 """Stores a dot's result to rows that may lie anywhere, in whole sectors of memory.
 
-    store(%y, [%rows, %n + n], %tile)     →     %wide = convert(convert(%tile)) lanes(n:4*8, m:8*1)
-                                                store(%y, [%rows, %n + n], %wide)
+    store(%y, [%rows, %n + n], %tile)     →     store_rows(%y, [%rows, %n + n], %tile, %staging, …)
 
 TMA cannot scatter. A lane holds only two neighbours of a dot's result, so a store of 16-bit floats
-would write half of each 32-byte sector. The four lanes of a row first trade registers by shuffles.
+would write half of each 32-byte sector. Each warp therefore passes its rows through shared memory.
+Where it cannot, the four lanes of a row trade registers by shuffles, which takes longer.
 """
 
 from __future__ import annotations
@@ -13,7 +13,12 @@ from dataclasses import replace
 
 from warploom.ir import Block, Builder, Digit, Layout, Op, Shared, Tile, Value, ops
 from warploom.ir.rewrite import rewrite
-from warploom.passes.analysis.accesses import aligned_width, contiguous_axis, uniform_width
+from warploom.passes.analysis.accesses import (
+    VECTOR_BYTES,
+    aligned_width,
+    contiguous_axis,
+    uniform_width,
+)
 from warploom.passes.analysis.comparisons import conjuncts
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.anchors import doubled_run
@@ -22,18 +27,14 @@ from warploom.passes.pipeline.gathers import by_rows, row_obstacle
 from warploom.passes.pipeline.relayout import recomputer, scalars_behind
 from warploom.passes.pipeline.stores import panel_of
 
-_WIDEST_BYTES = 16
 _QUAD = 4
 """The lanes that share a row of a dot's result."""
-
-
-_STAGED = True
 
 
 def staged_scatters(engines: Engines) -> dict[ops.Store, Shared]:
     """The stores to scattered rows that can go through shared memory, each with its buffer."""
     launch, found = engines.launch, {}
-    for store in launch.body.find(ops.Store) if _STAGED else ():
+    for store in launch.body.find(ops.Store):
         if not _columns_of_scatter(store) or not (panel := panel_of(store)):
             continue
         vectors = [*(index.origin for index in store.indices), *conjuncts(store.mask)]
@@ -119,7 +120,7 @@ def _doubled(store: ops.Store, inner: str, ranges: ValueRanges) -> Tile | None:
     width = 2 * first.stride
     layout = replace(tile.layout, lanes=(first._replace(stride=width), *others))
     widest = min(aligned_width(store, ranges), uniform_width(store.mask, inner, ranges))
-    if width > widest or width * tile.dtype.bytes > _WIDEST_BYTES:
+    if width > widest or width * tile.dtype.bytes > VECTOR_BYTES:
         return None
     wider = replace(tile, layout=layout)
     return wider if layout.covers(inner, tile.sizes[inner]) and doubled_run(tile, wider) else None

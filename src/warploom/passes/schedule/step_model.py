@@ -29,7 +29,7 @@ _HIDING_WARPGROUPS = 3
 """More than these hide no more of one another's work between chained dots."""
 _LONE_FILL = 0.6
 """Zeros come sooner to a multiprocessor whose neighbour is idle."""
-_GATHERED_BYTES = 20
+_GATHERED_BYTES = 24
 """What four loading warps copy in a cycle, row by row, beside wgmma."""
 _LINE_BYTES = 128
 _FRAGMENT_CYCLES = 90
