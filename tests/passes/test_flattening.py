@@ -16,13 +16,13 @@ T = wl.Tensor
 
 
 @wl.kernel
-def by_pixels(x: T, w: T, y: T):
+def by_pixels(x: T, w: T, y: T, stride: wl.Const):
     for b in wl.grid(y.shape[0]):
         for i, j, f in wl.parallel((1, y.shape[1]), y.shape[2], y.shape[3]):
             acc = wl.zeros((i, j, f))
             for r in range(2):
                 for c in wl.serial(x.shape[3]):
-                    acc += wl.dot(x[b, i - r, 2 * j + r, c], w[f, r, c], c)
+                    acc += wl.dot(x[b, i - r, stride * j + r, c], w[f, r, c], c)
             y[b, i, j, f] = acc + (100 * b + 10 * i + j).astype(wl.float32)
 
 
@@ -62,7 +62,7 @@ def pixels():
     right = np.zeros((3, 5, 7, 16))
     right[:, 1:] = wide(x[:, 1:, ::2]) @ wide(w[:, 0]).T + wide(x[:, :-1, 1::2]) @ wide(w[:, 1]).T
     right[:, 1:] += np.tensordot([100, 10, 1], np.indices((3, 5, 7, 1))[:3], 1)[:, 1:]
-    return Case(by_pixels, (x, w, np.zeros(right.shape, np.float32)), {2: right})
+    return Case(by_pixels, (x, w, np.zeros(right.shape, np.float32), 2), {2: right})
 
 
 def taps(kernel, depth, channels=48):
@@ -74,7 +74,7 @@ def taps(kernel, depth, channels=48):
 
 def checked(case, schedule=DEFAULT):
     program = chosen(case.kernel, *case.arguments, schedule=schedule)
-    case.check(lambda arguments: emulator.run(program, arguments))
+    case.check(lambda arguments: emulator.run(program, arguments[:3]))
     return program
 
 
@@ -95,8 +95,8 @@ def test_the_schedule_names_the_flat_axis_or_its_parts(tiles, axes):
 
 @pytest.mark.parametrize(("width", "axes"), [(28, 2), (1024, 4)])
 def test_only_short_axes_are_flattened_by_default(width, axes):
-    shapes = (64, 29, 2 * width, 256), (256, 2, 256), (64, 29, width, 256)
-    program = chosen(by_pixels, *(wl.spec(shape, "bfloat16") for shape in shapes))
+    shapes = (64, 29, width, 256), (256, 2, 256), (64, 29, width, 256)
+    program = chosen(by_pixels, *(wl.spec(shape, "bfloat16") for shape in shapes), 1)
     assert [len(loop.axes) for loop in program.body.find(ops.Parallel)] == [axes]
 
 
