@@ -109,6 +109,18 @@ def test_a_record_of_0_1_0_is_found_for_a_kernel_that_the_language_now_rewrites(
     assert entry.path.stem == "4aa03c6e79f6625c89e5605167ed6332"
 
 
+def scaled_points(x: wl.Tensor, y: wl.Tensor):
+    for i, c in wl.parallel(x.shape[0], x.shape[1]):
+        y[i, c] = x[i, c] * x.shape[1]
+
+
+def test_a_record_of_0_1_0_is_found_for_rows_whose_length_is_now_built_in():
+    x = np.zeros((64, 3), np.float32)
+    variant, call = wl.kernel(scaled_points).trace(x, x.copy())
+    entry = Entry(variant, call.sizes, wl.Schedule(), "NVIDIA H200")
+    assert entry.path.stem == "94762665b8cfc79b316cd6d6bbf39daa"
+
+
 @pytest.mark.parametrize("function", [kernels.searching, kernels.with_numbers])
 def test_a_winner_of_0_1_0_is_found_for_what_is_now_computed_in_another_way(function, monkeypatch):
     """Commit 23be00c wrote these records."""

@@ -154,7 +154,8 @@ class Variant:
         }
         pinned = language.trace(function, [*arguments.values()])
         self.traced, self._prepared = open_lengths(function, [*arguments.values()], pinned)
-        self._opened = None if self.traced is pinned else (function, arguments)
+        self._function, self._arguments = function, arguments
+        self._is_open = self.traced is not pinned
         self._in_doubt = bool(self.traced.doubts)
         self._choices: dict[tuple[Schedule, Target], tuple[Choices, Choices]] = {}
         """Those that `precompile` stored, and those that calls made."""
@@ -168,16 +169,15 @@ class Variant:
         return tuple(value.hint for value in body.arguments if value in written)
 
     def as_written(self, sizes: Sizes) -> Program:
-        """What identifies the kernel for a call, with the extents of all `whole` axes built in."""
-        if not self._opened:
+        """What identifies the kernel for a call: only its `whole` axes' extents are built in."""
+        types = {name: facts.without_short_rows(kind) for name, kind in self.types.items()}
+        if not self._is_open and types == self.types:
             return self.traced.as_written
-        function, arguments = self._opened
-        for name, size in sizes.items():
-            given = (
-                language.TensorArgument(self.types[name], size) if isinstance(size, tuple) else size
-            )
-            arguments = arguments | {name: given}
-        return language.trace(function, [*arguments.values()]).as_written
+        arguments = self._arguments | {
+            name: language.TensorArgument(types[name], size) if isinstance(size, tuple) else size
+            for name, size in sizes.items()
+        }
+        return language.trace(self._function, [*arguments.values()]).as_written
 
     def has_pins_of(self, call: Call) -> bool:
         return all(call.pinned(*place) == size for place, size in self.traced.pins.items())

@@ -144,6 +144,14 @@ class Overlaps:
         return result
 
 
+def without_short_rows(kind: Tensor) -> Tensor:
+    """The type with only the divisors of a short row's size and stride."""
+    unit = VECTOR_BYTES // kind.dtype.bytes
+    shape = (Fact(None, gcd(x.value, SIZE_DIVISOR)) if x.value else x for x in kind.shape)
+    strides = (Fact(None, gcd(x.value, unit)) if (x.value or 0) > 1 else x for x in kind.strides)
+    return replace(kind, shape=tuple(shape), strides=tuple(strides))
+
+
 def without_divisors(kind: Tensor) -> Tensor:
     return replace(kind.unaligned(), shape=tuple(Fact(fact.value) for fact in kind.shape))
 

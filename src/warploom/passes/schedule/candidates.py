@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from warploom.ir import ops
 from warploom.ir.dtypes import float64
-from warploom.passes.analysis.accesses import likely_engine
 from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.misalignment import is_misaligned
 from warploom.passes.analysis.products import WARPGROUP_ROWS, Products, Unit, elements, loaded_bytes
@@ -123,10 +122,8 @@ class _ForProducts:
         self.fixed = given(self.schedule.tiles, self.info.parallel + self.info.serial)
         self.menu, self.wgmma = _MENUS[products.unit], products.unit == "wgmma"
         is_float64 = products.instruction is not None and products.instruction.dtype == float64
-        self.is_fed_float64 = is_float64 and self.model.target.tma and not products.chained
-        self.is_fed_float64 &= all(
-            likely_engine(x, self.info.ranges) == "tma" for x in products.loads
-        )
+        is_fed = all(products.engines.get(load) == "tma" for load in products.loads)
+        self.is_fed_float64 = is_float64 and is_fed and not products.chained
         if is_float64:
             is_deep = self.is_fed_float64 and self.info.extents[products.dots[0].axis] >= _DEEP_SUM
             depth = _FLOAT64.depth_bytes * (1 + is_deep)
