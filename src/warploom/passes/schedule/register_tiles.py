@@ -28,6 +28,8 @@ from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_
 _MOST_POSITIONS = 64
 _MOST_REGISTERS = 80
 """For a result at each position, and for what a thread loads beyond its first vector's needs."""
+_CROWDED = 128
+"""A window that needs more registers takes half a vector of channels, and so fewer weights."""
 _LONGEST_RUN = 8
 _GAIN = 0.88
 """A tile doubles only if that leaves at most this share of the bytes for each position."""
@@ -40,7 +42,7 @@ _BLOCKS = 3
 """For each multiprocessor. With fewer, tiles stay small."""
 _MANY_ROWS = 2048
 _LINE_BYTES = 128
-_MOST_IDLE = 1 / 8
+_MOST_IDLE = 1 / 6
 """The share of a contiguous axis's last tile that may lie past its end."""
 
 
@@ -139,6 +141,11 @@ class _RegisterTiles:
         if info.serial and not self.walks_pairs:
             return None  # Bytes in flight decide how fast a walk through memory is.
         runs = self.doubled(first := self.first)
+        if self.sliding and self.registers(runs) > _CROWDED:
+            channels = (x for x in self.long if x not in self.sliding)
+            halves = {x: first[x] // 2 for x in channels if first.get(x, 1) >= _LONGEST_RUN}
+            self.first = first = first | halves
+            runs = self.doubled(first)
         sizes = self.shared_out(runs)
         has_vectors = all(first.get(nearest_axis(x) or "", 1) > 1 for x in self.main)
         gains = runs != first and (has_vectors or self.walks_pairs)
@@ -200,12 +207,16 @@ class _RegisterTiles:
         counted = (x.dtype.bytes * n for x, n in moved if not serial or serial & {*x.sizes})
         return sum(counted) / prod(runs.values())
 
+    def registers(self, runs: Mapping[str, int]) -> int:
+        """For all that a thread loads, and a result at each position."""
+        loaded = sum(x.first.tile.dtype.bytes * x.elements(runs) for x in self.groups)
+        return loaded // 4 + self.info.largest(runs)
+
     def fits(self, runs: Mapping[str, int]) -> bool:
         """Whether a thread can hold so much, and enough threads are left."""
         info, positions = self.info, self.info.largest(runs)
-        more = ((x.first.tile, x.elements(runs) - x.elements(self.first)) for x in self.groups)
-        loaded = sum(tile.dtype.bytes * count for tile, count in more) // 4
-        if positions > _MOST_POSITIONS or loaded + positions > _MOST_REGISTERS:
+        least = self.registers(self.first) - info.largest(self.first)
+        if positions > _MOST_POSITIONS or self.registers(runs) - least > _MOST_REGISTERS:
             return False
         sizes = {
             x: padded(self.fixed.get(x) or power_of_two_from(info.extents[x])) for x in self.long
