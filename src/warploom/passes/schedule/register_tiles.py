@@ -29,7 +29,7 @@ _MOST_POSITIONS = 64
 _MOST_REGISTERS = 80
 """For a result at each position, and for what a thread loads beyond its first vector's needs."""
 _CROWDED = 128
-"""A window that needs more registers takes half a vector of channels, and so fewer weights."""
+"""A window that needs up to twice as many registers takes half a vector, and so fewer weights."""
 _LONGEST_RUN = 8
 _GAIN = 0.88
 """A tile doubles only if that leaves at most this share of the bytes for each position."""
@@ -141,7 +141,7 @@ class _RegisterTiles:
         if info.serial and not self.walks_pairs:
             return None  # Bytes in flight decide how fast a walk through memory is.
         runs = self.doubled(first := self.first)
-        if self.sliding and self.registers(runs) > _CROWDED:
+        if self.sliding and _CROWDED < self.registers(runs) <= 2 * _CROWDED:
             channels = (x for x in self.long if x not in self.sliding)
             halves = {x: first[x] // 2 for x in channels if first.get(x, 1) >= _LONGEST_RUN}
             self.first = first = first | halves
