@@ -148,7 +148,9 @@ def without_short_rows(kind: Tensor) -> Tensor:
     """The type with only the divisors of a short row's size and stride."""
     unit = VECTOR_BYTES // kind.dtype.bytes
     shape = (Fact(None, gcd(x.value, SIZE_DIVISOR)) if x.value else x for x in kind.shape)
-    strides = (Fact(None, gcd(x.value, unit)) if (x.value or 0) > 1 else x for x in kind.strides)
+    strides = (
+        Fact(None, gcd(x.value, unit)) if x.value and x.value > 1 else x for x in kind.strides
+    )
     return replace(kind, shape=tuple(shape), strides=tuple(strides))
 
 

@@ -73,7 +73,8 @@ def _orient(info: LoopInfo, context: Context) -> None:
             dot.instruction = next(alone, "")
         if merit(replace(dot, a=dot.b, b=dot.a)) > merit(dot):
             dot.a, dot.b = dot.b, dot.a
-    if len(dots := matrix_dots(info)) == 1 and not info.loop.body.find(ops.Collective):
+    reduces = any(isinstance(op, ops.Collective) for op in info.loop.body.walk())
+    if len(dots := matrix_dots(info)) == 1 and not reduces:
         _turn_to_fit(dots[0], info, context)
 
 

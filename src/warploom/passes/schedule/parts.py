@@ -95,7 +95,7 @@ def _streaming(model: CostModel, products: Products, choice: Choice, parts: int)
     """The cycles for reading the operands once. A last wave of few blocks cannot use all memory."""
     info, rates, chips = model.info, model.rates, model.target.multiprocessors
     blocks = parts * info.tiles(choice.tiles)
-    each = sum(loaded_bytes(load, info.extents) for load in products.moving) / blocks
+    each = info.grid * sum(loaded_bytes(load, info.extents) for load in products.moving) / blocks
     stages = choice.stages if choice.stages and choice.resident != 1 else 2
     places = chips * model.resident(replace(choice, stages=stages, resident=0))
     last = (blocks - 1) % places + 1
