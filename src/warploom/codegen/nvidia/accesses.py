@@ -25,8 +25,7 @@ def _load_global(emitter: Emitter, op: ops.LoadGlobal) -> None:
     transfer = Transfer(emitter, op.result.tile, op.vector)
     offsets, masks = transfer.controls(op.offset), transfer.masks(op.mask)
     fills = transfer.fills(op)
-    hints = ".nc" * op.constant + f".L2::{op.fetched}B" * bool(op.fetched)
-    opcode = f"ld.global{hints}.{_suffix(transfer.words)}"
+    opcode = f"ld.global{'.nc' if op.constant else ''}.{_suffix(transfer.words)}"
     loaded = []
     for offset, mask, fill in zip(offsets, masks, fills, strict=True):
         address = global_address(emitter, op.tensor, offset)

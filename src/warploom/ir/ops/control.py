@@ -134,7 +134,7 @@ class Parallel(Op, name="parallel", level="tiles"):
     """The axis of a carried scan whose tiles each get a block, and how far ahead those sum."""
     register_tile: tuple[tuple[str, int], ...] = ()
     lockstep: bool = False
-    """It was a `grid`, and the iterations of a tile go through the body's loops together."""
+    """It was a `grid`, and the iterations of a tile go through irregular loops together."""
 
     @property
     def must_persist(self) -> bool:

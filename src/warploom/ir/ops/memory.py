@@ -73,8 +73,6 @@ class Load(Access, name="load", returns="tile", effects=Effect.READ, level="tile
     """All blocks of a cluster load the same tile here, the same number of times."""
     inside: tuple[int, ...] = ()
     """The dimensions along which the mask is known to keep it inside the tensor."""
-    fetched: int = 0
-    """A miss brings so many bytes around it into L2, if not the usual few."""
     realigned: bool = False
     """Its vectors need be neither aligned nor masked as a whole: lanes pass one another bytes."""
     rows: Rows | None = None

@@ -133,8 +133,6 @@ class LoadGlobal(Op, name="load_global", returns="tile", effects=Effect.READ, le
     vector: Vector | None = None
     constant: bool = False
     """Nothing writes this memory during the launch, so the read-only path may serve it."""
-    fetched: int = 0
-    """A miss brings so many bytes around it into L2, if not the usual few."""
 
 
 class StoreGlobal(Op, name="store_global", effects=Effect.WRITE, level="threads"):

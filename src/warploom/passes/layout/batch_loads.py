@@ -1,9 +1,10 @@
-"""Starts a ragged loop's loads together, before the gathers that wait for them.
+"""Starts a ragged loop's loads together, and those that its gathers wait for a step ahead.
 
-    %i = load(%indices, …)           %i = load(%indices, …)
-    %x = load(%table, [%i])     →    %w = load(%weights, …)
-    %w = load(%weights, …)           barrier(warp)
-                                     %x = load(%table, [%i])
+    for %k {                            %i = load(%indices, [0 …])
+      %i = load(%indices, [%k …])       for %k (%i) {
+      %x = load(%table, [%i])      →      %next = load(%indices, [%k + step …])
+      … }                                 %x = load(%table, [%i])
+                                          barrier(warp) … }
 
 Left alone, ptxas saves predicates by putting each masked gather right after the load of its index,
 and a thread then waits for memory once for each element. It moves no load across a warp's barrier.
@@ -21,9 +22,6 @@ from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.pipeline.expand import Prefetch, Stages, expand
 
-_AHEAD = True
-_FETCHED = 128
-
 
 def batch_loads(program: Program, context: Context) -> None:
     for launch in program.body.find(ops.Launch):
@@ -36,10 +34,8 @@ def _rule(ranges: ValueRanges, written: set[Value], b: Builder, loop: Op) -> Non
     if not isinstance(loop, ops.For) or loop.unordered:
         return
     streams = [x for x in streaming_loads(loop, written) if loop.axis in x.tile.sizes]
-    for load in streams:
-        load.fetched = _FETCHED
     levels = _levels(loop.body, written)[:-1]
-    if _AHEAD and streams and levels and (_AHEAD != "rows" or loop.mean_length > 1):
+    if streams and levels and loop.mean_length > 1:  # A loop that seldom runs spares the registers.
         masked = all(load.inside for load in streams)
         early = Prefetch([*streams], 1, repeats=not masked, masked=masked)
         expand(b, loop, Stages([early], written, 0), ranges)

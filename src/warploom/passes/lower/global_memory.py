@@ -54,7 +54,7 @@ def load(b: Threads, op: ops.Load) -> Value:
     offset, mask = offsets(b, op, op.tile, op.vector), mask_of(b, op.mask, op.vector)
     fill = b.get(op.fill) if op.fill and mask else None
     return b.value(
-        ops.LoadGlobal(op.tensor, offset, mask, fill, op.vector, constant, op.fetched),
+        ops.LoadGlobal(op.tensor, offset, mask, fill, op.vector, constant),
         held(op.tile),
     )
 

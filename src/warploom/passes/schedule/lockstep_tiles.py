@@ -19,9 +19,11 @@ from warploom.targets.occupancy import occupancy
 _WARPS = 4
 _LOADS_IN_FLIGHT = 4
 """For each thread and access."""
-_STEPS = 4
-"""Those of a ragged loop of the mean length."""
-_ALONE = 4
+_STEPS, _STORING_STEPS = 4, 2
+"""Those of a ragged loop of the mean length. Stores need more lanes, as L1 does not merge them."""
+_LEAST_STEP = 8
+"""With less, a row has one lane, and a warp waits for the longest of 32 rows."""
+_ALONE = 8
 """The elements that a thread loads at once where the whole block walks one loop."""
 _LIGHT_WORK = 8
 """Operations on floats in one step."""
@@ -63,8 +65,11 @@ def for_lockstep(info: LoopInfo, context: Context) -> Choice:
     beside_parallel = set[str]().union(*(y for x in info.parallel for y in info.shapes_with[x]))
     inner = [axis for axis in info.serial[::-1] if axis in beside_parallel]
     ragged = {loop.axis for loop in body.find(ops.For) if loop.mean_length}
+    stores = any(ragged.intersection(x.tile.sizes) for x in body.find(ops.Store))
     for axis in inner:
-        most = info.extents[axis] // (_STEPS if axis in ragged else 1)
+        most = info.extents[axis]
+        if axis in ragged:
+            most = min(most, max(most // (_STORING_STEPS if stores else _STEPS), _LEAST_STEP))
         if any(contiguous_axis(x) not in (axis, None) for x in accesses if axis in x.tile.sizes):
             most = 1  # The lanes had better go along the axis that is contiguous.
         grow(axis, max(most, _LOADS_IN_FLIGHT), room // warps)
