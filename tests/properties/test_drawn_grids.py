@@ -7,7 +7,8 @@ import pytest
 
 from .grids import DrawnGrid
 
-SEEDS = range(*map(int, os.environ.get("WARPLOOM_SEEDS", "0:4").split(":")))
+SEEDS = range(*map(int, os.environ.get("WARPLOOM_SEEDS", "0:3").split(":")))
+WITH_A_DEAD_LOOP = 442
 
 
 def check(seed, run):
@@ -18,7 +19,7 @@ def check(seed, run):
         np.testing.assert_array_equal(found, expected, f"{kernel.schedule}\n{drawn.source()}")
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, WITH_A_DEAD_LOOP])
 def test_on_the_emulator(seed):
     check(seed, lambda kernel, given: kernel.compile(*given, target="sm_90a").emulate(*given))
 
