@@ -95,6 +95,20 @@ def test_inner_tiles_move_whole_vectors(name):
     assert not found["vectorize"].body.find(ops.Barrier)
 
 
+def test_a_load_does_not_span_the_unwritten_gaps_of_a_temporary():
+    @wl.kernel
+    def spread(x: wl.Tensor, y: wl.Tensor):
+        gapped = wl.temporary(2 * x.shape[0], x.dtype)
+        for n in wl.parallel(x.shape[0]):
+            gapped[2 * n] = x[n]
+        for n in wl.parallel(x.shape[0]):
+            y[n] = gapped[2 * n]
+
+    x, y = normal(64), np.zeros(64, np.float32)
+    spread.compile(x, y, target="sm_90a").emulate(x, y)
+    np.testing.assert_array_equal(y, x)
+
+
 def test_stores_are_not_merged_across_a_load_of_them():
     x = normal(256)
     case = Case(dependent, (x,), {0: np.stack([np.ones(128), x[1::2] + 1], -1).ravel()})

@@ -25,6 +25,7 @@ from warploom.passes.analysis.accesses import VECTOR_BYTES, aligned_start, conti
 from warploom.passes.analysis.affine import Affine
 from warploom.passes.analysis.dense_rows import LONGEST_ROW, pitches
 from warploom.passes.analysis.dots import operand_loads
+from warploom.passes.analysis.initialised import is_initialised
 from warploom.passes.analysis.loop_info import outer_loops
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context, Topic
@@ -61,7 +62,8 @@ def merge_accesses(program: Program, context: Context) -> None:
         for block in blocks_in(loop.body):
             for window in _windows(block, ranges, operands):
                 _shrink(window)
-                if _is_worthwhile(window, written, context):
+                is_filled = is_initialised(window.first.tensor, program, ranges)
+                if _is_worthwhile(window, written, is_filled, context):
                     windows |= dict.fromkeys(window.members, window)
     lengths = sorted({window.length for window in windows.values()})
     axes = {length: Axis(fresh_axis(f"_of{length}", taken), length) for length in lengths}
@@ -136,16 +138,17 @@ def _parts(op: Op, member: Member) -> bool:
     return False
 
 
-def _is_worthwhile(window: _Window, written: set[Value], context: Context) -> bool:
+def _is_worthwhile(window: _Window, written: set[Value], is_filled: bool, context: Context) -> bool:
     """Whether one access may stand for the members, and takes fewer instructions."""
     first, places = window.first, sorted(window.members.values())
     is_load, is_full = isinstance(first, ops.Load), places == list(range(window.length))
     if window.length * first.tensor.dtype.bytes >= len(places) * VECTOR_BYTES or window.length == 1:
         return False
-    if is_full or (is_load and read_only(first.tensor, written)):
+    if is_full or (is_load and is_filled and read_only(first.tensor, written)):
         return True
     topic: Topic = "load" if is_load else "store"
-    why = "the kernel may write those" if is_load else "no store beside it fills just those"
+    why = "the kernel may write those" if is_filled else "those may be uninitialised"
+    why = why if is_load else "no store beside it fills just those"
     text = f"not merged with the elements between its own, as {why}"
     context.remark(first.location, topic, f"{first.tensor.hint or 'a temporary'}: {text}")
     return False

@@ -21,6 +21,7 @@ from warploom.ir import Axis, Builder, Index, Op, Program, Tile, Value, constant
 from warploom.ir.rewrite import rewrite, values_in, written_tensors
 from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis
 from warploom.passes.analysis.affine import Affine
+from warploom.passes.analysis.initialised import is_initialised
 from warploom.passes.analysis.loop_info import outer_loops
 from warploom.passes.analysis.neighbourhoods import (
     WIDEST_SPAN,
@@ -168,7 +169,7 @@ class _Halo:
 
     def obstacle(self, program: Program, most_bytes: int) -> str | None:
         group, tensor = self.group, self.group.first.tensor
-        if isinstance(tensor.op, ops.Temporary) and not _is_filled(tensor, program, self.ranges):
+        if not is_initialised(tensor, program, self.ranges):
             return "a thread would read parts of the temporary that may not have been written"
         if any(group.first.indices[dimension].origin.axes for dimension in self.spans):
             return "it is a gather"
@@ -221,20 +222,3 @@ def _late_starts(origin: Affine, ranges: ValueRanges) -> dict[Value, tuple[int, 
         for counter, start, step in known
         if start and step and 0 < start <= WIDEST_SPAN and step > 1
     }
-
-
-def _is_filled(temporary: Value, program: Program, ranges: ValueRanges) -> bool:
-    """Whether the first access to a temporary is sure to write all of it."""
-    first = next(op for op in program.body.find(ops.Access) if op.tensor is temporary)
-    loops = (op for op in program.body.walk() if isinstance(op, ops.Parallel))
-    if (
-        not isinstance(first, ops.Store)
-        or first.mask
-        or all(first not in x.body.ops for x in loops)
-    ):
-        return False
-    spans = [ranges.span_of(index) for index in first.indices]
-    return len(set(first.indices)) == len(spans) and all(
-        span and constant_of(span.start) == 0 and ranges.is_size(span.stop, temporary, dimension)
-        for dimension, span in enumerate(spans)
-    )
