@@ -153,7 +153,24 @@ def short_rows():
     return Case(normalise, (ids, table, blank(300, 8)), {2: right})
 
 
+@wl.kernel
+def common_places(x: wl.Tensor, w: wl.Tensor, y: wl.Tensor, state: wl.Tensor):
+    d, k = wl.whole(x.shape[1]), wl.whole(2)
+    for row in wl.grid(x.shape[0]):
+        y[row, d] = wl.sum(wl.load(w, d + k, where=row > 1), k)
+        if row == 3:
+            state[d] = 2 * state[d] + x[row, d]
+
+
+def indices_that_lack_the_iteration():
+    x, w, state = normal(ROWS, 8), normal(9), normal(8)
+    right = np.outer(np.arange(ROWS) > 1, w[:-1] + w[1:])
+    arguments = x, w, blank(ROWS, 8), state
+    return Case(common_places, arguments, {2: right, 3: 2 * state + x[3]}, (DEFAULT.tile(row=8),))
+
+
 CASES = [
+    indices_that_lack_the_iteration,
     sparse_product,
     narrow_product,
     segment_softmax,

@@ -37,14 +37,13 @@ class Neighbourhood:
         return [
             dimension
             for dimension, (index, *offsets) in enumerate(columns)
-            if len(set(offsets)) > 1 or len(index.steps) > 1
+            if len(set(offsets)) > 1 or sum(step != 0 for _, step in index.steps) > 1
         ]
 
     def reach(self, load: ops.Load, dimension: int, runs: Mapping[str, int]) -> set[int]:
         """What a load reads along a dimension, for `runs` neighbours along each axis."""
-        moves = (
-            range(0, step * runs.get(axis, 1), step) for axis, step in load.indices[dimension].steps
-        )
+        steps = load.indices[dimension].steps
+        moves = ({step * n for n in range(runs.get(axis, 1))} for axis, step in steps)
         return {self.offsets[load][dimension] + sum(parts) for parts in product(*moves)}
 
     def overlaps(self, dimension: int, step: int, wholes: Mapping[str, int]) -> bool:
@@ -82,7 +81,8 @@ def can_share(load: ops.Load, written: set[Value]) -> bool:
     """Whether its tensor and its fill never change, and each axis moves just one index."""
     axes = [axis for index in load.indices for axis, _ in (*index.steps, *index.origin.axes)]
     is_plain = not load.fill or (not load.fill.axes and constant_of(load.fill) is not None)
-    return is_plain and len(axes) == len(set(axes)) and read_only(load.tensor, written)
+    moves = all(step for index in load.indices for _, step in index.steps)
+    return is_plain and moves and len(axes) == len(set(axes)) and read_only(load.tensor, written)
 
 
 def _shape(load: ops.Load, ranges: ValueRanges) -> tuple[Hashable, ...]:

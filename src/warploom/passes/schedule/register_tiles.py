@@ -109,7 +109,7 @@ class _RegisterTiles:
             for group in self.groups
             for dimension in group.sliding()
             for axis, step in group.first.indices[dimension].steps
-            if axis in self.long and group.overlaps(dimension, step, self.short)
+            if step and axis in self.long and group.overlaps(dimension, step, self.short)
         }
         """The axes along which the windows of neighbours overlap."""
         self.first = self.vectors() | self.short
