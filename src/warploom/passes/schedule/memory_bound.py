@@ -65,20 +65,19 @@ def longest_on_chip(info: LoopInfo, context: Context, axis: str) -> int:
     target, warps = context.target, min(context.schedule.warp_count or _MOST_WARPS, _MOST_WARPS)
     blocks = target.blocks_per_cluster if can_spread(info) else 1
     said = given(context.schedule.clusters, [axis])
-    if not said and _only_sums_misaligned_rows(info, axis, target):
+    if not said and _only_sums_rows(info, axis, target):
         return _ROW_PER_BLOCK
     return 2 * _HELD * target.lanes * warps * said.get(axis, blocks)
 
 
-def _only_sums_misaligned_rows(info: LoopInfo, axis: str, target: Target) -> bool:
+def _only_sums_rows(info: LoopInfo, axis: str, target: Target) -> bool:
     """Whether many such rows are read and reduced, so that a walk beats a cluster's exchanges."""
     body = info.loop.body
     along = [x for x in body.find(ops.Access) if axis in x.tile.sizes]
     reads = all(isinstance(x, ops.Load) and read_only(x.tensor, info.ranges.written) for x in along)
     is_plain = can_spread(info) and len(info.wholes) == 1 and not any(op.blocks for op in body.ops)
     are_many = info.tiles({}) >= _MANY_ROWS * target.multiprocessors
-    rows = [x for x in along if contiguous_axis(x) == axis]
-    return reads and is_plain and are_many and needs_realigning(rows)
+    return reads and is_plain and are_many and any(contiguous_axis(x) == axis for x in along)
 
 
 class MemoryBound:
