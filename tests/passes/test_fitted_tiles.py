@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import warploom as wl
+from warploom import emulator
 from warploom.kernels.gemm import gemm_kernel
 
-from .harness import BF16
+from .harness import BF16, stages, wide
 from .test_default_schedules import HOPPER, assert_clean, forecast, halves
 
 
@@ -80,3 +81,30 @@ def test_small_products_get_a_warp_or_share_a_block(side, dtype, together, warps
     c = np.zeros_like(a)
     batched.compile(*specs, target="sm_90a").emulate(a, b, c)
     np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32))
+
+
+@wl.kernel
+def padded_with_ones(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor):
+    for m, n in wl.parallel(*c.shape):
+        acc = wl.zeros((m, n))
+        for k in wl.serial(a.shape[1]):
+            acc += wl.dot(a[m, k], wl.load(b, (k, n + 8), fill=1), k)
+        c[m, n] = acc
+
+
+def test_the_main_loop_and_the_edge_loop_of_a_team_share_their_buffers():
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-2, 3, shape).astype(BF16) for shape in ((70, 80), (80, 48)))
+    c = np.zeros((70, 48), BF16)
+    schedule = wl.Schedule().tile(m=128, n=128).teams(2)
+    program = stages(padded_with_ones, a, b, c, schedule=schedule)["unroll"]
+    emulator.run(program, (a, b, c))
+    padded = np.pad(wide(b)[:, 8:], [(0, 0), (0, 8)], constant_values=1)
+    np.testing.assert_array_equal(c, wide(a) @ padded)
+
+
+@pytest.mark.parametrize("sizes", [(4096, 3328, 1024), (1552, 6656, 512), (8192, 8192, 8192)])
+def test_a_result_that_leaves_as_float64_gets_a_tile_that_can_hold_it(sizes):
+    a, b, c = halves((1, *sizes[::2]), (1, *sizes[:0:-1]), (1, *sizes[:2]))
+    choice = forecast(batched, a, b, wl.spec(c.shape, "float64")).choice
+    assert 2 * choice.tiles["m"] * choice.tiles["n"] <= 255 * 32 * choice.warps

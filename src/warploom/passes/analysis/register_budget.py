@@ -34,6 +34,12 @@ def registers_per_thread(target: Target, warps: int, blocks: int = 1) -> int:
     return min(each - each % target.register_unit, target.registers_per_thread)
 
 
+def most_for_a_tile(target: Target, warps: int, teams: int) -> int:
+    """A tile that takes more registers than this in each thread is refused."""
+    threads = teams * warps * target.lanes
+    return min(target.registers_per_thread, target.registers_per_multiprocessor // threads)
+
+
 def register_split(
     target: Target, compute_warps: int, crowded: bool = False, gathers: bool = False
 ) -> RegisterSplit:

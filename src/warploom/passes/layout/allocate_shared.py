@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from warploom.errors import LimitError
 from warploom.ir import Program, Tile, ops
 from warploom.passes.analysis.buffers import allocation_of, pipeline_of
+from warploom.passes.analysis.register_budget import most_for_a_tile
 from warploom.passes.context import Context
 from warploom.targets import Target
 
@@ -100,8 +101,7 @@ def _claims(launch: ops.Launch) -> list[_Claim]:
 
 
 def _check_registers(launch: ops.Launch, target: Target) -> None:
-    threads, room = launch.warps * target.lanes, target.registers_per_multiprocessor // launch.teams
-    most = min(target.registers_per_thread, room // threads)
+    threads, most = launch.warps * target.lanes, most_for_a_tile(target, launch.warps, launch.teams)
     for op in launch.body.walk():
         if isinstance(op, ops.Load | ops.Dot | ops.Store):
             tile = op.result.tile if isinstance(op, ops.Dot) else op.tile

@@ -214,12 +214,13 @@ def hoist_small_buffers(launch: ops.Launch) -> None:
     """Allocate a serial loop's small buffers before it, so that all copies of its body share them.
 
     The slots have taken the rest of shared memory, and such buffers never reuse another's place.
+    Nor does any buffer of a team, so all of those count as small.
     """
     scratch = {buffer for op in launch.body.find(ops.Reduce) for buffer in op.scratch}
 
     def is_small(op: Op) -> bool:
         return isinstance(op, ops.Allocate) and (
-            op.result in scratch or op.result.shared.bytes <= SMALL
+            op.result in scratch or op.result.shared.bytes <= SMALL or launch.teams > 1
         )
 
     def rule(builder: Builder, op: Op) -> None:

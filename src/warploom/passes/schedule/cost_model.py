@@ -12,7 +12,7 @@ from collections import Counter
 from functools import cached_property
 from math import gcd, inf, prod
 
-from warploom.ir import Tile, ops
+from warploom.ir import Tile, Value, ops
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.analysis.products import (
     Products,
@@ -20,7 +20,11 @@ from warploom.passes.analysis.products import (
     elements,
     loaded_bytes,
 )
-from warploom.passes.analysis.register_budget import loader_warps, registers_per_thread
+from warploom.passes.analysis.register_budget import (
+    loader_warps,
+    most_for_a_tile,
+    registers_per_thread,
+)
 from warploom.passes.analysis.register_pressure import RegisterPressure, Registers
 from warploom.passes.analysis.work import computed_on, work_of
 from warploom.passes.schedule.choice import UNROLLED_PARTS, Choice, padded_sizes
@@ -84,7 +88,20 @@ class CostModel:
         """Whether a block has room for the tiles themselves. It may still spill other values."""
         registers = self.registers(choice)
         roomy = self.shared_bytes(choice) < self.target.shared_per_block
-        return roomy and registers.tiles <= registers.budget
+        return roomy and registers.tiles <= registers.budget and self._can_store(choice)
+
+    def _can_store(self, choice: Choice) -> bool:
+        """A result may leave in a wider dtype than that of the sums."""
+        if not self._wide_stores:
+            return True
+        sizes, threads = self._padded(choice), choice.warps * self.target.lanes
+        words = max(2 * elements(value, sizes) for value in self._wide_stores)
+        return words <= threads * most_for_a_tile(self.target, choice.warps, choice.teams)
+
+    @cached_property
+    def _wide_stores(self) -> list[Value]:
+        stores = self.info.loop.body.find(ops.Store) if self.products else []
+        return [store.value for store in stores if store.value.dtype.bytes == 8]
 
     def registers(self, choice: Choice) -> Registers:
         sizes = self._padded(choice)
