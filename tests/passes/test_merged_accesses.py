@@ -109,6 +109,15 @@ def test_a_load_does_not_span_the_unwritten_gaps_of_a_temporary():
     np.testing.assert_array_equal(y, x)
 
 
+@pytest.mark.parametrize(("tile", "merged"), [(2048, True), (4096, False)])
+def test_accesses_are_merged_only_if_they_fit_the_registers(tile, merged):
+    x = normal(301, 2)
+    case = Case(conjugates, (x, np.zeros_like(x)), {1: x * [1, -1]})
+    found = stages(conjugates, *case.arguments, schedule=SMALL.tile(n=tile))
+    assert bool(found["merge-accesses"].body.find(ops.Stack)) == merged
+    case.check(lambda arguments: emulator.run(found["vectorize"], arguments))
+
+
 def test_stores_are_not_merged_across_a_load_of_them():
     x = normal(256)
     case = Case(dependent, (x,), {0: np.stack([np.ones(128), x[1::2] + 1], -1).ravel()})

@@ -27,6 +27,7 @@ from warploom.passes.analysis.dense_rows import LONGEST_ROW, pitches
 from warploom.passes.analysis.dots import operand_loads
 from warploom.passes.analysis.initialised import is_initialised
 from warploom.passes.analysis.loop_info import outer_loops
+from warploom.passes.analysis.register_budget import registers_per_thread
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context, Topic
 from warploom.passes.simplify.axes import axis_names, fresh_axis
@@ -63,7 +64,9 @@ def merge_accesses(program: Program, context: Context) -> None:
             for window in _windows(block, ranges, operands):
                 _shrink(window)
                 is_filled = is_initialised(window.first.tensor, program, ranges)
-                if _is_worthwhile(window, written, is_filled, context):
+                if _is_worthwhile(window, written, is_filled, context) and _fits(
+                    window, loop, context
+                ):
                     windows |= dict.fromkeys(window.members, window)
     lengths = sorted({window.length for window in windows.values()})
     axes = {length: Axis(fresh_axis(f"_of{length}", taken), length) for length in lengths}
@@ -146,12 +149,27 @@ def _is_worthwhile(window: _Window, written: set[Value], is_filled: bool, contex
         return False
     if is_full or (is_load and is_filled and read_only(first.tensor, written)):
         return True
-    topic: Topic = "load" if is_load else "store"
     why = "the kernel may write those" if is_filled else "those may be uninitialised"
-    why = why if is_load else "no store beside it fills just those"
-    text = f"not merged with the elements between its own, as {why}"
-    context.remark(first.location, topic, f"{first.tensor.hint or 'a temporary'}: {text}")
+    _decline(first, why if is_load else "no store beside it fills just those", context)
     return False
+
+
+def _fits(window: _Window, loop: ops.Parallel, context: Context) -> bool:
+    """Whether the merged tile leaves any registers. The schedule was chosen for its members."""
+    first, target = window.first, context.target
+    axis, blocks = loop.spread or ("", 1)
+    threads = loop.warps * target.lanes * (blocks if axis in first.tile.sizes else 1)
+    most = registers_per_thread(target, loop.warps * loop.teams)
+    if first.tile.registers * window.length < most * threads:
+        return True
+    _decline(first, "together they would not fit the registers", context)
+    return False
+
+
+def _decline(access: Member, why: str, context: Context) -> None:
+    topic: Topic = "load" if isinstance(access, ops.Load) else "store"
+    text = f"not merged with the elements between its own, as {why}"
+    context.remark(access.location, topic, f"{access.tensor.hint or 'a temporary'}: {text}")
 
 
 def _shrink(window: _Window) -> None:
