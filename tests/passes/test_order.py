@@ -21,7 +21,7 @@ def test_the_order_is_locked():
         "unroll-windows",
         *("split-topk", "persist", "unflatten-sums", "flatten-axes"),
         *("cover", "walk-scans", "reread", "prepare-operands", "orient"),
-        *("split-reduction", "tile-grid", "extremes-first", "tile", "drop-facts"),
+        *("split-reduction", "tile-grid", "extremes-first", "tile", "strip-mine", "drop-facts"),
         *("coarsen", "share-loads", "merge-accesses", "mask-edges"),
         *("reverse-loops", "spread-scans"),
         *("distribute", "log-reports", "privatize"),

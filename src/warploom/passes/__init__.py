@@ -39,7 +39,7 @@ CHOOSE = (
     *_passes("schedule", "cover", "walk-scans", "reread"),
     *_passes("schedule", "prepare-operands", "orient", "split-reduction", "tile-grid"),
     *_passes("simplify", "extremes-first"),
-    *_passes("schedule", "tile"),
+    *_passes("schedule", "tile", "strip-mine"),
     *_passes("simplify", "drop-facts"),
 )
 """These read the schedule and the sizes, and write every choice into the program."""

@@ -54,6 +54,8 @@ class For(Op, name="for", returns="many"):
     """The counter takes the same values, from the last to the first."""
     mean_length: int = 0
     """An estimate, where the iterations of a `grid` each have their own bounds."""
+    strip: int = 0
+    """How many of its steps `strip-mine` is to put in one iteration."""
 
     @property
     def counter(self) -> Value:

@@ -42,7 +42,7 @@ class DenseRows(NamedTuple):
 
 
 def stacked_axes(block: Block) -> set[Axis]:
-    """The axes along which `merge-accesses` has put neighbouring elements."""
+    """The axes along which `merge-accesses` has put neighbours, and `strip-mine` steps."""
     tiles = [(op.tile.tile, op.axis) for op in block.find(ops.Extract)]
     tiles += [(op.result.tile, op.axis) for op in block.find(ops.Stack)]
     return {Axis(axis, tile.sizes[axis]) for tile, axis in tiles}

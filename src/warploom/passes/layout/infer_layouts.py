@@ -141,6 +141,8 @@ class _Inference:
         self.uses = users(self.body)
         self.stacked = stacked_axes(self.body)
         """The axes that each thread must hold whole."""
+        self.converted = {x for op in self.body.find(ops.Convert) for x in (op.tile, op.result)}
+        """An access to one of these need suit only memory, even along a stacked axis."""
         self.layouts: dict[Value, Layout] = {}
         self.brought: dict[tuple[Builder, Layout | None], Memo[Value, Value]] = {}
         self.cheap: set[Value] = set()
@@ -258,7 +260,8 @@ class _Inference:
     def suited(self, tile: Tile, near: Iterable[Op | None]) -> Layout:
         """The layout that coalesces the first of some accesses, and as many others as it can."""
         accesses = [x for x in near if isinstance(x, ops.Access) and x.tile.axes == tile.axes]
-        if layout := self.in_whole_rows(tile, accesses):
+        is_free = any(not self.converted.isdisjoint((*x.results, *x.operands)) for x in accesses)
+        if not is_free and (layout := self.in_whole_rows(tile, accesses)):
             return layout
         accesses.sort(key=lambda access: contiguous_axis(access) is None)
         if narrow := worth_realigning(

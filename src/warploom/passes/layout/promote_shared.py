@@ -67,8 +67,11 @@ def _rows(launch: ops.Launch, ranges: ValueRanges) -> Iterator[ops.Load]:
 
 def _walks(launch: ops.Launch, ranges: ValueRanges) -> Iterator[ops.Load]:
     """What the loops within a tile load, if the schedule gives them stages."""
+    extracted = (op.tile.op for op in launch.body.find(ops.Extract))
+    strips = {op.tile for op in extracted if isinstance(op, ops.Convert)}  # These have buffers.
     for loop in launch.body.find(ops.For) if launch.stages > 1 else ():
-        yield from (x for x in streaming_loads(loop, ranges.written) if suits_cp_async(x, ranges))
+        loads = streaming_loads(loop, ranges.written)
+        yield from (x for x in loads if x.result not in strips and suits_cp_async(x, ranges))
 
 
 def _stage(launch: ops.Launch, loads: set[ops.Load]) -> None:

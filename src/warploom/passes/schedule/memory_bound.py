@@ -17,6 +17,7 @@ from warploom.passes.schedule import atomic_contention
 from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
 from warploom.passes.schedule.register_tiles import with_register_tiles
 from warploom.passes.schedule.scan_tiles import ScanTiles
+from warploom.passes.schedule.strip_tiles import StripTiles
 from warploom.targets import Target
 from warploom.targets.occupancy import occupancy
 
@@ -123,6 +124,8 @@ class MemoryBound:
             return ScanTiles(self.info, scan, self.context).choose()
         if patched := with_register_tiles(self.info, self.context):
             return patched
+        if in_strips := self.in_strips():
+            return in_strips
         across = self.across_columns()
         info, lanes, cluster = self.info, self.target.lanes, self.cluster()
         per_block = info.largest(self.sizes) // prod(cluster.values())
@@ -164,6 +167,19 @@ class MemoryBound:
             # A block that stays keeps its part of what all rows share, and loads its rows ahead.
             choice.persistent, choice.resident = True, min(choice.resident, 2)
         return choice
+
+    def in_strips(self) -> Choice | None:
+        """One element for each thread, where few blocks walk a long `range` loop."""
+        strips, before = StripTiles(self.info, self.context), dict(self.sizes)
+        if not strips.loops or self.cluster() or self.info.loop.body.find(ops.Atomic):
+            return None
+        warps = self.schedule.warp_count or strips.warps()
+        threads, near = warps * self.target.lanes, set(map(nearest_axis, self.main))
+        for axis in sorted(self.free, key=lambda axis: axis not in near):
+            self.grow([axis], threads, threads)
+        sizes, self.sizes = self.sizes, before
+        tiles = {axis: sizes.get(axis, 1) for axis in self.free} | self.fixed
+        return strips.choose(tiles, sizes, warps)
 
     def spread_thin(self, room: int, threads: int) -> int:
         """Smaller tiles for element-wise work that would leave multiprocessors without a block."""

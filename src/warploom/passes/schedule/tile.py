@@ -97,6 +97,8 @@ def _record(info: LoopInfo, choice: Choice, context: Context) -> None:
     loop.register_tile = tuple(sorted(choice.register_tile.items()))
     for atomic, bins in choice.bins.items():
         atomic.bins = bins
+    for inner, steps in choice.strips.items():
+        inner.strip = steps
     for atomic in choice.gathered:
         atomic.gathered = True
     asked = choice.persistent if schedule.is_persistent is None else schedule.is_persistent
