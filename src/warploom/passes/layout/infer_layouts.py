@@ -190,7 +190,7 @@ class _Inference:
         tiles = [value for value in values_in(self.body) if value.axes and value not in self.cheap]
         rows = (x.tile for x in self.body.find(ops.Extract) if not x.result.axes)
         self.flood((x, in_patches(x.tile, self.threads, x.tile.sizes, [], set())) for x in rows)
-        followers = {window.tile for window in self.body.find(ops.Window)}
+        followers = {window.tile for window in self.body.find(ops.Window)} | self.converted
         if self.register_tile or self.ragged:
             followers |= {x for x in tiles if self.stacked.intersection(x.axes)}
         for value in sorted(tiles, key=lambda value: (value in followers, -value.tile.elements)):
@@ -282,6 +282,10 @@ class _Inference:
         if not accesses and len(tile.axes) > len(kept) > 1:
             # A thread's patch of results shares its operands, and it reduces them by itself.
             order = sorted(kept, key=lambda axis: axis not in self.stored)
+        if not accesses and self.converted:
+            # The steps of a strip reduce within warps, and otherwise lie as their buffers do.
+            near = set(map(nearest_axis, self.body.find(ops.Access)))
+            order = sorted(tile.sizes, key=lambda x: (x not in self.reduced, x not in near))
         first = order or kept
         if layout := register_tiled(tile, self.threads, self.register_tile, first, self.reduced):
             return layout

@@ -127,7 +127,7 @@ def _promote(launch: ops.Launch, target: Target) -> None:
             case ops.Convert() if op.tile in buffers or not doubled_run(
                 op.tile.tile, op.result.tile
             ):
-                buffer = buffers.get(op.tile) or _stored(builder, op.tile)
+                buffer = buffers.get(op.tile) or _stored(builder, op.tile, _unstacked_axis(op))
                 return builder.value(ops.Read(buffer), op.result.type)
             case ops.Reduce() | ops.Scan():
                 if (parts := _parts(op)) > 1:
@@ -224,19 +224,26 @@ def _scratch(builder: Builder, kind: Shared) -> Value:
     return buffer
 
 
-def _stored(builder: Builder, tile: Value) -> Value:
-    buffer = builder.value(ops.Allocate(), _buffer_for(tile))
+def _unstacked_axis(convert: ops.Convert) -> str | None:
+    """An axis that writers hold whole and readers lie along, so that both can move vectors."""
+    stack, layout = convert.tile.op, convert.result.tile.layout
+    is_along = isinstance(stack, ops.Stack) and layout and layout.lanes[0].axis == stack.axis
+    return layout.lanes[0].axis if layout and is_along else None
+
+
+def _stored(builder: Builder, tile: Value, inner: str | None = None) -> Value:
+    buffer = builder.value(ops.Allocate(), _buffer_for(tile, inner))
     loaded = tile.op.tensor.hint if isinstance(tile.op, ops.Load) else tile.hint
     buffer.hint = f"{loaded}_shared" if loaded else "shared"
     builder.emit(ops.Write(buffer, tile))
     return buffer
 
 
-def _buffer_for(value: Value) -> Shared:
+def _buffer_for(value: Value, inner: str | None = None) -> Shared:
     """A buffer that lies as the tile does in memory, or as its threads hold it."""
     tile = value.tile
     assert tile.layout
-    inner = next((digit.axis for digit in tile.layout.lanes if digit.axis), None)
+    inner = inner or next((digit.axis for digit in tile.layout.lanes if digit.axis), None)
     if isinstance(value.op, ops.Load):
         inner = nearest_axis(value.op) or inner
     axes = sorted(tile.axes, key=lambda axis: axis.name == inner)

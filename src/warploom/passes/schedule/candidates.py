@@ -97,7 +97,7 @@ def candidates(model: CostModel, context: Context) -> list[Choice]:
     if model.products:
         found = _ranked(model, _ForProducts(model, model.products, context).all())
     if info.loop.lockstep:
-        return [for_lockstep(info, context)]
+        return [MemoryBound(info, context).in_strips() or for_lockstep(info, context)]
     if info.loop.every_block:
         return [for_queue(info, context, found[0] if found else None)]
     return found or [MemoryBound(info, context).choose()]

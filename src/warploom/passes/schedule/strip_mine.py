@@ -53,10 +53,19 @@ class _Strip:
         self.step, self.strides = int(constant_of(loop.step) or 0), strided_accesses(loop, ranges)
         self.body = Block(tuple(replace(argument) for argument in loop.body.arguments))
         self.b = Builder(self.body, loop.location)
-        self.left = self.b.sub(loop.stop, self.body.arguments[0])
+        self.left = self.b.sub(self.stop().build(self.b), self.body.arguments[0])
         self.indices: dict[Op, tuple[Index, ...]] = {}
         self.loaded: dict[Op, Value] = {}
         self.stored: dict[ops.Store, list[Value]] = {}
+
+    def stop(self) -> Affine:
+        """The loop's stop. That of a falling `range` is divided by -1, which hides its divisors."""
+        total = self.ranges.affine(self.loop.stop)
+        for term, factor in total.terms.items():
+            match term.op:
+                case ops.Apply("floordiv", (span, step)) if constant_of(step) == -1:
+                    total -= (Affine(terms={term: 1}) + self.ranges.affine(span)) * factor
+        return total
 
     def build(self, is_used: list[bool]) -> Block:
         """The loop's new body, given which of its results are used."""
