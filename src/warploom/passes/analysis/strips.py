@@ -70,7 +70,13 @@ def _owns_elements(group: list[ops.Access], stride: Stride) -> bool:
     """Whether each iteration stores once, to elements that only it loads, and only beforehand."""
     *loads, store = group
     is_apart = store.tensor.tensor.strides[stride.dimension].value != 0
-    return is_apart and not store.indices[stride.dimension].steps and all(
-        isinstance(x, ops.Load) and same_view(x.tensor, store.tensor) and x.indices == store.indices
-        for x in loads
+    return (
+        is_apart
+        and not store.indices[stride.dimension].steps
+        and all(
+            isinstance(x, ops.Load)
+            and same_view(x.tensor, store.tensor)
+            and x.indices == store.indices
+            for x in loads
+        )
     )

@@ -33,7 +33,10 @@ from warploom.passes.simplify.cse import tidy
 def strip_mine(program: Program, context: Context) -> None:
     loops = [loop for loop in program.body.find(ops.For) if loop.strip]
     for loop in loops:
-        axis, uses = Axis(fresh_axis("_strip", axis_names(program)), loop.strip), users(program.body)
+        axis, uses = (
+            Axis(fresh_axis("_strip", axis_names(program)), loop.strip),
+            users(program.body),
+        )
         strip = _Strip(loop, axis, ValueRanges(program))
         loop.body, loop.strip = strip.build([bool(uses[x]) for x in loop.results]), 0
         head = Builder(Block(), loop.location)
@@ -91,7 +94,9 @@ class _Strip:
         for store, values in self.stored.items():
             kind, b.location = self.widened(store), store.location
             rising = values if self.strides[store].move > 0 else values[::-1]
-            rows = b.value(ops.Convert(b.value(ops.Stack(tuple(rising), self.axis.name), kind)), kind)
+            rows = b.value(
+                ops.Convert(b.value(ops.Stack(tuple(rising), self.axis.name), kind)), kind
+            )
             b.emit(ops.Store(store.tensor, self.indices[store], rows, self.live(store)))
         self.body.yields = tuple(carried)
         return self.body

@@ -56,7 +56,9 @@ class StripTiles:
     def choose(self, tiles: dict[str, int], sizes: Mapping[str, int], warps: int) -> Choice | None:
         """The longest strips that fit with these tiles, if any do."""
         threads, target = warps * self.target.lanes, self.target
-        blocks = min(-(-self.info.tiles(tiles) // target.multiprocessors), _MOST_ELEMENTS // threads)
+        blocks = min(
+            -(-self.info.tiles(tiles) // target.multiprocessors), _MOST_ELEMENTS // threads
+        )
         room = target.shared_per_block * 3 // 4 // max(blocks, 1)
 
         def elements(tile: Tile) -> int:
