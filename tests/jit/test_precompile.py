@@ -206,3 +206,17 @@ def test_the_host_s_quick_index_arithmetic_is_the_ir_s(function):
     for pair in product([low, low + 1, -7, -1, 0, 1, 3, 2**32 + 1, high], repeat=2):
         expected = arithmetic.apply(function, [np.asarray(x, np.int64) for x in pair], int64)
         assert host._function(op)(*pair) == expected, pair
+
+
+@wl.kernel
+def offset_rows(offsets: wl.Tensor, x: wl.Tensor):
+    for row in wl.grid(offsets.shape[0]):
+        for i in wl.parallel(x.shape[1]):
+            x[row, i] = offsets[row]
+
+
+def test_a_refusal_names_a_fact_that_the_code_uses():
+    specs = wl.spec(16, "float32"), wl.spec((16, 64), "float32")
+    built = offset_rows.compile(*specs, target="sm_90a")
+    with pytest.raises(wl.ArgumentError, match="x has size 63"):
+        built.emulate(np.zeros(3, np.float32), np.zeros((3, 63), np.float32))

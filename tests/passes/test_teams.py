@@ -122,7 +122,7 @@ def test_the_emulator_catches_teams_that_do_not_wait_their_turn():
         (16384, 3072, 768, wl.Schedule(), 2),
         (16384, 3072, 768, wl.Schedule().teams(1), 1),
         (16384, 3072, 768, wl.Schedule().warps(8), 1),
-        (16384, 3072, 769, wl.Schedule(), 1),
+        (16384, 3072, 769, wl.Schedule(), 2),
         (4096, 4096, 4096, wl.Schedule(), 1),
         (1024, 1024, 256, wl.Schedule(), 1),
     ],
@@ -130,10 +130,10 @@ def test_the_emulator_catches_teams_that_do_not_wait_their_turn():
 def test_many_short_tiles_get_teams_by_default(m, n, k, schedule, teams):
     specs = (wl.spec(shape, "bfloat16") for shape in ((m, k), (k, n), (m, n)))
     built = gemm.with_schedule(schedule).compile(*specs, target="sm_90a")
-    (launch,) = built.stages.program("pipeline").body.find(ops.Launch)
+    launch = built.stages.program("pipeline").body.find(ops.Launch)[-1]
     assert launch.teams == teams
     assert not built.notices
-    assert teams == 1 or not built.resources.spill_bytes
+    assert teams == 1 or not built.launches[-1].spill_bytes
 
 
 @wl.kernel

@@ -158,6 +158,7 @@ class Compiled(Dispatcher):
 
     def _select(self, call: Call, target: Target) -> tuple[Variant, Code]:
         if (problem := self._variant.violation(call)) and not self._is_code_for(call):
+            problem = self._variant.violation_of(self._code, call) or problem
             raise ArgumentError(problem, hint="compile the kernel for these arguments")
         self._variant.check_call(call)
         return self._variant, self._code

@@ -204,6 +204,14 @@ class Variant:
             types = {name: facts.without_divisors(kind) for name, kind in types.items()}
         return next(self._violations(call, types), None)
 
+    def violation_of(self, code: Code, call: Call) -> str | None:
+        """The same, among the facts that some code has a use for."""
+        if problem := self.violation(call, divisors=False):
+            return problem
+        arguments = parse(code.text, "the chosen program").body.arguments
+        kept = {x.hint: x.type for x in arguments if isinstance(x.type, Tensor)}
+        return next(self._violations(call, {x: kept[x] for x in self.types}), None)
+
     def _violations(self, call: Call, types: dict[str, Tensor]) -> Iterator[str]:
         for name in sorted(call.views.keys() ^ self.types.keys()):
             given, wanted = ("None", "an array") if name in self.types else ("an array", "None")
