@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from warploom.ir import Value, constant_of, ops
-from warploom.ir.aliasing import may_overlap, same_view
+from warploom.ir.aliasing import may_overlap, read_only, same_view
 from warploom.ir.dtypes import int64
 from warploom.passes.analysis.effects import accesses_by_memory
 from warploom.passes.analysis.value_ranges import ValueRanges
@@ -47,12 +47,17 @@ def strided_accesses(loop: ops.For, ranges: ValueRanges) -> dict[ops.Access, Str
     return found
 
 
+def reads_an_input(access: ops.Access, ranges: ValueRanges) -> bool:
+    """Whether its tensor is an argument that nothing writes, so that it may read more of it."""
+    return not access.tensor.op and read_only(access.tensor, ranges.written)
+
+
 def _stride(
     access: ops.Access, loop: ops.For, varying: set[Value], ranges: ValueRanges
 ) -> Stride | None:
     if isinstance(access, ops.Load):
-        # A strip also reads what a mask hides, and in a temporary that may be uninitialised.
-        is_plain = not access.fill and not (access.mask and access.tensor.op)
+        # A strip also reads what a mask hides.
+        is_plain = not access.fill and (not access.mask or reads_an_input(access, ranges))
     else:
         is_plain = isinstance(access, ops.Store) and not access.mask and bool(access.tile.axes)
     if not is_plain or any(index.origin.axes for index in access.indices):

@@ -18,11 +18,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from warploom.ir import Axis, Block, Builder, Index, Op, Program, Tile, Value, constant_of, ops
-from warploom.ir.aliasing import read_only
 from warploom.ir.dtypes import int32
 from warploom.ir.rewrite import clone, rewrite, users
 from warploom.passes.analysis.affine import Affine
-from warploom.passes.analysis.strips import strided_accesses
+from warploom.passes.analysis.strips import reads_an_input, strided_accesses
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.simplify.axes import axis_names, fresh_axis
@@ -83,7 +82,7 @@ class _Strip:
                 if isinstance(op, ops.Access) and op in self.strides:
                     self.join(op, twin, number, known)
                     continue
-                if isinstance(twin, ops.Load | ops.Store) and not self.is_harmless(twin):
+                if isinstance(twin, ops.Load | ops.Store) and not reads_an_input(twin, self.ranges):
                     twin.mask = b.all_of([twin.mask, live])
                 self.body.ops.append(twin)
             following = (known.get(value, value) for value in old.yields)
@@ -112,16 +111,12 @@ class _Strip:
             self.stored.setdefault(access, []).append(twin.value)
             return
         if not number:
-            mask = None if self.is_harmless(access) else self.live(access)
+            mask = None if reads_an_input(access, self.ranges) else self.live(access)
             rows = b.value(ops.Load(access.tensor, self.indices[access], mask), kind)
             self.loaded[access] = b.value(ops.Convert(rows), kind)
         place = number if self.strides[access].move > 0 else self.axis.size - 1 - number
         row = b.value(ops.Extract(self.loaded[access], self.axis.name, place), access.tile)
         known[access.result] = b.select(twin.mask, row, 0) if twin.mask else row
-
-    def is_harmless(self, access: ops.Access) -> bool:
-        """Whether it may run past the loop's end, as it reads an argument that nothing writes."""
-        return not access.tensor.op and read_only(access.tensor, self.ranges.written)
 
     def live(self, access: ops.Access) -> Value:
         """The positions along the strip whose steps the loop has."""
