@@ -78,7 +78,7 @@ def test_an_amd_target(warploom):
 
 
 def test_why_an_access_is_narrow(remarks, user_file):
-    said = remarks(user_file({"2 * x[i]": "x[2 * i]"}), "--shape", "n=4096")
+    said = remarks(user_file({"2 * x[i]": "x[5 * i]"}), "--shape", "n=4096")
     assert re.search(r"load: x, .* 4 bytes an instruction.*no axis is contiguous", said)
     assert re.search(r"store: y, .* 16 bytes an instruction \(4 along i\)", said)
 

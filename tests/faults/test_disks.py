@@ -76,7 +76,7 @@ def test_the_entry_that_was_used_longest_ago_is_evicted(steps, monkeypatch, limi
         os.utime(link, (0, time.time() - age))
     (foreign := cache_directory() / "mine.kernel").touch()
     os.utime(foreign, (0, 0))
-    monkeypatch.setattr(disk, limit, 4 if limit == "MOST_ENTRIES" else 2.9 * entry.stat().st_size)
+    monkeypatch.setattr(disk, limit, 4 if limit == "MOST_ENTRIES" else 2.5 * entry.stat().st_size)
     for schedule in (first, third, first, third):
         build(schedule=schedule)
     assert (steps["build"], entry.exists(), foreign.exists()) == (3, False, True)

@@ -446,7 +446,7 @@ def a_transpose_in_registers():
 
     x = normal(2, 72, 136, dtype=BF16)
     arguments = x, np.zeros((2, 136, 72), BF16)
-    schedules = S, S.tile(m=32, n=32), S.tile(b=2, m=24, n=7).warps(3)
+    schedules = S.tile(m=128, n=64), S, S.tile(m=32, n=32), S.tile(b=2, m=24, n=7).warps(3)
     return Case(kernel, arguments, {1: wide(x).mT}, schedules, 0, {"vectorize": "vector=[m, 8]"})
 
 

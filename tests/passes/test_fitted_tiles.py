@@ -49,6 +49,18 @@ def test_the_tiles_that_a_schedule_gives_decide_which_operand_has_the_rows():
     assert "m64n112k16" in assert_clean(kernel, *product(777, 4096, 512)).stages["ptx"]
 
 
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_columns_come_in_eights_where_no_access_runs_along_them(blocks):
+    kernel = gemm_kernel.with_schedule(wl.Schedule().tile(m=104, n=64).warps(4).cluster(m=blocks))
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-2, 3, shape).astype(BF16) for shape in ((198, 64), (64, 80)))
+    c = np.zeros((198, 80), BF16)
+    built = kernel.compile(a, b, c, target="sm_90a")
+    assert "m64n104k16" in built.stages["ptx"]
+    built.emulate(a, b, c)
+    np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32))
+
+
 def test_a_turned_product_is_right():
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-2, 3, shape).astype(BF16) for shape in ((150, 64), (64, 272)))

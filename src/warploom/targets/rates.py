@@ -45,7 +45,7 @@ class Rates:
     memory_cycles: float
     """The wait for a load that was not started ahead."""
     late_share: float
-    """What two blocks on one pair of multiprocessors have left to do when lone blocks end."""
+    """What two blocks on one pair of multiprocessors have left to load when lone blocks end."""
     fresh_reads: float
     """What it adds, in copies of the bytes, if several blocks ask L2 for what is not yet there."""
     step_cycles: float
@@ -95,12 +95,12 @@ HOPPER = Rates(
     l2_bytes=62.9,
     intake_bytes=71.9,
     extra_requests=0.561,
-    fill_bytes=1.85,
+    fill_bytes=1.81,
     memory_bytes=16.8,
     memory_cycles=643,
-    late_share=0.46,
-    fresh_reads=0.33,
-    step_cycles=72,
+    late_share=0.61,
+    fresh_reads=0.42,
+    step_cycles=66,
     barrier_cycles=21.5,
     chain_cycles=482,
     unpack_cycles=340,
@@ -108,11 +108,11 @@ HOPPER = Rates(
     clear_cycles=5420,
     tile_cycles=19.2,
     search_cycles=2690,
-    hidden_epilogue=0.583,
+    hidden_epilogue=0.621,
     block_cycles=163,
-    cluster_cycles=783,
+    cluster_cycles=716,
     launch_cycles=4580,
-    part_cycles=124,
+    part_cycles=94,
     source="The multipliers' rates are the chip's peaks. The rest are fitted to trials on an H200.",
     assumed=frozenset({"mma_multiply_adds"}),
 )

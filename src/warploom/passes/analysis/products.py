@@ -112,6 +112,15 @@ class Products:
         return fed and bool(self.moving) and {self.rows, self.columns} <= set(self.info.parallel)
 
     @cached_property
+    def has_fine_columns(self) -> bool:
+        """Whether a plain product's columns may come in eights, as no access runs along them."""
+        accesses = self.info.loop.body.find(ops.Access)
+        matrices = (access for access in accesses if len(access.tile.axes) > 1)
+        across = any(contiguous_axis(access) == self.columns for access in matrices)
+        is_lone = len(self.dots) == 1 and self.dots[0].a.dtype.bytes == 2
+        return self.plain and is_lone and not across and not self.gathers
+
+    @cached_property
     def loops(self) -> list[ops.For]:
         """The loops around dots."""
         return [x for x in self.info.loop.body.find(ops.For) if x.body.find(ops.Dot)]

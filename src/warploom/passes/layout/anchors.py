@@ -267,7 +267,10 @@ def _matrix_layout(
 
     downs = [d for d in range(groups, 0, -1) if groups % d == 0 and height // band % d == 0]
     down, across = max(map(split, downs), key=merit)
-    if instruction.widest and (width // across > instruction.widest or width % 16):
+    step = (
+        instruction.n if _lies_by_rows(dot) and instruction.dtype.bytes == 2 else _NARROWEST_WGMMA
+    )
+    if instruction.widest and (width // across > instruction.widest or width % step):
         return None
     warps = [
         Digit(rows, instruction.warps * down, instruction.m),
@@ -316,9 +319,13 @@ def _column_unit(dot: ops.Dot, width: int) -> int:
 
     They may start within a panel only if they do not leave it.
     """
-    by_rows = isinstance(dot.b.op, ops.Load) and contiguous_axis(dot.b.op) == dot.axis
     panel = PANEL_BYTES // dot.a.dtype.bytes
-    return _NARROWEST_WGMMA if by_rows or panel % width == 0 else panel
+    return _NARROWEST_WGMMA if _lies_by_rows(dot) or panel % width == 0 else panel
+
+
+def _lies_by_rows(dot: ops.Dot) -> bool:
+    """Whether `b` is loaded, and contiguous along the sum."""
+    return isinstance(dot.b.op, ops.Load) and contiguous_axis(dot.b.op) == dot.axis
 
 
 def _register_tiles(dot: ops.Dot, threads: BlockThreads, chained: bool) -> Layout:

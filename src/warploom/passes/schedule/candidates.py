@@ -86,7 +86,7 @@ _REALIGNED_BYTES = 128
 _LONGEST_STEP = 256
 _LARGE_OPERAND_BYTES = 2 << 20
 _SOME_STEPS, _MANY_STEPS = 16, 64
-_FEW_READERS = 8
+_FEW_READERS = 4
 _WORTH_SHARING = 96
 """Columns. Fewer are too small a part of a step's loads."""
 _BAND_ROWS = 2048
@@ -320,8 +320,9 @@ class _ForProducts:
             return {}
         steps, is_one_wave = self.model.steps(choice), info.tiles(choice.tiles) <= self.chips
         if self.can_fit and is_one_wave:  # Only an operand that few tiles read is worth it.
-            side = min(products.rows, products.columns, key=info.extents.__getitem__)
-            few = info.extents[side] <= _FEW_READERS * choice.tiles[side]
+            side, shared = sorted((products.rows, products.columns), key=info.extents.__getitem__)
+            readers = _FEW_READERS * (2 if choice.tiles[shared] >= _WORTH_SHARING else 1)
+            few = info.extents[side] <= readers * choice.tiles[side]
             return self.pairs(choice, side) if few and steps >= _SOME_STEPS else {}
         if self.can_fit and choice.tiles[products.columns] < _WORTH_SHARING:
             return {}

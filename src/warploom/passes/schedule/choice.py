@@ -51,9 +51,11 @@ def padded_sizes(steps: Mapping[str, int], products: Products | None) -> dict[st
     """The positions that threads and matrix instructions need to share out each axis's step."""
     units: dict[str, int] = {}
     for dot, instruction in products.instructions.items() if products else ():
+        assert products
         tiled = [axis for axis in dot.result.tile.sizes if steps[axis] > 1]
         for axis in [dot.axis, *tiled] if len(tiled) == 2 else []:
-            is_narrow = dot.instruction and axis in free_axes(dot)[1]
+            is_fine = products.has_fine_columns and steps[axis] > instruction.m
+            is_narrow = (dot.instruction or is_fine) and axis in free_axes(dot)[1]
             unit = max(
                 instruction.k if axis == dot.axis else 0,
                 instruction.n if is_narrow else instruction.m,

@@ -75,7 +75,7 @@ class CostModel:
             total += (1 + -(-chips // blocks)) * self._sum_bytes(choice) / rates.l2_bytes
         from_memory = self._distinct_bytes / (rates.memory_bytes * chips)
         if plain and together == 1 and not info.loop.streamed:
-            total = self._by_waves(total, from_memory, blocks)
+            total = self._by_waves(choice, parts, total, from_memory)
         else:
             total = _beside_memory(total, from_memory)
         if parts > 1:  # The parts are stored, and a second launch loads them.
@@ -194,6 +194,8 @@ class CostModel:
         overhead = together * (rates.tile_cycles + products.nested * rates.search_cycles)
         operations = sum(n * prod(sizes[a] for a in axes) for axes, n in self._epilogue.items())
         sums = sum(elements(x, sizes) for x in products.sums)
+        if products.has_fine_columns and sizes[products.columns] % 16:
+            sums *= 2  # They leave in pieces of half the size.
         epilogue = together * (operations / rates.operations + sums / rates.stored_elements)
         tile = steps * step + self._edges(products, sizes, together) + overhead + epilogue
         warps = choice.teams * choice.warps
@@ -204,11 +206,15 @@ class CostModel:
 
     def _step(self, choice: Choice, together: int, parts: int, edge: Sizes) -> float:
         """The cycles of a step. `edge` says how much exists of the last tile along an axis."""
-        model, extents = self._step_model(choice), self.info.extents
-        sides = (model.products.rows, model.products.columns) if model.products.plain else ()
-        filled = {axis: extents[axis] for axis in sides if extents[axis] < model.sizes[axis]}
         busy = min(parts * self.info.tiles(choice.tiles) / self.target.multiprocessors, 1)
-        return model.cycles(choice, together, busy, {**filled, **edge})
+        filled = {**self._filled(choice), **edge}
+        return self._step_model(choice).cycles(choice, together, busy, filled)
+
+    def _filled(self, choice: Choice) -> Sizes:
+        """The sides of a plain product that are shorter than their tiles."""
+        products, extents = self.products, self.info.extents
+        sides = (products.rows, products.columns) if products and products.plain else ()
+        return {axis: extents[axis] for axis in sides if extents[axis] < choice.tiles[axis]}
 
     def _step_model(self, choice: Choice) -> StepModel:
         assert self.products
@@ -228,17 +234,22 @@ class CostModel:
                 delay = max(delay, min(rounds, -(-2 * rounds // (count + 1))) * (edge - usual))
         return delay and delay * -(-self.steps(choice) // parts)
 
-    def _by_waves(self, total: float, from_memory: float, blocks: int) -> float:
+    def _by_waves(self, choice: Choice, parts: int, total: float, from_memory: float) -> float:
         """A wave can use only as much of memory's bandwidth as its blocks ask for.
 
         Multiprocessors get that bandwidth in pairs. Where only some pairs have two blocks, those
         fall behind, and end by themselves.
         """
-        chips = self.target.multiprocessors
+        chips, blocks = self.target.multiprocessors, parts * self.info.tiles(choice.tiles)
         rounds, last = -(-blocks // chips), (blocks - 1) % chips + 1
         wave, each = total / rounds, from_memory / blocks
-        late = max(last - chips // 2, 0)
-        alone = max(self.rates.late_share * wave - late * each, 0) if late else 0
+        alone = 0.0
+        if (late := last - chips // 2) > 0:
+            step = self._step_model(choice).loading(
+                choice, min(blocks / chips, 1), self._filled(choice)
+            )
+            loading = step * -(-self.steps(choice) // parts)
+            alone = max(self.rates.late_share * loading - late * each, 0)
         earlier = _beside_memory(total - wave, (blocks - last) * each)
         return earlier + _beside_memory(wave, last * each + alone)
 

@@ -1,6 +1,6 @@
 """Tiles that fit a plain product's sizes, and whose count fills the chip's last wave.
 
-A wgmma's rows come in steps of 64, but its columns in steps of 16. So 777 tokens make seven tiles
+A wgmma's rows come in steps of 64, but its columns in steps of 8. So 777 tokens make seven tiles
 of 112 columns, where tiles of 128 rows would leave 119 empty. That gives about a hundred shapes, of
 which a rough estimate picks the few that the cost model then weighs.
 """
@@ -14,7 +14,8 @@ from warploom.passes.analysis.accesses import PANEL_BYTES, contiguous_axis
 from warploom.passes.analysis.products import Products
 from warploom.passes.schedule.choice import UNROLLED_PARTS
 
-_COLUMN_STEP = 16
+_COLUMN_STEP, _FINE_STEP = 16, 8
+_FINE_COLUMNS = range(24, 160)
 _GATHERED_STEP = 64
 """The loading warps' lanes share out other numbers of rows unevenly, and run out of registers."""
 _WEIGHED = 4
@@ -69,6 +70,17 @@ def _shapes(products: Products) -> Iterator[Shape]:
             is_narrowest = columns == step or -(-width // columns) < -(-width // (columns - step))
             if is_narrowest or (panel and columns % panel == 0 and columns < width + panel):
                 yield widest._replace(columns=columns)
+            fine = widest._replace(columns=columns - _FINE_STEP)
+            if is_narrowest and _can_be_fine(products, fine, columns):
+                yield fine
+
+
+def _can_be_fine(products: Products, shape: Shape, columns: int) -> bool:
+    """Whether half a step less makes no more tiles. Only one wave is worth its narrow stores."""
+    if not products.has_fine_columns or shape.teams > 1 or shape.columns not in _FINE_COLUMNS:
+        return False
+    tiles = _tiles(products, shape._replace(columns=columns))
+    return _tiles(products, shape) == tiles <= products.target.multiprocessors
 
 
 def _tiles(products: Products, shape: Shape) -> int:

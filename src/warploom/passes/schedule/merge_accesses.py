@@ -89,7 +89,10 @@ def merge_accesses(program: Program, context: Context) -> None:
         return []
 
     if windows:
-        program.body.ops[:0] = [ops.Whole(*axis) for axis in axes.values()]
+        head = Builder(Block(), program.location)
+        for axis in axes.values():
+            head.emit(ops.Whole(*axis))
+        program.body.ops[:0] = head.block.ops
         rewrite(program.body, rule)
         tidy(program)
 

@@ -27,7 +27,7 @@ _EXPOSED = 1 / 16
 """The share of a step's traffic that adds to its time even where arithmetic is the limit."""
 _HIDING_WARPGROUPS = 3
 """More than these hide no more of one another's work between chained dots."""
-_LONE_FILL = 0.6
+_LONE_FILL = 0.55
 """Zeros come sooner to a multiprocessor whose neighbour is idle."""
 _GATHERED_BYTES = 24
 """What four loading warps copy in a cycle, row by row, beside wgmma."""
@@ -88,7 +88,7 @@ class StepModel:
             exposed = 1 / (rates.chained_elements * max(groups, 1) ** 2) + 1 / rates.hidden_elements
             computing += together * elements(products.dots[0].result, sizes) * exposed
             computing += rates.chain_cycles
-        loading = together * self._loading(choice, busy, filled)
+        loading = together * self.loading(choice, busy, filled)
         step = overlapped(computing, loading + products.plain * rates.step_cycles)
         if products.unit == "wgmma" and not (products.chained or products.plain):
             step += rates.barrier_cycles * choice.warps / GROUP_WARPS
@@ -107,7 +107,7 @@ class StepModel:
         rate = rates.wgmma_multiply_adds if wide else rates.mma_multiply_adds
         return work * instruction.dtype.bytes / (2 * rate)
 
-    def _loading(self, choice: Choice, busy: float, filled: Sizes) -> float:
+    def loading(self, choice: Choice, busy: float, filled: Sizes) -> float:
         """The cycles for L2 to send the loads, or for the block to take them in.
 
         L2 sends a cluster only one copy of each load that lacks the cluster's axis.
