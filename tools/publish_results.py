@@ -25,6 +25,7 @@ CHARTS = ("gemm.png", "attention.png", "bandwidth.png")
 SWITCHES = {"causal": "causal", "transposed_b": "B transposed"}
 PEERS = {
     "bfloat16": "Ours in bfloat16",
+    "compile": "torch.compile",
     "cublas": "cuBLAS",
     "cublaslt (tanh GELU)": "cuBLASLt",
     "cudnn": "cuDNN",
@@ -34,6 +35,7 @@ PEERS = {
     "pytorch": "PyTorch",
     "philox by hand": "Philox, written out",
     "scaled_mm": "`_scaled_mm`",
+    "torch": "PyTorch",
     "triton": "Triton",
     "cuda-naive": "CUDA C++",
     "cuda-vectorised": "CUDA C++",
@@ -162,9 +164,11 @@ def variants(rows: Sequence[bench.Row]) -> str:
 
 
 def workloads(rows: Sequence[bench.Row]) -> str:
-    lines = [
-        [f"`{match.row.kernel}`", shape(match.row), *cells(match)[3:]] for match in matches_in(rows)
-    ]
+    def sizes(row: bench.Row) -> str:
+        """A shape that is only a tuple has no named sizes."""
+        return shape(row) or f" {TIMES} ".join(re.findall(r"\d+", row.shape))
+
+    lines = [[f"`{x.row.kernel}`", sizes(x.row), *cells(x)[3:]] for x in matches_in(rows)]
     return table(["Case", "Shape", "µs", "Rate", "Fastest peer", "Speed"], "llrrlr", lines)
 
 
@@ -188,7 +192,7 @@ def workloads_in_sum(rows: Sequence[bench.Row]) -> str:
 
 def layers(rows: Sequence[bench.Row]) -> str:
     """The cases' names end in their kind and their tokens."""
-    matches = matches_in(rows)
+    matches = [match for match in matches_in(rows) if match.peer]
     groups = {"All": matches}
     for kind in "forward", "input_gradient", "weight_gradient":
         groups[kind.replace("_", " ").capitalize()] = [x for x in matches if kind in x.row.kernel]
