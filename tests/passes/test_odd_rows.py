@@ -214,11 +214,12 @@ def test_the_default_schedule_moves_a_vocabulary_in_16_bytes():
 
 
 def test_long_rows_that_are_only_reduced_are_walked():
-    def walks(length):
-        specs = wl.spec((4096, length), BF16), wl.spec(4096, "int64"), wl.spec(4096, "float32")
+    def walks(rows, length):
+        specs = wl.spec((rows, length), BF16), wl.spec(rows, "int64"), wl.spec(rows, "float32")
         return bool(chosen(cross_entropy_kernel, *specs, -100).body.find(ops.For))
 
-    assert (walks(50257), walks(50256)) == (True, False)
+    assert walks(4096, 50257) and walks(4096, 50256)
+    assert not walks(64, 50257) and not walks(4096, 16384)
 
 
 @pytest.mark.gpu
