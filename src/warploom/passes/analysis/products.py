@@ -102,14 +102,17 @@ class Products:
         return bool(self.info.loop.body.find(ops.Parallel))
 
     @cached_property
+    def evenly_fed(self) -> bool:
+        """Whether a load role brings all of wgmma's operands, for parallel tiles of one length."""
+        fed = all(self.engines.get(operand.op) in ("tma", "rows") for operand in self.operands)
+        tiled = {self.rows, self.columns} <= set(self.info.parallel)
+        return self.unit == "wgmma" and fed and tiled and self.info.even
+
+    @cached_property
     def plain(self) -> bool:
         """Whether wgmma only adds up what a load role brings, in tiles that the host counts."""
-        if self.unit != "wgmma" or self.chained or self.nested or not self.info.even:
-            return False
-        if self.promoted or self.scaled:
-            return False
-        fed = all(self.engines.get(operand.op) in ("tma", "rows") for operand in self.operands)
-        return fed and bool(self.moving) and {self.rows, self.columns} <= set(self.info.parallel)
+        does_more = self.chained or self.promoted or self.scaled
+        return self.evenly_fed and bool(self.moving) and not self.nested and not does_more
 
     @cached_property
     def has_fine_columns(self) -> bool:

@@ -188,13 +188,11 @@ class _ForProducts:
         """
         info, products, said = self.info, self.products, self.schedule
         can_persist = said.is_persistent is not False and not info.loop.must_persist
-        if not (self.wgmma and self.is_free and can_persist):
+        if not (products.evenly_fed and self.is_free and can_persist):
             return False
-        fed = all(products.engines.get(x.op) in ("tma", "rows") for x in products.operands)
         sums = all(dot.accumulator and dot in products.main_loop for dot in products.dots)
         sums &= not products.promoted and not any(map(computed_on, products.main_loop))
-        tiled = {products.rows, products.columns} <= set(info.parallel)
-        return fed and sums and tiled and info.even and not info.loop.body.find(ops.While)
+        return sums and not info.loop.body.find(ops.While)
 
     def forms(self, shape: Shape) -> Iterator[Choice]:
         """A shape as it is best run, and then in ways that need fewer registers."""

@@ -206,9 +206,12 @@ class CostModel:
 
     def _step(self, choice: Choice, together: int, parts: int, edge: Sizes) -> float:
         """The cycles of a step. `edge` says how much exists of the last tile along an axis."""
-        busy = min(parts * self.info.tiles(choice.tiles) / self.target.multiprocessors, 1)
         filled = {**self._filled(choice), **edge}
-        return self._step_model(choice).cycles(choice, together, busy, filled)
+        return self._step_model(choice).cycles(choice, together, self._busy(choice, parts), filled)
+
+    def _busy(self, choice: Choice, parts: int) -> float:
+        """The share of the multiprocessors that have work."""
+        return min(parts * self.info.tiles(choice.tiles) / self.target.multiprocessors, 1)
 
     def _filled(self, choice: Choice) -> Sizes:
         """The sides of a plain product that are shorter than their tiles."""
@@ -245,9 +248,8 @@ class CostModel:
         wave, each = total / rounds, from_memory / blocks
         alone = 0.0
         if (late := last - chips // 2) > 0:
-            step = self._step_model(choice).loading(
-                choice, min(blocks / chips, 1), self._filled(choice)
-            )
+            busy, filled = self._busy(choice, parts), self._filled(choice)
+            step = self._step_model(choice).loading(choice, busy, filled)
             loading = step * -(-self.steps(choice) // parts)
             alone = max(self.rates.late_share * loading - late * each, 0)
         earlier = _beside_memory(total - wave, (blocks - last) * each)

@@ -53,6 +53,7 @@ def _orient(info: LoopInfo, context: Context) -> None:
     said = given(context.schedule.tiles, list(info.extents))
     lengths = info.extents | said
     contracted = {dot.axis for dot in info.loop.body.find(ops.Dot)}
+    widened = _widened_axes(info)
 
     def merit(dot: ops.Dot) -> tuple[int, ...]:
         rows = free_axes(dot)[0]
@@ -64,7 +65,7 @@ def _orient(info: LoopInfo, context: Context) -> None:
         agrees = isinstance(first, ops.Dot) and free_axes(first)[0] == rows
         fills = said.get(info.main(rows), step) % step == 0
         weighty = step, agrees, contracted.isdisjoint(rows), computed, is_result, long, stays
-        return *weighty, fills, _widened_axes(info).isdisjoint(rows)
+        return *weighty, fills, widened.isdisjoint(rows)
 
     for dot in matrix_dots(info):
         sides = zip((dot.b, dot.a), free_axes(dot), strict=True)
@@ -75,7 +76,7 @@ def _orient(info: LoopInfo, context: Context) -> None:
             dot.a, dot.b = dot.b, dot.a
     reduces = any(isinstance(op, ops.Collective) for op in info.loop.body.walk())
     if len(dots := matrix_dots(info)) == 1 and not reduces:
-        _turn_to_fit(dots[0], info, context)
+        _turn_to_fit(dots[0], info, context, widened)
 
 
 def _widened_axes(info: LoopInfo) -> set[str | None]:
@@ -85,12 +86,12 @@ def _widened_axes(info: LoopInfo) -> set[str | None]:
     return set(map(contiguous_axis, [*filter(is_misaligned, stores), *scatters]))
 
 
-def _turn_to_fit(dot: ops.Dot, info: LoopInfo, context: Context) -> None:
+def _turn_to_fit(dot: ops.Dot, info: LoopInfo, context: Context, widened: set[str | None]) -> None:
     """Only columns come in small steps. A tile that either side could have is no reason to turn."""
     model = CostModel(info, context.target)
     if not (products := model.products) or not products.plain or context.schedule.tiles:
         return
-    if info.extents[products.columns] < WARPGROUP_ROWS or products.columns in _widened_axes(info):
+    if info.extents[products.columns] < WARPGROUP_ROWS or products.columns in widened:
         return
     before, _ = fastest(model, context)
     dot.a, dot.b = dot.b, dot.a
