@@ -17,9 +17,9 @@ from warploom.passes.context import Context
 from warploom.passes.schedule.candidates import candidates
 from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
 from warploom.passes.schedule.cost_model import CostModel
-from warploom.passes.schedule.memory_bound import can_spread, longest_on_chip
 from warploom.passes.schedule.parts import best_parts
 from warploom.passes.schedule.register_tiles import axis_to_walk
+from warploom.passes.schedule.whole_axes import can_spread, longest_on_chip
 
 _COOPERATIVE_THREADS = 512
 """A grid barrier takes an atomic from each block, so the blocks had better be few."""
