@@ -31,7 +31,7 @@ def test_the_order_is_locked():
         "realign",
         "batch-loads",
         *("lower-to-threads", "prefetch-l2", "defer-shuffles"),
-        *("fold-exponents", "expand-math", "unroll"),
+        *("fold-exponents", "skip-selects", "expand-math", "unroll"),
     ]
 
 

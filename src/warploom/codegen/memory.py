@@ -41,16 +41,17 @@ class Address:
         )
         return code.advance(base, integer(self.offset)) if self.offset else base
 
+    def moved(self, code: Function, elements: Register, dtype: DType) -> Address:
+        """A global address so many elements further on."""
+        parts = as_sum(code, elements)
+        base, immediate = parts.base, wrapped(self.offset + parts.offset * dtype.bytes, "i64")
+        if immediate not in _IMMEDIATES:
+            base, immediate = read(code, elements), self.offset
+        return Address(code.advance(self.base, base, dtype.bytes) if base else self.base, immediate)
+
 
 def global_address(emitter: Emitter, tensor: Value, offset: Register) -> Address:
-    code, pointer, dtype = emitter.code, emitter.pointers[tensor], tensor.dtype
-    parts = as_sum(code, offset)
-    base, immediate = parts.base, wrapped(parts.offset * dtype.bytes, "i64")
-    if immediate not in _IMMEDIATES:
-        base, immediate = read(code, offset), 0
-    if base:
-        pointer = code.advance(pointer, base, dtype.bytes)
-    return Address(pointer, immediate)
+    return Address(emitter.pointers[tensor]).moved(emitter.code, offset, tensor.dtype)
 
 
 def shared_address(code: Function, address: Register) -> Address:
@@ -82,6 +83,17 @@ class Transfer:
     def controls(self, value: Value) -> list[Register]:
         """Each instruction's register of an address or a mask."""
         return list(self.emitter.spread(value, self.axes).flat)
+
+    def addresses(self, tensor: Value, offset: Value) -> list[Address]:
+        """Each instruction's. The rows of a register tile step from one another's pointers."""
+        emitter = self.emitter
+        match offset.op if emitter.launch.register_tile else None:
+            case ops.Broadcast(tile):
+                return self.addresses(tensor, tile)
+            case ops.Apply("add", (first, step)) if step.axes:
+                pairs = zip(self.addresses(tensor, first), self.controls(step), strict=True)
+                return [x.moved(emitter.code, by, tensor.dtype) for x, by in pairs]
+        return [global_address(emitter, tensor, x) for x in self.controls(offset)]
 
     def masks(self, mask: Value | None) -> Sequence[Register | None]:
         return self.controls(mask) if mask else [None] * len(self.numbers)

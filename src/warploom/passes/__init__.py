@@ -58,7 +58,7 @@ LOWER = (
     *_passes("layout", "realign"),
     *_passes("layout", "batch-loads"),
     *_passes("lower", "lower-to-threads", "prefetch-l2", "defer-shuffles", "fold-exponents"),
-    *_passes("lower", "expand-math", "unroll"),
+    *_passes("lower", "skip-selects", "expand-math", "unroll"),
 )
 """These depend on the program and the target."""
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from warploom.codegen.emitter import Emitter, Rules
 from warploom.codegen.function import Operand, bits_of
-from warploom.codegen.memory import Address, Transfer, global_address, shared_address
+from warploom.codegen.memory import Address, Transfer, shared_address
 from warploom.codegen.nvidia.inline import Inline, listed
 from warploom.codegen.nvidia.threads import remote_address
 from warploom.codegen.registers import Register, known
@@ -23,12 +23,11 @@ def _suffix(words: Sequence[str]) -> str:
 @RULES.of(ops.LoadGlobal)
 def _load_global(emitter: Emitter, op: ops.LoadGlobal) -> None:
     transfer = Transfer(emitter, op.result.tile, op.vector)
-    offsets, masks = transfer.controls(op.offset), transfer.masks(op.mask)
+    addresses, masks = transfer.addresses(op.tensor, op.offset), transfer.masks(op.mask)
     fills = transfer.fills(op)
     opcode = f"ld.global{'.nc' if op.constant else ''}.{_suffix(transfer.words)}"
     loaded = []
-    for offset, mask, fill in zip(offsets, masks, fills, strict=True):
-        address = global_address(emitter, op.tensor, offset)
+    for address, mask, fill in zip(addresses, masks, fills, strict=True):
         if mask is None or known(mask):
             loaded.append(transfer.load(address, op.constant))
         else:
@@ -41,9 +40,9 @@ def _load_global(emitter: Emitter, op: ops.LoadGlobal) -> None:
 @RULES.of(ops.StoreGlobal)
 def _store_global(emitter: Emitter, op: ops.StoreGlobal) -> None:
     transfer = Transfer(emitter, op.value.tile, op.vector)
-    shares = transfer.controls(op.offset), transfer.masks(op.mask), transfer.data(op.value)
-    for offset, mask, words in zip(*shares, strict=True):
-        _store(transfer, "global", global_address(emitter, op.tensor, offset), mask, words)
+    addresses, masks = transfer.addresses(op.tensor, op.offset), transfer.masks(op.mask)
+    for address, mask, words in zip(addresses, masks, transfer.data(op.value), strict=True):
+        _store(transfer, "global", address, mask, words)
 
 
 @RULES.of(ops.StoreShared)

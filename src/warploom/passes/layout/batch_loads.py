@@ -28,6 +28,20 @@ def batch_loads(program: Program, context: Context) -> None:
         if context.target.runs_ptx and any(x.mean_length for x in launch.body.find(ops.For)):
             written = written_tensors(launch.body)
             rewrite(launch.body, partial(_rule, ValueRanges(program), written))
+        _start_scalar_loads(launch.body)
+
+
+def _start_scalar_loads(body: Block) -> None:
+    """Move them ahead of the first reduction among warps, whose barrier no load crosses."""
+    waits = [n for n, op in enumerate(body.ops) if isinstance(op, ops.Reduce) and op.scratch]
+    first = min(waits, default=len(body.ops))
+    rest, written = body.ops[first:], written_tensors(body)
+    early = set[Op]()
+    for load in (op for op in rest if isinstance(op, ops.Load)):
+        recipe = dependencies(load.results, rest)
+        if all(is_repeatable(op, written) and not op.result.axes for op in recipe):
+            early.update(recipe)
+    body.ops[first:] = sorted(rest, key=lambda op: op not in early)
 
 
 def _rule(ranges: ValueRanges, written: set[Value], b: Builder, loop: Op) -> None:

@@ -35,6 +35,7 @@ from warploom.passes.lower import (
     take,
     tma,
 )
+from warploom.passes.lower.look_ahead import look_ahead
 from warploom.passes.lower.masks import narrowed
 from warploom.passes.lower.packed_rows import packed_rows
 from warploom.passes.lower.ping_pong import PingPong
@@ -66,6 +67,7 @@ def lower_to_threads(program: Program, context: Context) -> None:
             op.grid = host.mul(op.grid, op.spread[1])
             b.lowered |= {x: b.quotient(x, op.spread[1]) for x in op.body.arguments}
         lowering = _Lowering(b)
+        look_ahead(b)
         if not b.has_roles:
             b.follow_previous_kernel()
         lowering.block(op.body)

@@ -15,15 +15,20 @@ from math import gcd, lcm
 
 import numpy as np
 
-from warploom.ir import Block, Tile, Value, constant_of, ops
+from warploom.ir import Axis, Block, Tile, Value, constant_of, ops
 from warploom.ir.aliasing import read_only
-from warploom.ir.dtypes import int64
+from warploom.ir.dtypes import int32, int64
 from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis
 from warploom.passes.analysis.comparisons import conjuncts
 from warploom.passes.analysis.dense_rows import DenseRows
+from warploom.passes.analysis.effects import sole_accesses
 from warploom.passes.lower import global_memory
-from warploom.passes.lower.registers import along, interleaved, pick, stacked
+from warploom.passes.lower.coalesce import coalesced
+from warploom.passes.lower.registers import along, interleaved, numbered, pick, stacked
 from warploom.passes.lower.threads import Threads, held
+
+_TRADED = 3, 5, 7
+"""The vectors of a run. The selects that sort them grow as the square of their number."""
 
 
 def packed_rows(b: Threads, op: ops.Load | ops.Store) -> PackedRows | None:
@@ -113,6 +118,9 @@ class PackedRows:
         b = self.b
         mask = b.all_of([self.mask, b.owner(op.tile.layout, in_cluster=True)])
         value = self.packed(b.get(op.value))
+        if lanes := self.neighbouring_lanes():
+            self.store_coalesced(value, mask, lanes)
+            return
         vectors = ops.StoreGlobal(op.tensor, self.offset, value, mask, self.vector)
         if not self.is_dense:
             b.emit(vectors)
@@ -122,6 +130,40 @@ class PackedRows:
         with b.inside(Block()) as narrow:
             global_memory.store(b, op)
         b.emit(ops.If(self.is_dense, wide, narrow))
+
+    def neighbouring_lanes(self) -> int:
+        """The lanes whose runs of several vectors lie back to back, if any may store another's."""
+        op, (_, outer, length, width) = self.op, self.rows
+        assert op.tile.layout
+        first, run = op.tile.layout.lanes[0], op.tile.layout.run(outer, op.tile.sizes[outer])
+        if not op.rows or (first.axis, first.stride) != (outer, run) or first.size.bit_count() > 1:
+            return 0
+        is_alone = op in sole_accesses(self.b.launch.body)
+        return first.size if is_alone and run * length // width in _TRADED else 0
+
+    def store_coalesced(self, value: Value, mask: Value | None, lanes: int) -> None:
+        b, op, (_, outer, length, width) = self.b, self.op, self.rows
+        assert op.tile.layout
+        count = op.tile.layout.run(outer, op.tile.sizes[outer]) * length // width
+
+        def traded(value: Value, size: int) -> list[Value]:
+            """Of a value with so many registers for each vector."""
+            runs = value.tile.sizes[outer] // (count * size)
+            numbers = numbered(value.tile)
+            dimension = list(value.tile.sizes).index(outer)
+            kind = Tile.of(value.dtype, (*value.tile.without(outer).axes, Axis(outer, runs * size)))
+            places = np.arange(runs * count * size).reshape(runs, count, size)
+            parts = (numbers.take(places[:, i].ravel(), dimension) for i in range(count))
+            return coalesced(b, [pick(b, [value], part, kind) for part in parts], lanes)
+
+        masks: list[Value | None] = [mask] * count
+        if mask and outer in mask.tile.sizes:
+            masks = [b.less(0, x) for x in traded(b.cast(mask, int32), 1)]
+        back = b.mul(b.remainder(b.lane, lanes), (1 - count) * width)
+        first = b.add(along(b, self.offset, outer, slice(None, None, count)), b.cast(back, int64))
+        for place, (vector, live) in enumerate(zip(traded(value, width), masks, strict=True)):
+            offset = b.add(first, place * lanes * width)
+            b.emit(ops.StoreGlobal(op.tensor, offset, vector, live, self.vector))
 
     def packed(self, value: Value) -> Value:
         """A thread's share of the tile in memory's order, without the rows' padding."""
