@@ -26,6 +26,9 @@ Call = Callable[[], Any]
 
 COMPILE_SECONDS = 300.0
 COMPILED_PEERS = {"torch.compile", "compile", "compile, unchecked", "flex"}
+BY_HAND = "by hand"
+CACHED_PEERS = {BY_HAND, "liger"}
+"""Their compilers keep a disk cache too, so they are compiled ahead with the rest."""
 ABSENT = ImportError, AttributeError, NotImplementedError
 """What a peer raises where this PyTorch lacks it."""
 
@@ -159,7 +162,8 @@ def _compile(
     if with_compiled:
         _reset_compiler()
     work = case.make(device, **case.sizes)
-    calls = [call for peer, call in work.peers.items() if with_compiled and peer in COMPILED_PEERS]
+    ahead = CACHED_PEERS | COMPILED_PEERS if with_compiled else CACHED_PEERS
+    calls = [call for peer, call in work.peers.items() if peer in ahead]
     for call in (*calls, _scheduled(case, work, schedule) if schedule else work.ours):
         # A failure comes again when the case is measured, and is reported there.
         with warnings.catch_warnings(action="ignore"), suppress(Exception):
