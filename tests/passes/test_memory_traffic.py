@@ -126,3 +126,20 @@ def test_a_halo_is_fetched_within_its_tensor(monkeypatch):
     x, schedule = normal(40, 3, 64), ANY.tile(h=32, w=4, c=64)
     found = prefetched(monkeypatch, smoothed, x, normal(64), np.zeros_like(x), schedule=schedule)
     assert found == set(range(31 * 3 * 64, x.size, 32))
+
+
+@wl.kernel
+def checked_spmv(starts: T, columns: T, values: T, x: T, y: T) -> None:
+    for row in wl.grid(y.shape[0]):
+        total = 0.0
+        for j in wl.serial((starts[row], starts[row + 1])):
+            assert columns[j] < x.shape[0]
+            total += wl.sum(values[j] * x[columns[j]], j)
+        y[row] = total
+
+
+def test_resident_blocks_give_way_where_they_would_make_threads_spill():
+    rows, entries = 2**20, 24 * 2**20
+    indices = (wl.spec((n,), "int32") for n in (rows + 1, entries))
+    numbers = (wl.spec((n,), "float32") for n in (entries, rows, rows))
+    assert checked_spmv.compile(*indices, *numbers, target="sm_90a").resources.spill_bytes <= 64

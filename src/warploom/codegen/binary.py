@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Literal
 
 from warploom.codegen import amd, mlir, nvidia, worker
@@ -15,6 +16,7 @@ from warploom.codegen.nvidia.inline import blame_inline_ptx
 from warploom.codegen.nvidia.lines import with_callers
 from warploom.errors import ToolError
 from warploom.ir import Program, ops
+from warploom.ir.rewrite import clone_program
 from warploom.targets import Target
 from warploom.toolchain import file_identity, find_tool
 
@@ -23,6 +25,8 @@ Route = Literal["llvm", "mlir"]
 
 _BACKENDS = {"nvidia": nvidia.BACKEND, "amd": amd.BACKEND}
 _ASSEMBLIES = {"nvidia": "ptx", "amd": "amdgcn"}
+_FEW_SPILLED_BYTES = 64
+"""A thread that spills no more loses less by it than by having fewer warps beside it."""
 
 
 @dataclass(frozen=True)
@@ -80,12 +84,33 @@ def to_mlir(program: Program, target: Target) -> str:
 def build(program: Program, target: Target, via: Route = "llvm") -> Binary:
     """Compile a thread-level program. It needs no GPU."""
     if target.vendor == "nvidia":
-        return _cubin(program, target, _to_llvm_via(program, target, nvidia.BACKEND, via))
+        binary = _cubin(program, target, _to_llvm_via(program, target, nvidia.BACKEND, via))
+        roomier = _with_more_registers(program, binary)
+        return build(roomier, target, via) if roomier else binary
     binary = _hsaco(program, target, _to_llvm_via(program, target, amd.BACKEND, via))
     if _spilled(binary) and program.body.find(ops.LoadShared):
         frugal = _hsaco(program, target, _to_llvm_via(program, target, amd.FRUGAL, via))
         return min(binary, frugal, key=_spilled)
     return binary
+
+
+def _with_more_registers(program: Program, binary: Binary) -> Program | None:
+    """A copy with fewer resident blocks where their number has made ptxas spill much, if it has.
+
+    A launch with matrix instructions keeps its number, which its tiles and stages were chosen for.
+    """
+    crowded = [
+        launch.resident > 1
+        and kernel.spill_bytes > _FEW_SPILLED_BYTES
+        and not any(isinstance(op, ops.Mma | ops.Wgmma | ops.TmaLoad) for op in launch.body.walk())
+        for launch, kernel in zip(program.body.find(ops.Launch), binary.kernels, strict=True)
+    ]
+    if not any(crowded):
+        return None
+    program = clone_program(program)
+    for launch in compress(program.body.find(ops.Launch), crowded):
+        launch.resident = 2 * launch.resident // 3
+    return program
 
 
 def _spilled(binary: Binary) -> int:
