@@ -109,7 +109,7 @@ def _fold_all(body: Block, context: Context) -> None:
 
     rewrite(body, rule)
     drop_unused(body)
-    rewrite(body, skip_unit_factor)
+    rewrite(body, _skip_unit_factor)
     for location, reason in declined.items():
         if location not in folded:
             context.remark(location, "fold", f"the exponent is not one multiply-add, as {reason}")
@@ -195,7 +195,7 @@ def _unfused(x: Term, step: Step) -> Term:
     return _difference(x, operand if step.function == "sub" else -operand)
 
 
-def skip_unit_factor(b: Builder, op: Op) -> Value | None:
+def _skip_unit_factor(b: Builder, op: Op) -> Value | None:
     """`x * select(%rare, k, 1)` as a branch round the multiplies."""
     match op:
         case ops.Apply("mul", (tile, Value(op=ops.Apply("select", (rare, k, one))) as factor)) if (

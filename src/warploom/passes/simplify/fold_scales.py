@@ -34,7 +34,7 @@ LEAST_NORMAL = 2.0**-126
 def fold_scales(program: Program, context: Context) -> None:
     launches = [x for x in program.body.find(ops.Launch) if x.body.find(ops.Dot)]
     for launch in launches:
-        rewrite(launch.body, divide_by_reciprocal)
+        rewrite(launch.body, _divide_by_reciprocal)
         scale_extremes(launch.body, per_thread=False)
     if launches:
         hoist_scalars(program.body)
@@ -49,7 +49,7 @@ def scale_extremes(body: Block, per_thread: bool) -> None:
     rewrite(body, partial(_scale_extreme, users(body), per_thread))
 
 
-def divide_by_reciprocal(b: Builder, op: Op) -> Value | None:
+def _divide_by_reciprocal(b: Builder, op: Op) -> Value | None:
     match op:
         case ops.Apply("fastdiv", (tile, divisor)) if tile.dtype == float32 and not divisor.axes:
             size = b.apply("abs", divisor)
