@@ -120,13 +120,47 @@ class Products:
         accesses = self.info.loop.body.find(ops.Access)
         matrices = (access for access in accesses if len(access.tile.axes) > 1)
         across = any(contiguous_axis(access) == self.columns for access in matrices)
-        is_lone = len(self.dots) == 1 and self.dots[0].a.dtype.bytes == 2
-        return self.plain and is_lone and not across and not self.gathers
+        are_halves = self.share_a_tile and self.dots[0].a.dtype.bytes == 2
+        return self.plain and are_halves and not across and not self.gathers
+
+    @cached_property
+    def share_a_tile(self) -> bool:
+        """Whether all dots have the first one's rows, columns and instruction."""
+        sides = {tuple(map(self.info.main, free_axes(dot))) for dot in self.dots}
+        return len(sides) == 1 and all(
+            self.instructions.get(x) == self.instruction for x in self.dots
+        )
+
+    @cached_property
+    def accumulators(self) -> int:
+        """How many results the dots leave. One that another dot goes on adding to is none."""
+        onward: dict[Value | None, Value] = {dot.accumulator: dot.result for dot in self.dots}
+        for loop in self.loops:
+            onward.update(zip(loop.initial, loop.carried, strict=True))
+            onward.update(zip(loop.body.yields, loop.results, strict=True))
+
+        def is_last(value: Value) -> bool:
+            return value not in onward or (
+                not isinstance(onward[value].op, ops.Dot) and is_last(onward[value])
+            )
+
+        return sum(is_last(dot.result) for dot in self.dots)
 
     @cached_property
     def loops(self) -> list[ops.For]:
         """The loops around dots."""
         return [x for x in self.info.loop.body.find(ops.For) if x.body.find(ops.Dot)]
+
+    @cached_property
+    def walks(self) -> list[list[str]]:
+        """For each dot of a plain product, the axes that the loops around it walk.
+
+        Other dots all count as being within every loop.
+        """
+        if not self.plain:
+            return [self.walked]
+        around = ({x.axis for x in self.loops if dot in x.body.find(ops.Dot)} for dot in self.dots)
+        return [[axis for axis in self.walked if axis in axes] for axes in around]
 
     @cached_property
     def main_loop(self) -> set[Op]:

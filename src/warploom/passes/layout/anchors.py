@@ -31,6 +31,7 @@ _QUAD = 4
 _LONGEST_RUN = 16
 _ROW_BYTES = 64
 """The least of a row that the lanes of a warp access together: what L2 fetches at once."""
+_EVEN = True
 _SEGMENT_LANES = 8
 """So many lanes move a cache line with one vector each."""
 
@@ -103,12 +104,29 @@ def in_segments(
     lanes = _count(digit for digit in usual.lanes if digit.axis == axis)
     rows = prod(usual.held(name, size) for name, size in tile.axes if name != axis)
     fold = gcd(rows, max(lanes // _SEGMENT_LANES, 1))
-    if fold == 1 or threads.spread:
+    if threads.spread:
         return usual
+    if fold == 1:
+        return _evenly_shifted(usual, tile, axis)
     shorter = Tile.of(tile.dtype, (*tile.without(axis).axes, Axis(axis, tile.sizes[axis] // fold)))
     layout = blocked(shorter, threads, order, run, reduced)
     warps = (x._replace(stride=x.stride * fold) if x.axis == axis else x for x in layout.warps)
-    return Layout.of(layout.lanes, warps, layout.blocks)
+    return _evenly_shifted(Layout.of(layout.lanes, warps, layout.blocks), tile, axis)
+
+
+def _evenly_shifted(layout: Layout, tile: Tile, axis: str) -> Layout:
+    """Part a warp's rows by the elements of a vector, since such rows are misaligned alike."""
+    period = VECTOR_BYTES // tile.dtype.bytes
+    if len(layout.lanes) != 2 or not _EVEN:
+        return layout
+    along, (rows, count, _) = layout.lanes
+    if along.axis != axis or along.size < _SEGMENT_LANES or not rows or rows == axis:
+        return layout
+    if tile.sizes[rows] % (count * period) or any(x.axis != rows for x in layout.warps):
+        return layout
+    low = gcd(_count(layout.warps), period)
+    warps = Digit(rows, low, 1), Digit(rows, _count(layout.warps) // low, count * period)
+    return Layout.of((along, Digit(rows, count, period)), warps)
 
 
 def register_tiled(

@@ -31,7 +31,7 @@ from warploom.passes.analysis.affine import Affine
 from warploom.passes.analysis.comparisons import conjuncts
 from warploom.passes.analysis.misalignment import WORD_BYTES, Bound, bounds_of, segments_of
 from warploom.passes.lower import registers
-from warploom.passes.lower.global_memory import offsets
+from warploom.passes.lower.global_memory import offsets, stride_of
 from warploom.passes.lower.threads import Threads, held
 
 Words = list[Value]
@@ -39,6 +39,7 @@ Words = list[Value]
 
 _VECTORS, _ELEMENTS = "v", "x"
 """The axes of a lane's vectors, and of what each one holds. They are in alphabetical order."""
+_STEPS_AHEAD, _PREFETCHED_BYTES = 2, 32
 _FEW_LANES, _ALIGNED_BYTES = 4, 64
 """Where so few lanes share a row, each of their stores starts at a multiple of so many bytes."""
 
@@ -53,7 +54,13 @@ class Loads:
     def start(self, op: ops.Load) -> None:
         access = _Access(self.b, op)
         access.order_lanes()
-        self.started[op] = access, [(row, row.start_load()) for row in access.rows()]
+        rows = access.rows()
+        self.started[op] = access, [(row, row.start_load()) for row in rows]
+        if ahead := _later_step(self.b, op):
+            distance, exists = ahead
+            with self.b.when(exists):
+                for row in rows:
+                    row.prefetch(distance)
 
     def finish_before(self, op: Op | None) -> None:
         """Finish those that an op needs or may disturb, or all at the end of the block."""
@@ -72,6 +79,23 @@ class Loads:
         if op.fill and op.mask:
             tile = b.select(b.get(op.mask), tile, b.get(op.fill))
         b.lowered[op.result] = b.named(op.result.hint, tile)
+
+
+def _later_step(b: Threads, op: ops.Load) -> tuple[Value, Value] | None:
+    """How many elements further on a dot's loop will soon load, and whether it gets there.
+
+    Such a loop has nothing in flight while it realigns and multiplies, unless L2 fetches ahead.
+    """
+    if not b.target.early_launch or not b.launch.body.find(ops.Dot) or not _STEPS_AHEAD:
+        return None
+    loops = {x.counter: x for x in b.launch.body.find(ops.For) if x.axis in op.tile.sizes}
+    for dimension, (origin, steps) in enumerate(op.indices):
+        if (loop := loops.get(origin)) and steps == ((loop.axis, 1),) and not loop.unordered:
+            further = b.mul(b.get(loop.step), _STEPS_AHEAD)
+            end = b.add(b.add(b.get(origin), further), op.tile.sizes[steps[0][0]])
+            last = b.apply("min", b.get(loop.stop), b.ranges.size(b, op.tensor, dimension))
+            return b.mul(further, stride_of(b, op.tensor, dimension)), b.apply("le", end, last)
+    return None
 
 
 def store(b: Threads, op: ops.Store) -> None:
@@ -119,6 +143,13 @@ class _Access:
         """The position at which all rows end, if they are aligned and it is a constant."""
         self.low = self.near(low) if self.starts_late or self.margin else b.number(0)
         self.high = self.near(high)
+
+    def shifts_alike(self) -> bool:
+        """Whether all rows that a warp moves at once have one shift."""
+        assert self.op.tile.layout
+        gathered = {axis for index in self.op.indices for axis in index.origin.tile.sizes}
+        across = (x for x in self.op.tile.layout.lanes if x.axis not in (None, self.segments.axis))
+        return all(x.stride % self.width == 0 and x.axis not in gathered for x in across)
 
     def reads_on(self) -> bool:
         op = self.op
@@ -225,6 +256,8 @@ class _Row:
         if tensor.tensor.align < width * access.dtype.bytes:
             base = b.value(ops.BaseAddress(tensor), Tile(int64))
             address = b.add(address, b.quotient(b.cast(base, int32), access.dtype.bytes))
+        if access.lanes < b.target.lanes and access.shifts_alike():
+            address = b.shuffle("index", address, b.number(0))  # So that ptxas knows it too.
         self.shift = b.named("shift", b.apply("and", address, width - access.grain))
         self.offset = b.add(start, b.sub(access.first, b.cast(self.shift, int64)))
         high = self.own(access.high)
@@ -259,6 +292,16 @@ class _Row:
         load = ops.LoadGlobal(access.op.tensor, *self.whole_vectors(access.place, count))
         load.vector = _ELEMENTS, access.width
         return b.value(load, _vectors(access.dtype, count, access.width))
+
+    def prefetch(self, distance: Value) -> None:
+        """Have L2 fetch the segment that lies so many elements further on."""
+        b, access = self.b, self.access
+        apart = min(_PREFETCHED_BYTES // access.dtype.bytes, access.length // access.lanes)
+        count = access.length // (apart * access.lanes)
+        steps = b.mul(b.iota(Axis(_VECTORS, count), int32), apart * access.lanes)
+        first = b.add(b.mul(access.place, apart), self.shift)
+        offset = b.add(b.add(self.at(first), distance), b.cast(steps, int64))
+        b.emit(ops.PrefetchGlobal(access.op.tensor, offset, self.live(b.add(first, steps))))
 
     def finish_load(self, vectors: Value) -> Value:
         b, access = self.b, self.access
@@ -423,7 +466,7 @@ class _Row:
     def shifted(self, own: Words, neighbour: Callable[[int], Value], function: str) -> Words:
         """A lane's words and then its neighbour's, without the first `shift` elements.
 
-        A warp that has one row branches on the whole words of the shift, and shuffles only what it
+        A warp that has one shift branches on its whole words, and shuffles only what it
         needs. Otherwise, each bit of that number takes a round of selects.
         """
         b, access = self.b, self.access
@@ -438,7 +481,7 @@ class _Row:
             return b.select(tests[skip], source(i + skip), source(i))
 
         def from_word(first: int, skips: Sequence[int]) -> Words:
-            if skips and access.lanes == b.target.lanes:
+            if skips and access.shifts_alike():
                 ways = (partial(from_word, first + n, skips[1:]) for n in (skips[0], 0))
                 return _either(b, tests[skips[0]], *ways)
             source = cache(word)

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import Counter
 from functools import cached_property
 from math import gcd, inf, prod
+from statistics import fmean
 
 from warploom.ir import Tile, Value, ops
 from warploom.passes.analysis.loop_info import LoopInfo
@@ -143,10 +144,13 @@ class CostModel:
 
     def steps(self, choice: Choice) -> float:
         """The mean number of times that a tile runs its dots."""
-        info, sizes, products = self.info, self._sizes(choice), self.products
+        products, sizes = self.products, self._sizes(choice)
         assert products
-        steps: float = products.trips
-        for axis in products.walked:
+        return fmean(self._steps_along(axes, sizes) for axes in products.walks) * products.trips
+
+    def _steps_along(self, axes: list[str], sizes: Sizes) -> float:
+        info, steps = self.info, 1.0
+        for axis in axes:
             if diagonal := info.diagonals.get(axis):
                 height = min(sizes[diagonal.along], info.extents[diagonal.along])
                 # About half of the steps on a diagonal lie beyond it, and are wasted.

@@ -8,11 +8,11 @@ which a rough estimate picks the few that the cost model then weighs.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from warploom.passes.analysis.accesses import PANEL_BYTES, contiguous_axis
 from warploom.passes.analysis.products import Products
 from warploom.passes.schedule.choice import UNROLLED_PARTS
+from warploom.passes.schedule.tile_menus import Shape
 
 _COLUMN_STEP, _FINE_STEP = 16, 8
 _FINE_COLUMNS = range(24, 160)
@@ -25,15 +25,6 @@ _SHORT_STEP = 128
 """Where a tile's sides come to no more, its steps are so short that their waits set the pace."""
 
 
-class Shape(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-    teams: int = 1
-    depth_bytes: int = 0
-    """Of the contracted axis in one step, if not the usual."""
-
-
 _WIDEST = (
     Shape(128, 256, 8),
     Shape(256, 208, 8),
@@ -42,7 +33,7 @@ _WIDEST = (
     Shape(128, 208, 4, teams=2),
     Shape(64, 256, 4, teams=2),
 )
-"""The most columns that the registers hold, for each way to share out the rows."""
+"""The most columns that the registers hold of all sums, for each way to share out the rows."""
 
 
 def fitted_shapes(products: Products, with_teams: bool) -> list[Shape]:
@@ -63,10 +54,10 @@ def _shapes(products: Products) -> Iterator[Shape]:
     height, width = (products.info.extents[axis] for axis in (products.rows, products.columns))
     across = [x for x in products.moving if contiguous_axis(x) == products.columns]
     panel = PANEL_BYTES // across[0].tile.dtype.bytes if across else 0
-    gathered = products.engines.get(products.dots[0].b.op) == "rows" and not across
+    gathered = any(products.engines.get(dot.b.op) == "rows" for dot in products.dots) and not across
     step = _GATHERED_STEP if gathered else max(panel // 2, _COLUMN_STEP)
     for widest in (x for x in _WIDEST if x.rows < height + 64):
-        for columns in range(step, widest.columns + 1, step):
+        for columns in range(step, widest.columns // products.accumulators + 1, step):
             is_narrowest = columns == step or -(-width // columns) < -(-width // (columns - step))
             if is_narrowest or (panel and columns % panel == 0 and columns < width + panel):
                 yield widest._replace(columns=columns)
@@ -88,18 +79,24 @@ def _tiles(products: Products, shape: Shape) -> int:
 
 
 def _steps(products: Products) -> int:
-    dot = products.dots[0]
-    return products.trips * -(-products.info.extents[dot.axis] * dot.a.dtype.bytes // PANEL_BYTES)
+    """The mean for its dots."""
+    lengths = [products.info.extents[dot.axis] * dot.a.dtype.bytes for dot in products.dots]
+    return products.trips * -(-sum(lengths) // (len(lengths) * PANEL_BYTES))
 
 
 def _rough_cycles(products: Products, shape: Shape, parts: int) -> float:
     rates, (rows, columns) = products.target.rates, shape[:2]
     height, width = (products.info.extents[axis] for axis in (products.rows, products.columns))
-    empty = -height % rows + -width % columns
-    multiplying = rows * columns * PANEL_BYTES / (2 * rates.wgmma_multiply_adds)
-    loading = (rows + columns + rates.fill_bytes * empty / 2) * PANEL_BYTES / rates.intake_bytes
+    sides = (
+        rows + rates.fill_bytes * (-height % rows) / 2,
+        columns + rates.fill_bytes * (-width % columns) / 2,
+    )
+    lines = sum(sides[products.columns in operand.tile.sizes] for operand in products.operands)
+    multiply_adds = len(products.dots) * rows * columns * PANEL_BYTES / 2
+    multiplying = multiply_adds / rates.wgmma_multiply_adds
+    loading = lines * PANEL_BYTES / rates.intake_bytes
     step = max(multiplying, loading + rates.step_cycles) + loading / 16
-    epilogue = rows * columns / rates.stored_elements / shape.teams
+    epilogue = products.accumulators * rows * columns / rates.stored_elements / shape.teams
     rounds = -(-parts * _tiles(products, shape) // products.target.multiprocessors)
     summing = min(parts, UNROLLED_PARTS) * rates.part_cycles
     return rounds * (-(-_steps(products) // parts) * step + epilogue) + summing

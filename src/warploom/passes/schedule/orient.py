@@ -73,10 +73,10 @@ def _orient(info: LoopInfo, context: Context) -> None:
             alone = (x.name for x in instructions_for(dot, context.target) if x.warps == 1)
             dot.instruction = next(alone, "")
         if merit(replace(dot, a=dot.b, b=dot.a)) > merit(dot):
-            dot.a, dot.b = dot.b, dot.a
+            _turn([dot])
     reduces = any(isinstance(op, ops.Collective) for op in info.loop.body.walk())
-    if len(dots := matrix_dots(info)) == 1 and not reduces:
-        _turn_to_fit(dots[0], info, context, widened)
+    if not reduces:
+        _turn_to_fit(info, context, widened)
 
 
 def _widened_axes(info: LoopInfo) -> set[str | None]:
@@ -86,19 +86,25 @@ def _widened_axes(info: LoopInfo) -> set[str | None]:
     return set(map(contiguous_axis, [*filter(is_misaligned, stores), *scatters]))
 
 
-def _turn_to_fit(dot: ops.Dot, info: LoopInfo, context: Context, widened: set[str | None]) -> None:
+def _turn_to_fit(info: LoopInfo, context: Context, widened: set[str | None]) -> None:
     """Only columns come in small steps. A tile that either side could have is no reason to turn."""
     model = CostModel(info, context.target)
     if not (products := model.products) or not products.plain or context.schedule.tiles:
         return
-    if info.extents[products.columns] < WARPGROUP_ROWS or products.columns in widened:
+    is_narrow = info.extents[products.columns] < WARPGROUP_ROWS
+    if is_narrow or products.columns in widened or not products.share_a_tile:
         return
     before, _ = fastest(model, context)
-    dot.a, dot.b = dot.b, dot.a
+    _turn(products.dots)
     turned = CostModel(info, context.target)
     if turned.products and turned.products.plain:
         after, choice = fastest(turned, context)
         is_long = turned.steps(choice) >= _TURNED_STEPS
         if is_long and after * TIE < before and choice.tiles[products.rows] % WARPGROUP_ROWS:
             return
-    dot.a, dot.b = dot.b, dot.a
+    _turn(products.dots)
+
+
+def _turn(dots: list[ops.Dot]) -> None:
+    for dot in dots:
+        dot.a, dot.b = dot.b, dot.a

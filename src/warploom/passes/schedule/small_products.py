@@ -6,6 +6,7 @@ instruction gets a warp or two, which go on from one to the next. Smaller ones s
 
 from __future__ import annotations
 
+from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.products import Products
 from warploom.passes.schedule.choice import Choice, power_of_two_from
 
@@ -18,22 +19,25 @@ _WARPS = 4
 
 
 def for_small_products(products: Products) -> Choice | None:
-    info, instruction = products.info, products.instruction
-    if len(products.dots) > 1 or products.unpacked or products.nested or info.loop.must_persist:
+    info, dots, instruction = products.info, products.dots, products.instruction
+    if products.unpacked or products.nested or info.loop.must_persist:
         return None
-    (dot,), sides = products.dots, (products.rows, products.columns)
-    sizes = {axis: power_of_two_from(info.extents[axis]) for axis in (*sides, dot.axis)}
-    sizes[dot.axis] = min(sizes[dot.axis], _DEPTH_BYTES // dot.a.dtype.bytes)
-    rows, columns = (sizes[axis] for axis in sides)
+    shapes = [(*map(info.main, free_axes(dot)), dot.axis) for dot in dots]
+    sizes = {axis: power_of_two_from(info.extents[axis]) for shape in shapes for axis in shape}
+    longest = max(sizes[axis] for shape in shapes for axis in shape[:2])
+    for dot in dots:
+        sizes[dot.axis] = min(sizes[dot.axis], _DEPTH_BYTES // dot.a.dtype.bytes)
     few = info.tiles(sizes) < _LEAST_PRODUCTS * products.target.multiprocessors
-    if few or max(rows, columns) > _LONGEST_SIDE or dot.a.dtype.is_narrow:
+    if few or longest > _LONGEST_SIDE or any(dot.a.dtype.is_narrow for dot in dots):
         return None
 
-    stages = 1 if sizes[dot.axis] >= info.extents[dot.axis] and products.trips == 1 else 3
-    batches = [x for x in info.parallel if x in dot.a.tile.sizes and x in dot.b.tile.sizes]
-    sums = rows * columns
+    is_one_step = all(sizes[dot.axis] >= info.extents[dot.axis] for dot in dots)
+    stages = 1 if is_one_step and products.trips == 1 else 3
+    batches = [x for x in info.parallel if _is_batch(x, products)]
+    sums = max(sizes[rows] * sizes[columns] for rows, columns, _ in shapes)
     if batches and sums < _SUMS_OF_A_WARP // (2 if instruction else 1):
-        together = _WARPS * _SUMS_OF_A_WARP // max(sums, sizes[dot.axis] * max(rows, columns))
+        operand = max(sizes[side] * sizes[depth] for *sides, depth in shapes for side in sides)
+        together = _WARPS * _SUMS_OF_A_WARP // (max(sums, operand) * power_of_two_from(len(dots)))
         sizes[batches[-1]] = min(max(together, 1), power_of_two_from(info.extents[batches[-1]]))
         warps, persistent = _WARPS, False
     else:
@@ -42,3 +46,7 @@ def for_small_products(products: Products) -> Choice | None:
         warps, persistent = max(sums // _SUMS_OF_A_WARP, 1), sums < 2 * _SUMS_OF_A_WARP
     tiles = {axis: sizes.get(axis, 1) for axis in info.parallel + info.serial}
     return Choice(tiles, warps, persistent, stages=stages)
+
+
+def _is_batch(axis: str, products: Products) -> bool:
+    return all(axis in operand.tile.sizes for operand in products.operands)
