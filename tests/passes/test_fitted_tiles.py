@@ -120,3 +120,97 @@ def test_a_result_that_leaves_as_float64_gets_a_tile_that_can_hold_it(sizes):
     a, b, c = halves((1, *sizes[::2]), (1, *sizes[:0:-1]), (1, *sizes[:2]))
     choice = forecast(batched, a, b, wl.spec(c.shape, "float64")).choice
     assert 2 * choice.tiles["m"] * choice.tiles["n"] <= 255 * 32 * choice.warps
+
+
+@wl.kernel
+def gated(x: wl.Tensor, u: wl.Tensor, v: wl.Tensor, c: wl.Tensor):
+    for m, n in wl.parallel(*c.shape):
+        gate, up = wl.zeros((m, n)), wl.zeros((m, n))
+        for k in wl.serial(x.shape[1]):
+            gate += wl.dot(x[m, k], u[n, k], k)
+            up += wl.dot(x[m, k], v[n, k], k)
+        c[m, n] = gate * up
+
+
+@wl.kernel
+def two_inputs(x: wl.Tensor, u: wl.Tensor, y: wl.Tensor, v: wl.Tensor, c: wl.Tensor):
+    for m, n in wl.parallel(*c.shape):
+        acc = wl.zeros((m, n))
+        for k in wl.serial(x.shape[1]):
+            acc += wl.dot(x[m, k], u[n, k], k)
+        for j in wl.serial(y.shape[1]):
+            acc += wl.dot(y[m, j], v[n, j], j)
+        c[m, n] = acc
+
+
+def integers(*shapes, dtype=BF16):
+    rng = np.random.default_rng(0)
+    return [rng.integers(-1, 2, shape).astype(dtype) for shape in shapes]
+
+
+def test_two_dots_that_share_rows_get_fitted_tiles():
+    m, n, k = 560, 11008, 4096
+    specs = halves((m, k), (n, k), (n, k), (m, n))
+    found, chips = forecast(gated, *specs), HOPPER.multiprocessors
+    tiles = found.choice.tiles
+    assert m * n / (-(-blocks(found) // chips) * chips * tiles["m"] * tiles["n"]) > 0.9
+    x, u, v, c = integers((70, 64), (80, 64), (80, 64), (70, 80))
+    assert_clean(gated, *specs).emulate(x, u, v, c)
+    np.testing.assert_array_equal(c, ((wide(x) @ wide(u).T) * (wide(x) @ wide(v).T)).astype(BF16))
+
+
+def test_dots_in_turn_count_as_one_sum_of_their_mean_length():
+    found = forecast(
+        two_inputs, *halves((560, 4096), (4096, 4096), (560, 16), (4096, 16), (560, 4096))
+    )
+    model, tiles = found.models[-1], found.choice.tiles
+    assert model.products.accumulators == 1
+    assert tiles["j"] == 16 and model.steps(found.choice) == (4096 / tiles["k"] + 1) / 2
+
+
+@wl.kernel
+def three_factors(a: wl.Tensor, b: wl.Tensor, d: wl.Tensor, c: wl.Tensor):
+    k, j = wl.whole(a.shape[2]), wl.whole(b.shape[2])
+    for i, m, n in wl.parallel(*c.shape):
+        c[i, m, n] = wl.dot(wl.dot(a[i, m, k], b[i, k, j], k).astype(a.dtype), d[i, j, n], j)
+
+
+@pytest.mark.parametrize(("side", "together", "warps"), [(16, 1, 1), (4, 64, 4)])
+def test_two_small_dots_get_a_warp_or_share_a_block(side, together, warps):
+    specs = halves(*[(100_000, side, side)] * 4)
+    choice = forecast(three_factors, *specs).choice
+    assert (choice.tiles["i"], choice.warps) == (together, warps)
+    a, b, d, c = integers(*[(3, side, side)] * 4)
+    assert_clean(three_factors, *specs).emulate(a, b, d, c)
+    np.testing.assert_array_equal(c, wide(a) @ wide(b) @ wide(d))
+
+
+@wl.kernel
+def column_sums(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor, sums: wl.Tensor):
+    for m, n in wl.parallel(*c.shape):
+        acc = wl.zeros((m, n))
+        for k in wl.serial(a.shape[1]):
+            acc += wl.dot(a[m, k], b[k, n], k)
+        c[m, n] = acc
+        wl.atomic_add(sums, n, wl.sum(acc, m))
+
+
+@pytest.mark.parametrize("rows", [5, 100, 128])
+def test_rows_beyond_the_edge_are_not_fetched_and_reach_no_result(rows):
+    """The two blocks of a cluster each fetch half of a tile's rows."""
+    schedule = wl.Schedule().tile(m=64, n=128, k=64).warps(4).cluster(n=2)
+    built = gemm_kernel.with_schedule(schedule).compile(*product(100, 144, 64), target="sm_90a")
+    assert "mbarrier.complete_tx" in built.stages["ptx"]
+    a, b, c = integers((rows, 64), (64, 144), (rows, 144))
+    built.emulate(a, b, c)
+    np.testing.assert_array_equal(c, wide(a) @ wide(b))
+
+
+def test_a_sum_down_the_rows_leaves_out_those_that_were_not_fetched():
+    a, b, c = integers((21, 64), (64, 48), (21, 48))
+    sums = np.zeros(48, np.float32)
+    kernel = column_sums.with_schedule(wl.Schedule().tile(m=64, n=128).warps(4))
+    built = kernel.compile(a, b, c, sums, target="sm_90a")
+    assert "mbarrier.complete_tx" in built.stages["ptx"]
+    built.emulate(a, b, c, sums)
+    np.testing.assert_array_equal(sums, (wide(a) @ wide(b)).sum(0))

@@ -82,6 +82,9 @@ class Mbarrier:
         clock[BOTH_MEMORIES, self.actor] = self.clocks.now
         self._advance(clock, 0, -landed_bytes)
 
+    def excuse(self, missing_bytes: int) -> None:
+        self._advance(blank(), 0, -missing_bytes)
+
     def _advance(self, clock: Array, arrivals: int, expected_bytes: int) -> None:
         self.gathered = join(self.gathered, clock)
         self.arrivals, self.bytes = self.arrivals - arrivals, self.bytes + expected_bytes

@@ -97,6 +97,13 @@ def _mbarrier_arrive(frame: Warpgroup, op: ops.MbarrierArrive) -> None:
         mbarrier.arrive(frame.clocks.publish(warp), arrivals, arrivals * op.bytes)
 
 
+@handles(ops.MbarrierComplete)
+def _mbarrier_complete(frame: Warpgroup, op: ops.MbarrierComplete) -> None:
+    """It is relaxed, and so tells of nothing that the threads did."""
+    for _, thread, threads, (address, count) in frame.requests(op.address, op.bytes):
+        frame.block.mbarrier(address, thread).excuse(threads * count)
+
+
 @handles(ops.CopyAsyncArrive)
 def _copy_async_arrive(frame: Warpgroup, op: ops.CopyAsyncArrive) -> None:
     """It tells of the copies, and of nothing else that the threads did."""

@@ -23,20 +23,25 @@ from warploom.ir.arithmetic import Array
 from warploom.ir.dtypes import float32
 
 _BOX_ALIGNMENT = 128
+_UNDEFINED = np.uint8(0xFF)
+"""These bytes make NaNs, which show in any result that they reach."""
 
 
 class _Map:
     """A tensor map. Its dimensions go innermost first."""
 
-    def __init__(self, op: ops.TensorMap, memory: Memory, im2col: list[int]) -> None:
+    def __init__(
+        self, op: ops.TensorMap, memory: Memory, im2col: list[int], box: Sequence[int]
+    ) -> None:
         self.windows = [im2col[start : start + 3] for start in range(0, len(im2col), 3)]
         """The lower corner, upper corner and stride of each spatial dimension, in im2col mode."""
-        self.memory, self.box, self.swizzle, self.typed = memory, op.box, op.swizzle, op.typed
+        self.memory, self.box, self.swizzle, self.typed = memory, tuple(box), op.swizzle, op.typed
         if sorted(op.dimensions) != list(range(len(memory.shape))):
             raise Fault(f"a tensor map must list each dimension of {memory.name} once")
         self.sizes = [memory.shape[dimension] for dimension in op.dimensions]
         self.strides = [memory.strides[dimension] for dimension in op.dimensions]
-        self.bytes = prod(op.box) * memory.dtype.bytes
+        self.bytes, self.room = (prod(sides) * memory.dtype.bytes for sides in (box, op.box))
+        """Those that it moves, and those of the box before it was shortened."""
         if problem := next(self._problems(), None):
             raise Fault(f"{memory.name} cannot have this tensor map: {problem}")
 
@@ -59,6 +64,8 @@ class _Map:
                 yield f"a stride of {stride * element} bytes is no multiple of 16 from 0 to 2**40"
         if not all(1 <= side <= 256 for side in self.box):
             yield f"the sides {self.box} must be from 1 to 256"
+        if self.bytes > self.room:
+            yield f"the sides {self.box} are more than the box that they shorten"
         if self.swizzle not in (0, 32, 64, 128):
             yield f"there is no swizzle of {self.swizzle} bytes"
         if (row := self.box[0] * element) % CHUNK:
@@ -127,13 +134,16 @@ class _Map:
         """Where in shared memory each 16 bytes of a box are."""
         if address % _BOX_ALIGNMENT:
             raise Fault(f"misaligned: shared address {address} is no multiple of {_BOX_ALIGNMENT}")
-        return swizzled(np.arange(address, address + self.bytes, CHUNK), self.swizzle)
+        return swizzled(np.arange(address, address + self.room, CHUNK), self.swizzle)
 
 
 @handles(ops.TensorMap)
 def _tensor_map(frame: Frame, op: ops.TensorMap) -> None:
     im2col = [frame.uniform(value, "a tensor map's corner") for value in op.im2col]
-    frame.give(_Map(op, frame.values[op.tensor], im2col))
+    box = list(op.box)
+    if op.rows:
+        box[1] = frame.uniform(op.rows, "a tensor map's rows")
+    frame.give(_Map(op, frame.values[op.tensor], im2col, box))
 
 
 @handles(ops.PrefetchMap, ops.GridDependency, ops.Pause)
@@ -153,6 +163,8 @@ def _tma_load(frame: Warpgroup, op: ops.TmaLoad) -> None:
         (address, signal, *numbers), rank = operands, len(op.coordinates)
         offsets, inside = map_.locate(numbers[:rank], numbers[rank:])
         box = tensors.load(frame, map_.memory, offsets, inside, None)
+        if undefined := (map_.room - map_.bytes) // CHUNK:
+            box = np.vstack([box, np.full((undefined, CHUNK), _UNDEFINED).view(box.dtype)])
         if detector := races.watching(frame, map_.memory):
             rank = frame.block.rank if frame.block.rank in ranks or not ranks else ranks[0]
             actor = frame.peer(rank, warp).mbarrier(signal, thread).actor

@@ -234,7 +234,8 @@ class _Host:
                 return [self.temporary(op)]
             case ops.TensorMap():
                 tensor, im2col = self.known[op.tensor], tuple(map(self.integer, op.im2col))
-                return [TensorMap(tensor, op.dimensions, op.box, op.swizzle, op.typed, im2col)]
+                box = (op.box[0], self.integer(op.rows), *op.box[2:]) if op.rows else op.box
+                return [TensorMap(tensor, op.dimensions, box, op.swizzle, op.typed, im2col)]
             case ops.SameSize():
                 self.same_size(op)
             case ops.Launch():

@@ -79,7 +79,9 @@ def _lacking(op: Op, limits: Limits) -> str | None:
             return None if limits.tma else "TMA"
         case ops.CopyOutSlot() | ops.Pipeline(engine="tma" | "store"):
             return None if limits.tma else "TMA"
-        case ops.MbarrierInit() | ops.MbarrierArrive() | ops.MbarrierWait():
+        case (
+            ops.MbarrierInit() | ops.MbarrierArrive() | ops.MbarrierComplete() | ops.MbarrierWait()
+        ):
             return None if limits.blocks_per_cluster > 1 or limits.tma else "mbarriers"
         case ops.SetRegisters():
             return None if limits.tma else "the register controls that come with TMA"

@@ -123,6 +123,13 @@ def _mbarrier_arrive(emitter: Emitter, op: ops.MbarrierArrive) -> None:
     ptx.emit(f"{guard}mbarrier.arrive{expect}.shared::{space}.b64 _, {ptx.at(address)}{count};")
 
 
+@RULES.of(ops.MbarrierComplete)
+def _mbarrier_complete(emitter: Emitter, op: ops.MbarrierComplete) -> None:
+    ptx = Inline(emitter.code)
+    barrier, count = ptx.at(local_address(emitter, op.address)), ptx.use(emitter.scalar(op.bytes))
+    ptx.emit(f"mbarrier.complete_tx.relaxed.cta.shared::cta.b64 {barrier}, {count};")
+
+
 @RULES.of(ops.MbarrierWait)
 def _mbarrier_wait(emitter: Emitter, op: ops.MbarrierWait) -> None:
     ptx = Inline(emitter.code)

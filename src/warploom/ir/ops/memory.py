@@ -75,6 +75,8 @@ class Load(Access, name="load", returns="tile", effects=Effect.READ, level="tile
     """The dimensions along which the mask is known to keep it inside the tensor."""
     realigned: bool = False
     """Its vectors need be neither aligned nor masked as a whole: lanes pass one another bytes."""
+    trimmed: str | None = None
+    """An axis along which nothing needs the positions beyond the tensor to be 0."""
     rows: Rows | None = None
 
 

@@ -180,6 +180,13 @@ class MbarrierArrive(Op, name="mbarrier_arrive", effects=STATE, level="threads")
     block: ScalarValue | None = None
 
 
+class MbarrierComplete(Op, name="mbarrier_complete", effects=STATE, level="threads"):
+    """`mbarrier.complete_tx`: so many (int32) of the bytes that it expects will not come."""
+
+    address: ScalarValue
+    bytes: ScalarValue
+
+
 class MbarrierWait(Op, name="mbarrier_wait", effects=STATE, level="threads"):
     """`mbarrier.try_wait.parity` until it succeeds. The parity is int32."""
 
@@ -205,6 +212,8 @@ class TensorMap(Op, name="tensor_map", returns="tensor_map", level="threads"):
 
     They are the lower corner, the upper corner and the stride of each spatial dimension in turn.
     """
+    rows: ScalarValue | None = None
+    """An int64 that shortens the box's second side. A load leaves the rest of the box undefined."""
 
 
 class PrefetchMap(Op, name="prefetch_map", effects=STATE, level="threads"):

@@ -160,6 +160,8 @@ class CopyIn(Access, name="copy_in", effects=Effect.READ | STATE, level="tiles")
     vector: Vector | None = None
     rows: tuple[int, int] | None = None
     """The first and the number of the buffer's rows that TMA copies, if not all."""
+    trimmed: str | None = None
+    """An axis along which TMA may leave anything in the positions beyond the tensor."""
 
     @property
     def tile(self) -> Tile:

@@ -124,6 +124,23 @@ class Products:
         return self.plain and are_halves and not across and not self.gathers
 
     @cached_property
+    def trimmable(self) -> dict[ops.Load, str]:
+        """A plain product's operands that TMA need not fill with zeros, each with its free axis."""
+        if not self.plain:
+            return {}
+        uses, ranges = users(self.info.loop.body), self.info.ranges
+        sides = {self.rows, self.columns} - {dot.axis for dot in self.dots}
+        return {
+            load: axis
+            for load in self.moving
+            if self.engines.get(load) == "tma" and set(uses[load.result]) <= set(self.dots)
+            for dimension, index in enumerate(load.indices)
+            for axis, _ in index.steps
+            if axis in sides and ranges.span_of(index)
+            if ranges.never_beyond(index, load.tensor, dimension)
+        }
+
+    @cached_property
     def share_a_tile(self) -> bool:
         """Whether all dots have the first one's rows, columns and instruction."""
         sides = {tuple(map(self.info.main, free_axes(dot))) for dot in self.dots}

@@ -31,7 +31,6 @@ _QUAD = 4
 _LONGEST_RUN = 16
 _ROW_BYTES = 64
 """The least of a row that the lanes of a warp access together: what L2 fetches at once."""
-_EVEN = True
 _SEGMENT_LANES = 8
 """So many lanes move a cache line with one vector each."""
 
@@ -117,7 +116,7 @@ def in_segments(
 def _evenly_shifted(layout: Layout, tile: Tile, axis: str) -> Layout:
     """Part a warp's rows by the elements of a vector, since such rows are misaligned alike."""
     period = VECTOR_BYTES // tile.dtype.bytes
-    if len(layout.lanes) != 2 or not _EVEN:
+    if len(layout.lanes) != 2:
         return layout
     along, (rows, count, _) = layout.lanes
     if along.axis != axis or along.size < _SEGMENT_LANES or not rows or rows == axis:

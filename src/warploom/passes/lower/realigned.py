@@ -86,7 +86,7 @@ def _later_step(b: Threads, op: ops.Load) -> tuple[Value, Value] | None:
 
     Such a loop has nothing in flight while it realigns and multiplies, unless L2 fetches ahead.
     """
-    if not b.target.early_launch or not b.launch.body.find(ops.Dot) or not _STEPS_AHEAD:
+    if not b.target.early_launch or not b.launch.body.find(ops.Dot):
         return None
     loops = {x.counter: x for x in b.launch.body.find(ops.For) if x.axis in op.tile.sizes}
     for dimension, (origin, steps) in enumerate(op.indices):

@@ -86,6 +86,6 @@ def _prefetch_maps(b: Threads, bodies: list[Block], opening: Block) -> None:
         for body in bodies:
             for op in body.find(ops.TensorMap):
                 copies = Mapping()
-                for step in [*dependencies(op.im2col, list(body.walk())), op]:
+                for step in [*dependencies(op.operands[1:], list(body.walk())), op]:
                     opening.ops.append(clone(step, copies))
                 b.emit(ops.PrefetchMap(copies[op.result]))

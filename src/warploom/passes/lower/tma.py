@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
 from itertools import product
 
-from warploom.ir import Axis, Handle, Index, Layout, Shared, Tile, Value, ops
+from warploom.ir import Axis, Block, Handle, Index, Layout, Shared, Tile, Value, ops
 from warploom.ir.dtypes import int32, int64, uint16
 from warploom.ir.types import LONGEST_REGULAR_DIMENSION
 from warploom.passes.analysis.accesses import TMA_BOX_SIDE
@@ -53,36 +55,92 @@ def _panel_width(kind: Shared) -> int:
     return kind.swizzle // kind.dtype.bytes or kind.axes[-1].size
 
 
-def _requests(
-    b: Threads, op: ops.CopyIn | ops.CopyOutSlot, sharers: int = 1
-) -> Iterator[tuple[Value, tuple[Value, ...], Value]]:
-    """The tensor map, coordinates and shared address of each box of this block's part of a slot."""
-    kind, panel = op.buffer.shared, _panel_width(op.buffer.shared)
-    (outer, height), (inner, width) = (Axis("", 1), *kind.axes)[-2:]
-    width += -width % panel
-    # The blocks that share a tile each fetch some of its panels, or else some of its rows.
-    if width // panel % sharers:
-        height //= sharers
-        first = {outer: b.mul(b.rank, height), inner: b.number(0)}
-    else:
-        width //= sharers
-        first = {outer: b.number(0), inner: b.mul(b.rank, width if sharers > 1 else 0)}
-    heights = range(SWIZZLE_ROWS, TMA_BOX_SIDE + 1, SWIZZLE_ROWS)
-    rows = max(n for n in heights if height % n == 0) if kind.swizzle else height
-    tops = range(0, height, rows)
-    if isinstance(op, ops.CopyIn) and op.rows:
-        tops, rows = range(op.rows[0], op.rows[0] + 1), op.rows[1]
-    boxes = _Boxes(b, op, kind, rows)
-    for top, left in product(tops, range(0, width, panel)):
-        corner = {outer: b.add(first[outer], top), inner: b.add(first[inner], left)}
-        address = b.add(b.get(op.buffer), shared_memory.linear(b, kind, corner))
-        yield boxes.map, boxes.coordinates(corner), address
+class _Part:
+    """The boxes of a slot that one block moves.
+
+    The blocks that share a tile each fetch some of its panels, or else some of its rows.
+    """
+
+    def __init__(self, b: Threads, op: ops.CopyIn | ops.CopyOutSlot, sharers: int = 1) -> None:
+        self.builder, self.op, self.sharers, kind = b, op, sharers, op.buffer.shared
+        (self.outer, height), (self.inner, width) = (Axis("", 1), *kind.axes)[-2:]
+        panel = _panel_width(kind)
+        width += -width % panel
+        self.height, self.width = height, width
+        if width // panel % sharers:
+            height //= sharers
+            self.first = {self.outer: b.mul(b.rank, height), self.inner: b.number(0)}
+        else:
+            width //= sharers
+            left = b.mul(b.rank, width if sharers > 1 else 0)
+            self.first = {self.outer: b.number(0), self.inner: left}
+        heights = range(SWIZZLE_ROWS, TMA_BOX_SIDE + 1, SWIZZLE_ROWS)
+        self.rows = max(n for n in heights if height % n == 0) if kind.swizzle else height
+        self.tops, self.lefts = range(0, height, self.rows), range(0, width, panel)
+        if isinstance(op, ops.CopyIn) and op.rows:
+            self.tops, self.rows = range(op.rows[0], op.rows[0] + 1), op.rows[1]
+        self.boxes = _Boxes(b, op, kind, self.rows)
+
+    def requests(self) -> Iterator[tuple[tuple[Value, ...], Value]]:
+        """The coordinates and the shared address of each box."""
+        b, buffer = self.builder, self.op.buffer
+        for place in product(self.tops, self.lefts):
+            corner = {x: b.add(self.first[x], n) for x, n in zip(self.first, place, strict=True)}
+            address = b.add(b.get(buffer), shared_memory.linear(b, buffer.shared, corner))
+            yield self.boxes.coordinates(corner), address
 
 
 def copy_in(b: Threads, op: ops.CopyIn, mbarrier: Value) -> None:
-    sharers = b.launch.cluster if op.multicast else 1
-    for request in _requests(b, op, sharers):
-        b.emit(ops.TmaLoad(*request, mbarrier, 2**sharers - 1 if op.multicast else 0))
+    part = _Part(b, op, b.launch.cluster if op.multicast else 1)
+
+    def load(map_: Value, coordinates: Sequence[Value], address: Value) -> None:
+        receivers = 2**part.sharers - 1 if op.multicast else 0
+        b.emit(ops.TmaLoad(map_, tuple(coordinates), address, mbarrier, receivers))
+
+    if op.trimmed in (part.inner, part.outer):
+        _copy_trimmed(b, op, part, mbarrier, load)
+        return
+    for request in part.requests():
+        load(part.boxes.map, *request)
+
+
+def _copy_trimmed(
+    b: Threads,
+    op: ops.CopyIn,
+    part: _Part,
+    mbarrier: Value,
+    load: Callable[[Value, Sequence[Value], Value], None],
+) -> None:
+    """Spare TMA the zeros beyond a tensor's edge, which take it longer than real data does.
+
+    A box that lies wholly outside fetches the tensor's start instead. One whose rows the edge cuts
+    has a second map, with only the rows that exist.
+    """
+    side, map_ = int(op.trimmed == part.outer), part.boxes.map
+    dimension = part.boxes.order[side]
+    size = b.ranges.size(b, op.tensor, dimension)
+    end, last = b.cast(size, int32), b.add(b.mod(b.sub(size, 1), part.rows), 1)
+    assert isinstance(map_.op, ops.TensorMap)
+    short = b.named(f"{op.tensor.hint}_edge", b.value(replace(map_.op, rows=last), map_.type))
+    edge = b.cast(b.sub(size, last), int32)
+    for coordinates, address in part.requests():
+        inside = list(coordinates)
+        inside[side] = b.select(b.less(coordinates[side], end), coordinates[side], 0)
+        if not side:
+            load(map_, inside, address)
+            continue
+        with b.inside(Block()) as whole:
+            load(map_, coordinates, address)
+        with b.inside(Block()) as cut:
+            load(short, inside, address)
+        b.emit(ops.If(b.less(coordinates[side], edge), whole, cut))
+    if side:
+        top, tops = _coordinate(b, op.indices[dimension]), range(0, part.height, part.rows)
+        cuts = (b.cast(b.apply("le", edge, b.add(top, n)), int32) for n in tops)
+        lacking = b.mul(b.cast(b.sub(part.rows, last), int32), part.width * op.tile.dtype.bytes)
+        missing = b.mul(reduce(b.add, cuts), lacking)
+        with b.when(b.less(0, missing)):
+            b.emit(ops.MbarrierComplete(mbarrier, missing))
 
 
 def copy_pixels(b: Threads, op: ops.CopyPixels, mbarrier: Value) -> None:
@@ -111,8 +169,9 @@ def copy_pixels(b: Threads, op: ops.CopyPixels, mbarrier: Value) -> None:
 
 
 def copy_out_slot(b: Threads, op: ops.CopyOutSlot) -> None:
-    for request in _requests(b, op):
-        b.emit(ops.TmaStore(*request, op.add))
+    part = _Part(b, op)
+    for request in part.requests():
+        b.emit(ops.TmaStore(part.boxes.map, *request, op.add))
     b.emit(ops.CommitGroup("bulk"))
     b.emit(ops.WaitGroup("bulk", 0))
 

@@ -149,11 +149,8 @@ def _connect_to_load_role(
             elif load in group.runs:
                 copy_runs(builder, load, slot, pipeline, group.runs[load])
             else:
-                builder.emit(
-                    ops.CopyIn(
-                        load.tensor, load.indices, slot, pipeline, multicast=load in multicast
-                    )
-                )
+                copy = ops.CopyIn(load.tensor, load.indices, slot, pipeline, trimmed=load.trimmed)
+                builder.emit(replace(copy, multicast=load in multicast))
         builder.emit(ops.Commit(pipeline))
 
     prelude.block.ops += [op for window in group.windows.values() for op in window.recipe.ops]

@@ -28,6 +28,7 @@ class Choice:
     spread_scan: tuple[str, int] | None = None
     gathered: list[ops.Atomic] = field(default_factory=list)
     register_tile: dict[str, int] = field(default_factory=dict)
+    trimmed: dict[ops.Load, str] = field(default_factory=dict)
     strips: dict[ops.For, int] = field(default_factory=dict)
 
 

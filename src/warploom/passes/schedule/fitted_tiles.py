@@ -86,12 +86,12 @@ def _steps(products: Products) -> int:
 
 def _rough_cycles(products: Products, shape: Shape, parts: int) -> float:
     rates, (rows, columns) = products.target.rates, shape[:2]
-    height, width = (products.info.extents[axis] for axis in (products.rows, products.columns))
-    sides = (
-        rows + rates.fill_bytes * (-height % rows) / 2,
-        columns + rates.fill_bytes * (-width % columns) / 2,
-    )
-    lines = sum(sides[products.columns in operand.tile.sizes] for operand in products.operands)
+    lines = 0.0
+    for operand in products.operands:
+        is_second = products.columns in operand.tile.sizes
+        side, size = (products.columns, columns) if is_second else (products.rows, rows)
+        empty = 0 if operand.op in products.trimmable else -products.info.extents[side] % size
+        lines += size + rates.fill_bytes * empty / 2
     multiply_adds = len(products.dots) * rows * columns * PANEL_BYTES / 2
     multiplying = multiply_adds / rates.wgmma_multiply_adds
     loading = lines * PANEL_BYTES / rates.intake_bytes

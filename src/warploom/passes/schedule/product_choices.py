@@ -44,6 +44,7 @@ _SOME_STEPS, _MANY_STEPS = 16, 64
 _FEW_READERS = 4
 _WORTH_SHARING = 96
 """Columns. Fewer are too small a part of a step's loads."""
+_LEAST_OVERHANG = 8
 _BAND_ROWS = 2048
 
 
@@ -172,6 +173,11 @@ class ProductChoices:
         if said.is_persistent is not None:
             choice.persistent = said.is_persistent
         choice.cluster = given(said.clusters, info.parallel) or self.usual_cluster(choice)
+        choice.trimmed = {
+            load: axis
+            for load, axis in products.trimmable.items()
+            if -info.extents[axis] % choice.tiles[axis] >= _LEAST_OVERHANG
+        }
         return choice
 
     def lengthen_steps(self, choice: Choice, shallow: bool) -> None:

@@ -46,6 +46,7 @@ class _Transfer(NamedTuple):
     extra_requests: float
     """For each 128 bytes."""
     can_multicast: bool
+    load: ops.Load
     readers: int
     """The tiles of a plain product that load the same bytes."""
 
@@ -66,6 +67,7 @@ class StepModel:
                 loaded_bytes(load, sizes),
                 self._extra_requests(load),
                 products.engines.get(load) != "rows",
+                load,
                 prod(counts[side] for side in counts if side not in load.tile.sizes),
             )
             for load in products.moving
@@ -114,14 +116,17 @@ class StepModel:
         """
         rates, sent, taken = self.rates, 0.0, 0.0
         fill = rates.fill_bytes * (1 if busy > 1 / 2 else _LONE_FILL)
-        for axes, whole, extra, can_multicast, readers in self._transfers:
+        for axes, whole, extra, can_multicast, load, readers in self._transfers:
             size = whole * prod(n / self.sizes[axis] for axis, n in filled.items() if axis in axes)
             asked = size * (1 + rates.extra_requests * extra)
             sharers = prod(n for axis, n in choice.cluster.items() if axis not in axes)
             sharers = sharers if can_multicast else 1
             fresh = rates.fresh_reads * sharers / readers if readers > sharers else 0
             sent += asked / sharers * (1 + fresh)
-            taken += asked + fill * (whole - size)
+            if axis := choice.trimmed.get(load):  # Real panels stand in for those of zeros.
+                taken += asked + (whole - size) * (axis == contiguous_axis(load))
+            else:
+                taken += asked + fill * (whole - size)
         return max(busy * sent / rates.l2_bytes, taken / rates.intake_bytes)
 
     def _extra_requests(self, load: ops.Load) -> float:

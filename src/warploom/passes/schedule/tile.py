@@ -99,6 +99,8 @@ def _record(info: LoopInfo, choice: Choice, context: Context) -> None:
         atomic.bins = bins
     for inner, steps in choice.strips.items():
         inner.strip = steps
+    for load, axis in choice.trimmed.items():
+        load.trimmed = axis
     for atomic in choice.gathered:
         atomic.gathered = True
     asked = choice.persistent if schedule.is_persistent is None else schedule.is_persistent
