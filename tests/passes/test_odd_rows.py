@@ -83,6 +83,14 @@ def test_each_tensor_has_shifts_of_its_own(dtype, length, tile, target):
     np.testing.assert_array_equal(out, x + y)
 
 
+@pytest.mark.parametrize("dtypes", [(np.int8, np.float32), (np.float32, np.int8)])
+def test_bytes_beside_float32_move_a_word_at_a_time(dtypes):
+    x, y = (placed(small(9, 1031, dtype=dtypes[0], seed=n), n, n + 1) for n in (1, 3))
+    out = placed(small(9, 1031, dtype=dtypes[1]), 2, 0)
+    assert run(add, x, y, out, schedule=S.tile(m=1, n=1024).warps(1)) == {"x", "y", "out"}
+    np.testing.assert_array_equal(out, x + y)
+
+
 def test_an_update_in_place_touches_no_other_warps_elements():
     x, y = placed(small(9, 1100), 1, 1), placed(small(9, 1100, dtype=np.float32), 1)
     expected = wide(x) + y

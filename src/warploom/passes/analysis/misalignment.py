@@ -166,4 +166,4 @@ def segments_of(tile: Tile, axis: str | None) -> Segments | None:
         width = gcd(VECTOR_BYTES // tile.dtype.bytes, length // lanes, lanes * run)
     spacing = prod(x.size for x in layout.lanes[: layout.lanes.index(own[0])])
     found = Segments(axis, lanes, spacing, run, length, width)
-    return found if width * tile.dtype.bytes > WORD_BYTES else None
+    return found if width > 2 or width * tile.dtype.bytes > WORD_BYTES else None

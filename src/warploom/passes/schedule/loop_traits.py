@@ -5,7 +5,7 @@ from __future__ import annotations
 from warploom.ir import ops
 from warploom.passes.analysis.accesses import contiguous_axis
 from warploom.passes.analysis.loop_info import LoopInfo
-from warploom.passes.analysis.misalignment import needs_realigning
+from warploom.passes.analysis.misalignment import WORD_BYTES, needs_realigning
 from warploom.passes.analysis.reordering import sorted_axes
 from warploom.passes.context import Context
 from warploom.passes.schedule.choice import given, padded, power_of_two_from
@@ -31,6 +31,7 @@ class LoopTraits:
         self.rank = max((len(access.tile.axes) for access in accesses), default=0)
         self.main = [access for access in accesses if len(access.tile.axes) == self.rank]
         self.narrowest = min((access.tensor.dtype.bytes for access in self.main), default=4)
+        self.widest = max((access.tensor.dtype.bytes for access in self.main), default=4)
         reduced = {op.axis for op in info.loop.body.find(ops.Reduce)}
         self.is_ordered = not all(op.monoid.commutes for op in info.loop.body.find(ops.Reduce))
         """Then each exchange between threads is dear, so each thread should hold much."""
@@ -44,7 +45,8 @@ class LoopTraits:
         """The parallel axes that it reduces, as in column sums that end in atomics."""
         is_large = info.tiles(self.sizes) * info.largest(self.sizes) >= _MANY_ELEMENTS
         rows = [x for x in self.main if info.extents.get(contiguous_axis(x) or "", 0) > HELD]
-        self.realigns = (is_large or bool(info.serial)) and needs_realigning(rows)
+        is_narrow = self.widest <= WORD_BYTES
+        self.realigns = (is_large or bool(info.serial)) and is_narrow and needs_realigning(rows)
         """Each thread then holds several vectors, as every row costs a warp a head and a tail."""
         near = set(map(contiguous_axis, self.main))
         self.has_columns = (

@@ -144,7 +144,7 @@ class MemoryBound(LoopTraits):
             is_short = self.info.largest(self.sizes) <= HELD * self.target.lanes
             return HELD if is_short else _REALIGNED_ROW
         if self.realigns:
-            return _REALIGNED_BYTES // narrowest
+            return _REALIGNED_BYTES // max(narrowest, self.widest // 2)
         if self.info.serial or self.summed_over or self.is_ordered:
             return HELD
         if self.reads_neighbours():
