@@ -214,3 +214,18 @@ def test_a_sum_down_the_rows_leaves_out_those_that_were_not_fetched():
     assert "mbarrier.complete_tx" in built.stages["ptx"]
     built.emulate(a, b, c, sums)
     np.testing.assert_array_equal(sums, (wide(a) @ wide(b)).sum(0))
+
+
+@wl.kernel
+def stored_twice(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor, d: wl.Tensor):
+    for m, n in wl.parallel(*c.shape):
+        acc = wl.zeros((m, n))
+        for k in wl.serial(a.shape[1]):
+            acc += wl.dot(a[m, k], b[k, n], k)
+        c[m, n] = acc
+        d[m + 0, n + 0] = acc
+
+
+def test_a_turned_result_that_leaves_in_two_ways_keeps_wgmma_asynchronous():
+    a, b, c = product(80, 128, 512)
+    assert_clean(stored_twice.with_schedule(wl.Schedule().tile(m=48, n=64).warps(4)), a, b, c, c)

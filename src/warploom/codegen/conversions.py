@@ -10,7 +10,7 @@ from warploom.codegen import casts, unpacking
 from warploom.codegen.emitter import Emitter
 from warploom.codegen.function import Operand, llvm_type
 from warploom.codegen.registers import Register, Registers, each, pack, read, unpack
-from warploom.ir import DType, Value
+from warploom.ir import DType, Value, ops
 from warploom.ir.dtypes import float4_e2m1fn, float8_e8m0fnu, float16, float32
 
 
@@ -38,10 +38,33 @@ def convert(emitter: Emitter, tile: Value, result: Value) -> Registers:
     if not is_packed:
         return each(lambda x: casts.cast(emitter.code, x, source, dtype), registers)
     converted, make = np.empty(registers.size, object), _to_fp8 if dtype.is_narrow else _to_halves
-    for group in emitter.pairs.groups(result):
+    groups = emitter.pairs.groups(result)
+    if source == float32 and dtype in casts.HALVES and groups.shape[1] == 2 and _is_awaited(tile):
+        make = _to_whole_word
+    for group in groups:
         word = make(emitter, registers.ravel()[group].tolist(), source, dtype)
         converted[group] = unpack(word, llvm_type(dtype))
     return converted.reshape(registers.shape)
+
+
+def _is_awaited(tile: Value) -> bool:
+    """Whether a tile is a wgmma's result, or a part of one."""
+    op = tile.op
+    return (
+        any(map(_is_awaited, op.sources)) if isinstance(op, ops.Pick) else isinstance(op, ops.Await)
+    )
+
+
+def _to_whole_word(
+    emitter: Emitter, pair: Sequence[Register], source: DType, dtype: DType
+) -> Operand:
+    """A word of 16-bit floats that LLVM cannot take apart.
+
+    ptxas joins single conversions again, but ahead of the wait, and then serialises every wgmma.
+    """
+    code, kind = emitter.code, "f16x2" if dtype == float16 else "bf16x2"
+    wide = [read(code, register) for register in reversed(pair)]
+    return code.assembly(f"cvt.rn.{kind}.f{source.bits} $0, $1, $2;", "=r,f,f", wide, ["i32"])[0]
 
 
 def _to_float32(emitter: Emitter, register: Register, source: DType) -> Register:
