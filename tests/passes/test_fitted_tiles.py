@@ -229,3 +229,16 @@ def stored_twice(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor, d: wl.Tensor):
 def test_a_turned_result_that_leaves_in_two_ways_keeps_wgmma_asynchronous():
     a, b, c = product(80, 128, 512)
     assert_clean(stored_twice.with_schedule(wl.Schedule().tile(m=48, n=64).warps(4)), a, b, c, c)
+
+
+def test_a_large_float32_product_reads_a_copy_that_lies_across_its_sum():
+    square = wl.spec((2048, 2048), "float32")
+    built = gemm_kernel.with_schedule(wl.Schedule().tile(m=32, n=32)).compile(
+        square, square, square, target="sm_90a"
+    )
+    assert [x.text[:13] for x in built.remarks if "once" in x.text] == ["a: transposed"]
+    a, b, c = integers((48, 32), (32, 16), (48, 16), dtype=np.float32)
+    built.emulate(a, b, c)
+    np.testing.assert_array_equal(c, a @ b)
+    tiles = forecast(gemm_kernel, square, square, square).choice.tiles
+    assert tiles == {"m": 256, "n": 128, "k": 16}

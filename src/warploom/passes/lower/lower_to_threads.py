@@ -170,6 +170,8 @@ class _Lowering:
                 return None if op.asynchronous else self.unfinished.pop(op.result)()
             case ops.Await(tiles=(tile,)) if tile in self.unfinished:
                 return self.unfinished.pop(tile)()
+            case ops.For() if b.target.runs_ptx:
+                return products.after_loop(b, op, self.unchanged(op))
             case ops.Dot():
                 return products.dot(b, op)
             case ops.Allocate():

@@ -25,6 +25,7 @@ from warploom.targets.matrix import MatrixInstruction
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 """As a descriptor numbers them. A tensor map counts the other way."""
 _ADDRESS_BITS = 0x3FFFF
+_MANY_SUMS = 32
 
 
 def dot(b: Threads, op: ops.Dot) -> Value:
@@ -39,6 +40,23 @@ def dot(b: Threads, op: ops.Dot) -> Value:
 def scaled_dot(b: Threads, op: ops.ScaledDot) -> Callable[[], Value]:
     """Start it, and give the function that awaits its result."""
     return _Wgmma(b, op, b.target.instruction(op.instruction)).in_pieces(op.scales)
+
+
+def after_loop(b: Threads, loop: ops.For, results: Sequence[Value]) -> list[Value]:
+    """A loop's results, with large sums of multiply-adds moved to new registers by adding 0.
+
+    A vector store would tie each sum to the register bank of the factors in its column, and an
+    instruction that reads a bank twice takes two cycles.
+    """
+
+    def is_tied(source: Op | None, result: Value) -> bool:
+        is_scalar = isinstance(source, ops.Dot) and not source.instruction
+        return is_scalar and result.dtype == float32 and result.tile.elements >= _MANY_SUMS
+
+    return [
+        b.value(ops.Apply("add", (x, b.constant(0, float32))), x.type) if is_tied(y.op, x) else x
+        for x, y in zip(results, loop.body.yields, strict=True)
+    ]
 
 
 def _initial(b: Threads, op: ops.Dot) -> Value:

@@ -56,21 +56,23 @@ def best_parts(model: CostModel, context: Context, reduction: Reduction) -> int:
             time *= 1 + min(_smallness(choice) * model.target.multiprocessors / blocks, 1)
         return time
 
-    options = [(x, 1) for x in found]
-    options += [(x, n) for x in found if x.teams <= teams for n in _counts(model, products, x)]
+    options = [(x, 1) for x in found] + _splits(model, found, teams)
     return min((cycles(choice, n), n) for choice, n in options if n <= most)[1]
 
 
 def fastest(model: CostModel, context: Context) -> tuple[float, Choice]:
     """The least cycles of a plain product, with its sum whole or split, and the choice for them."""
-    assert model.products
     found = candidates(model, context)
     options = [(x, 1) for x in found[:1]]
     if not context.schedule.splits and not model.info.loop.streamed:
-        options += [
-            (x, n) for x in found for n in _counts(model, model.products, x) if x.teams == 1
-        ]
+        options += _splits(model, found, 1)
     return min(((model.cycles(x, n), x) for x, n in options), key=itemgetter(0))
+
+
+def _splits(model: CostModel, choices: list[Choice], teams: int) -> list[tuple[Choice, int]]:
+    """The choices with no more than so many teams, each with each number of parts."""
+    assert model.products
+    return [(x, n) for x in choices if x.teams <= teams for n in _counts(model, model.products, x)]
 
 
 def _smallness(choice: Choice) -> int:

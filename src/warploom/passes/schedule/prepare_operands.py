@@ -33,7 +33,7 @@ from warploom.ir import (
     ops,
 )
 from warploom.ir.aliasing import read_only
-from warploom.ir.dtypes import float16, int64
+from warploom.ir.dtypes import float16, float32, int64
 from warploom.ir.rewrite import rewrite, written_tensors
 from warploom.passes.analysis.accesses import (
     PANEL_BYTES,
@@ -52,6 +52,8 @@ from warploom.passes.simplify.cse import tidy
 _TYPICAL_SIDE = 128
 _LEAST_REUSE = 8
 """A loop must read a tensor so many times over for a copy to pay."""
+_LEAST_REUSE_OF_FLOATS, _FEWEST_FLOATS = 16, 1 << 21
+"""The same for multiply-adds, which gain about a tenth."""
 _LEAST_REUSE_TO_ALIGN = 2
 """The same where the copy is what lets TMA fetch the tensor at all."""
 _LEAST_BYTES_TO_ALIGN = 2 << 20
@@ -74,7 +76,9 @@ class _Form(NamedTuple):
 def prepare_operands(program: Program, context: Context) -> None:
     operands = [x for dot in program.body.find(ops.Dot) for x in (dot.a, dot.b)]
     has_bytes = any(_source(operand).dtype.bytes == 1 for operand in operands)
-    if not has_bytes and not any(_is_misaligned(x.tensor) for x in loads_behind(operands)):
+    has_floats = context.target.tma and any(x.dtype == float32 for x in operands)
+    is_misaligned = any(_is_misaligned(x.tensor) for x in loads_behind(operands))
+    if not (has_bytes or has_floats or is_misaligned):
         return
     native = {instruction.dtype for instruction in context.target.matrix}
 
@@ -172,6 +176,8 @@ class _Copier:
     def new_rows(self, dot: ops.Dot, operand: Value, load: ops.Load) -> str | None:
         """The axis along which an operand's copy should be contiguous, if it should have one."""
         along = contiguous_axis(load)
+        if self.products.unit == "scalar" and along == dot.axis and operand is load.result:
+            return self.rows_for_multiply_adds(load)
         if not along or load.tile.dtype.bytes > 1 or load.fill or load not in self.products.moving:
             return None
         is_reused = self.reads(load) >= _LEAST_REUSE * prod(self.shape(load.tensor)) > 0
@@ -185,6 +191,17 @@ class _Copier:
             if along != dot.axis and [x.steps for x in moves] == [((dot.axis, 1),)]
             else None
         )
+
+    def rows_for_multiply_adds(self, load: ops.Load) -> str | None:
+        """Vectors along the sum leave ptxas too few registers to avoid bank conflicts."""
+        products, elements = self.products, prod(self.shape(load.tensor))
+        is_plain = products.engines.get(load) == "tma" and not products.chained and not load.fill
+        if not is_plain or load.tile.dtype != float32 or load not in products.moving:
+            return None
+        is_reused = self.reads(load) >= _LEAST_REUSE_OF_FLOATS * elements
+        steps = {x.steps for x in load.indices}
+        sides = (x for x in (products.rows, products.columns) if ((x, 1),) in steps)
+        return next(sides, None) if is_reused and elements >= _FEWEST_FLOATS else None
 
     def shape(self, tensor: Value) -> tuple[int, ...]:
         """A tensor's shape in the call at hand. One that is not known counts as empty."""

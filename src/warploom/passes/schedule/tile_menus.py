@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
-from warploom.ir.dtypes import float64
+from warploom.ir.dtypes import float32, float64
+from warploom.passes.analysis.accesses import contiguous_axis
 from warploom.passes.analysis.products import Products, Unit
 
 
@@ -37,6 +38,8 @@ _MENUS: dict[Unit, Menu] = {
     "mma": Menu(64, 128, ((128, 128, 4), (128, 64, 4), (128, 64, 8), *_SMALL, *_TINY)),
     "scalar": Menu(128, 64, ((128, 128, 8), (128, 64, 8), *_SMALL[:2], *_TINY)),
 }
+_OUTER_PRODUCTS = Menu(64, 128, ((256, 128, 8), (128, 256, 8), *_MENUS["scalar"].shapes))
+"""Operands that lie across the sum take few registers, which leaves more for sums."""
 _FLOAT64 = Menu(128, 160, ((128, 128, 8), (128, 64, 8), (64, 64, 8), (64, 32, 8), *_TINY))
 """Two warps share each tensor core, so that one multiplies while the other reads its fragments."""
 _FLOAT64_CHAIN = Menu(128, 160, ((128, 64, 8), (128, 32, 8), (64, 32, 8), *_SMALL[1:], *_TINY))
@@ -65,6 +68,8 @@ _IN_TEAMS = ((128, 192, 4), (128, 128, 4))
 def menu_for(products: Products) -> Menu:
     if products.unpacked:
         return _UNPACKING_CHAIN if products.chained else _UNPACKING
+    if products.unit == "scalar" and _lie_across(products):
+        return _OUTER_PRODUCTS
     if not products.instruction or products.instruction.dtype != float64:
         return _MENUS[products.unit]
     if products.chained:
@@ -72,6 +77,16 @@ def menu_for(products: Products) -> Menu:
     is_long = products.info.extents[products.dots[0].axis] >= _DEEP_SUM
     is_deep = is_long and is_fed_float64(products)
     return _FLOAT64._replace(depth_bytes=_FLOAT64.depth_bytes * (1 + is_deep))
+
+
+def _lie_across(products: Products) -> bool:
+    """Whether TMA brings float32 operands that are contiguous along the result's sides."""
+    loads = {x.result: x for x in products.moving if products.engines.get(x) == "tma"}
+    sides = products.rows, products.columns
+    return not products.chained and all(
+        x in loads and x.dtype == float32 and contiguous_axis(loads[x]) in sides
+        for x in products.operands
+    )
 
 
 def is_fed_float64(products: Products) -> bool:
