@@ -13,7 +13,7 @@ import warploom as wl
 from warploom import bench
 from warploom.measure.pytorch import open_runner
 
-SUITES = "examples", "workloads", "variants", "layers"
+SUITES = "examples", "workloads", "variants", "layers", "gradients"
 
 
 def matching(name: str, cases: Collection[str]) -> list[str]:

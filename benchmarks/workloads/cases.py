@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -33,10 +33,9 @@ class KernelCall:
     kernel: wl.Kernel
     arguments: tuple[Any, ...]
     result: Any
-    keywords: Mapping[str, Any] = field(default_factory=dict)
 
     def __call__(self) -> Any:
-        self.kernel(*self.arguments, **self.keywords)
+        self.kernel(*self.arguments)
         return self.result
 
     def under(self, schedule: wl.Schedule) -> Call:
