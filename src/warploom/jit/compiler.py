@@ -7,10 +7,10 @@ Code      the variant with a schedule chosen for a target; lowered and built on 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 from weakref import WeakValueDictionary
 
 from warploom import codegen, language, passes
@@ -19,7 +19,7 @@ from warploom.ir import Program, Tensor, Value, host, ops, to_text
 from warploom.ir.parser import parse
 from warploom.ir.rewrite import clone_program, parameters, written_tensors
 from warploom.jit import disk, facts, size_classes
-from warploom.jit.arguments import Call
+from warploom.jit.arguments import Call, bind
 from warploom.jit.choices import Choices, Size, Sizes, choose
 from warploom.jit.lengths import open_lengths
 from warploom.jit.locks import Lock
@@ -146,16 +146,14 @@ class Variant:
     """A function as traced for tensors of certain types, and certain constants."""
 
     def __init__(self, source: Source, call: Call, types: dict[str, Tensor]) -> None:
-        function, self._built = source.function, source.built
+        self._trace, self._built = source.trace, source.built
         self.types, self.constants = types, call.constants
         arguments = {
             name: language.TensorArgument(types[name], value.shape) if name in types else value
             for name, value in call.values.items()
         }
-        pinned = language.trace(function, [*arguments.values()])
-        self.traced, self._prepared = open_lengths(function, [*arguments.values()], pinned)
-        self._function, self._arguments = function, arguments
-        self._is_open = self.traced is not pinned
+        self.traced, self._prepared, self._is_open = source.trace(arguments)
+        self._arguments = arguments
         self._in_doubt = bool(self.traced.doubts)
         self._choices: dict[tuple[Schedule, Target], tuple[Choices, Choices]] = {}
         """Those that `precompile` stored, and those that calls made."""
@@ -177,7 +175,7 @@ class Variant:
             name: language.TensorArgument(types[name], size) if isinstance(size, tuple) else size
             for name, size in sizes.items()
         }
-        return language.trace(self._function, [*arguments.values()]).as_written
+        return self._trace(arguments, pinned=True).traced.as_written
 
     def has_pins_of(self, call: Call) -> bool:
         return all(call.pinned(*place) == size for place, size in self.traced.pins.items())
@@ -290,11 +288,30 @@ class Variant:
 class Source:
     """A kernel's function and its traces, which all its schedules share."""
 
+    class Trace(NamedTuple):
+        traced: language.Traced
+        prepared: Program | None
+        """Its program after `PREPARE`, if that has been needed."""
+        is_open: bool
+        """It leaves the extent of some `whole` axis to run time."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.parameters = function, language.signature(function)
+        self.name = function.__name__
+        self.derived: dict[Hashable, Any] = {}
+        """Its backward kernels."""
         self.built: MutableMapping[str, Code] = WeakValueDictionary()
         self._variants: dict[Hashable, list[Variant]] = {}
         self._lock = Lock()
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        return bind(self.name, self.parameters, args, kwargs)
+
+    def trace(self, arguments: Mapping[str, object], pinned: bool = False) -> Trace:
+        values = [*arguments.values()]
+        plain = language.trace(self.function, values)
+        traced, prepared = (plain, None) if pinned else open_lengths(self.function, values, plain)
+        return Source.Trace(traced, prepared, traced is not plain)
 
     def variant(self, call: Call) -> Variant:
         """The trace that fits a call, whose arguments it checks."""

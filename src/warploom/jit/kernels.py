@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -20,6 +20,7 @@ from warploom.jit.compiler import Code, Source, Variant
 from warploom.jit.dispatch import Dispatcher
 from warploom.jit.tuning import store
 from warploom.jit.writes import writes_of
+from warploom.language import Parameter
 from warploom.runtime.dynamo import untraced
 from warploom.runtime.writes import writing
 from warploom.schedule import Schedule
@@ -46,7 +47,7 @@ FunctionT = TypeVar("FunctionT", bound=Function)
 
 
 @dataclass
-class _Companions:
+class Companions:
     """The functions that let the command line run a kernel, whatever its schedule."""
 
     make_inputs: Function | None = None
@@ -59,10 +60,11 @@ class Kernel(Dispatcher, Generic[Parameters]):
     _follows_source = True
     __name__: str
 
-    def __init__(self, source: Source, schedule: Schedule, companions: _Companions) -> None:
+    def __init__(self, source: Source, schedule: Schedule, companions: Companions) -> None:
         super().__init__(source)
         self._schedule, self._companions = schedule, companions
         functools.update_wrapper(self, source.function, updated=())
+        self.__name__ = source.name
 
     if TYPE_CHECKING:
 
@@ -74,6 +76,10 @@ class Kernel(Dispatcher, Generic[Parameters]):
     @property
     def function(self) -> Function:
         return self._source.function
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self._source.parameters
 
     @property
     def schedule(self) -> Schedule:
@@ -105,6 +111,21 @@ class Kernel(Dispatcher, Generic[Parameters]):
         if not isinstance(schedule, Schedule):
             raise ScheduleError(f"with_schedule takes a Schedule, not {type(schedule).__name__}")
         return Kernel(self._source, schedule, self._companions)
+
+    @untraced
+    def grad(self, /, *names: str, deterministic: bool = False) -> Kernel:
+        """The backward kernel, which gives the gradients of some tensors.
+
+        It takes this kernel's arguments as a call left them, then `grad_OUT` for each float output,
+        then `grad_NAME` for each name, which it overwrites. A `deterministic` one gives the same
+        bits in every run.
+        """
+        from warploom.jit.gradients import backward_kernel
+
+        return backward_kernel(self._source, names, deterministic)
+
+    def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        return self._source.bind(args, kwargs)
 
     @untraced
     def compile(
@@ -208,4 +229,4 @@ class Kernel(Dispatcher, Generic[Parameters]):
 @untraced
 def kernel(function: Callable[Parameters, object]) -> Kernel[Parameters]:
     """Makes a kernel of a function in Warploom's language, with the default schedule."""
-    return Kernel(Source(function), Schedule(), _Companions())
+    return Kernel(Source(function), Schedule(), Companions())

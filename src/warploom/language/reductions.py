@@ -90,7 +90,7 @@ def _position(extreme: ops.Combiner, tile: Tile, axis: Axis) -> Tile:
 
     def in_one_pass() -> Value:
         pairs = value, builder.broadcast(positions.astype(dtype)._read(), value.tile)
-        op = ops.Reduce(_first_extreme(extreme, value.dtype, dtype), pairs, as_axis(axis).name)
+        op = ops.Reduce(first_extreme(extreme, value.dtype, dtype), pairs, as_axis(axis).name)
         return builder.emit(op, *op.total_types)[1]
 
     def as_defined() -> Value:
@@ -103,7 +103,7 @@ def _position(extreme: ops.Combiner, tile: Tile, axis: Axis) -> Tile:
 
 
 @cache
-def _first_extreme(extreme: ops.Combiner, element: DType, position: DType) -> ops.Monoid:
+def first_extreme(extreme: ops.Combiner, element: DType, position: DType) -> ops.Monoid:
     """On pairs of an element and its position. It commutes, since ties go by position."""
     a, i, b, j = arguments = tuple(Value(ir.Tile(dtype)) for dtype in 2 * (element, position))
     builder, nowhere = ir.Builder(ir.Block(arguments)), int(position.bounds[1])

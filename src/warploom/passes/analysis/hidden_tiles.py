@@ -19,6 +19,8 @@ from warploom.passes.analysis.value_ranges import ValueRanges
 Ends = tuple[Value | None, Value | None]
 """The first position that may be visible, and one past the last. None sets no limit."""
 
+ALIGNMENT = 16
+"""A loop that starts late does so at a multiple of this, which keeps its vectors aligned."""
 _DEEPEST_MASK = 8
 _LONGEST_STEP = 1024
 
@@ -63,6 +65,8 @@ def _number(op: object, known: Sequence[Number | None]) -> Number | None:
             return a / (b or 1) if a == 0 or isinf(a) else None
         case ops.Dot(), (a, b):
             return 0 if 0 in (a, b) else None
+        case ops.Reduce("add"), (number,):
+            return 0 if number == 0 else None
     return None
 
 

@@ -1,0 +1,461 @@
+"""Writes planned nests as tile IR. Each value goes to the outermost loop that has its axes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from warploom.gradients.graph import (
+    Axes,
+    Graph,
+    Position,
+    Recurrence,
+    State,
+    Write,
+    axes_of,
+    narrowest,
+    tile_of,
+)
+from warploom.gradients.nests import HostLoop, Nest, loop_axis, reach
+from warploom.ir import Axis, Block, Builder, DType, Index, Op, Tensor, Tile, Value, ops
+from warploom.ir.dtypes import float64, int32, int64
+
+Values = Sequence[Value]
+
+
+class _Open(NamedTuple):
+    """An axis within its loop. That of a `grid` or a `range` has no tile."""
+
+    counter: Value
+    tile: str | None
+
+
+@dataclass(eq=False)
+class _Frame:
+    """The body of a loop that is being written. It is added to its parent once it is whole."""
+
+    parent: _Frame | None
+    block: Block
+    axes: dict[str, _Open] = field(default_factory=dict)
+    is_parallel: bool = False
+    values: dict[Value, Value] = field(default_factory=dict)
+    waiting: dict[str, list[Write]] = field(default_factory=dict)
+    """The writes that need one more loop here, by its axis."""
+
+    def find(self, axis: str) -> _Open | None:
+        return self.axes.get(axis) or (self.parent and self.parent.find(axis))
+
+
+_Step = Callable[[_Frame, Values], Values]
+
+
+class Emitter:
+    def __init__(self, graph: Graph, block: Block, taken: set[str]) -> None:
+        self.graph, self.b, self._taken = graph, Builder(block), taken
+        self.updates: dict[ops.Store, ops.Load] = {}
+        """The statements `t[indices] += v`."""
+        self.sums: list[ops.For] = []
+        """The serial loops that only add up."""
+        self._root = self._host = _Frame(None, block)
+        self._given: Axes = frozenset()
+        self._parents = axes_of(*(span.extent for span in graph.spans.values()))
+        self._nest, self._contents, self._busy = Nest([], []), list[Value](), set[Op]()
+
+    def run(self, steps: Iterable[Nest | HostLoop]) -> None:
+        for step in steps:
+            if isinstance(step, Nest):
+                self._parallel(step)
+            else:
+                self._repeat(step)
+
+    def tensor(self, tensor: Value) -> Value:
+        if tensor in self.graph.temporaries and tensor not in self._root.values:
+            assert isinstance(op := tensor.op, ops.Temporary)
+            shape = tuple(self._value(size, self._root) for size in op.shape)
+            with self._at(self._root, op):
+                made = self._root.values[tensor] = self.b.value(
+                    replace(op, shape=shape), tensor.type
+                )
+            made.hint = tensor.hint
+        return self._root.values.get(tensor, tensor)
+
+    @contextmanager
+    def _at(self, frame: _Frame, op: Op | None = None) -> Iterator[None]:
+        location = self.b.location
+        self.b.location = op.location if op else location
+        with self.b.inside(frame.block):
+            yield
+        self.b.location = location
+
+    # Loops
+
+    def _fresh(self, axis: str) -> str:
+        while axis in self._taken:
+            axis += "'"
+        self._taken.add(axis)
+        return axis
+
+    def _frame(self, parent: _Frame, axes: Sequence[str], scalar: bool) -> _Frame:
+        counters = tuple(Value(Tile(int64), axis.rstrip("'")) for axis in axes)
+        names = (None if scalar else self._fresh(axis) for axis in axes)
+        opened = {axis: _Open(*rest) for axis, *rest in zip(axes, counters, names, strict=True)}  # type: ignore[arg-type]
+        return _Frame(parent, Block(counters), opened)
+
+    def _step(self, opened: _Open) -> Value:
+        b = self.b
+        return b.value(ops.TileSize(opened.tile), Tile(int64)) if opened.tile else b.constant(1)
+
+    def _extent(self, axis: str, frame: _Frame) -> Value:
+        return self._value(self.graph.spans[axis].extent, frame)
+
+    def _is_scalar(self, axis: str) -> bool:
+        """Loops with dots keep their `grid`. Others are free to tile it."""
+        has_dots = any(isinstance(value.op, ops.Dot) for value in self._contents)
+        return axis in self._parents or (has_dots and self.graph.spans[axis].kind == "scalar")
+
+    def _repeat(self, loop: HostLoop) -> None:
+        def step(inner: _Frame, _: Values) -> Values:
+            self._host = inner
+            self.run(loop.steps)
+            return ()
+
+        outer, given, self.b.location = self._host, self._given, loop.repeat.location
+        self._given |= {loop.repeat.axis}
+        self._for(outer, loop.repeat.axis, True, (), step, loop.repeat.reverse)
+        self._host, self._given = outer, given
+
+    def _parallel(self, nest: Nest) -> None:
+        g, given = self.graph, self._given
+        self._nest, self._contents = nest, [*reach(g, nest)]
+        self.b.location = nest.writes[0].location
+        extents = {axis: g.spans[axis].extent for axis in nest.axes}
+        known = {axis for axis, extent in extents.items() if g.is_on_host(extent, given)}
+        grid = [axis for axis in nest.axes if self._is_scalar(axis) and axis in known]
+        tiled = [x for x in nest.axes if not self._is_scalar(x)]
+        tiled = [x for x in tiled if axes_of(extents[x]) <= given.union(grid)]
+
+        def nested(frame: _Frame, loops: list[tuple[list[str], bool]]) -> None:
+            if not loops:
+                return self._place(frame, nest.writes, lambda: ())  # type: ignore[return-value]
+            inner = self._frame(frame, *loops[0])
+            inner.is_parallel = True
+            stops = tuple(self._extent(axis, frame) for axis in inner.axes)
+            nested(inner, loops[1:])
+            with self._at(frame):
+                b, opened = self.b, [*inner.axes.values()] or [_Open(Value(Tile(int64)), None)]
+                names, inner.block.arguments = (
+                    tuple(x) for x in [*zip(*opened, strict=True)][::-1]
+                )
+                starts, steps = (b.constant(0),) * len(names), tuple(map(self._step, opened))
+                b.emit(ops.Parallel(names, starts, stops or (b.constant(1),), steps, inner.block))
+
+        has_grid = bool(grid) or not tiled or not known.issuperset(tiled)
+        nested(self._host, [(grid, True)] * has_grid + [(tiled, False)] * bool(tiled))
+
+    def _for(
+        self,
+        frame: _Frame,
+        axis: str,
+        scalar: bool,
+        initial: Values,
+        step: _Step,
+        reverse: bool = False,
+        bounds: Values = (),
+    ) -> Values:
+        inner = self._frame(frame, [axis], scalar)
+        carried = tuple(Value(value.type, value.hint) for value in initial)
+        inner.block.arguments += carried
+        with self._at(frame):
+            start, stop = bounds or (self.b.constant(0), self._extent(axis, frame))
+        with self._at(inner):
+            updates = zip(step(inner, carried), carried, strict=True)
+            inner.block.yields = tuple(self.b.broadcast(new, old.tile) for new, old in updates)
+        with self._at(frame):
+            opened = inner.axes[axis]
+            loop = ops.For(
+                start, stop, self._step(opened), tuple(initial), inner.block, opened.tile
+            )
+            loop.reverse = reverse
+            return self.b.emit(loop, *(value.type for value in initial))
+
+    def _place(self, frame: _Frame, writes: list[Write], first: Callable[[], Values]) -> Values:
+        """Carry out some writes in a frame or in loops within it, after whatever else it is for."""
+        walk, here = self._nest.walk, []
+        for write in writes:
+            sums = (x.op.axis for x in self._nest.partial.get(write, ()) if hasattr(x.op, "axis"))  # type: ignore[union-attr]
+            axes = self.graph.ordered(self.graph.long(write.axes.union(sums)))
+            missing = [axis for axis in axes if not frame.find(axis)]
+            if missing := sorted(missing, key=lambda axis: bool(walk and axis == walk.axis)):
+                frame.waiting.setdefault(missing[0], []).append(write)
+            else:
+                here.append(write)
+        results = first()
+        for write in here:
+            self._write(write, frame)
+        while frame.waiting:
+            axis = next(iter(frame.waiting))
+            if isinstance(walk, Recurrence) and axis == walk.axis:
+                self._recur(walk, frame, frame.waiting.pop(axis))
+            elif isinstance(walk, ops.Scan) and axis == walk.axis:
+                self._walk_scan(walk, frame, frame.waiting.pop(axis))
+            else:
+                self._reduce(frame, axis, [], frame.waiting.pop(axis))
+        return results
+
+    def _reduce_with_others(self, op: ops.Reduce | ops.Dot, frame: _Frame) -> None:
+        """One loop serves all reductions and writes along the axis that need none of one another."""
+        g, group = self.graph, [op]
+
+        def needs(values: Values) -> set[Op | None]:
+            return {value.op for value in reach(g, self._nest, values)}
+
+        earlier = needs(op.operands)
+        for value in self._contents:
+            other, is_open = value.op, all(map(frame.find, g.long(axes_of(value))))
+            if (
+                isinstance(other, ops.Reduce | ops.Dot)
+                and other.axis == op.axis
+                and is_open
+                and self._home(value, frame) is frame
+                and not (value in frame.values or value in self._nest.stand_ins)
+                and not any(value in chain for chain in self._nest.partial.values())
+                and other not in {*group, *earlier, *self._busy}
+                and (own := needs(other.operands)).isdisjoint([*group, *self._busy])
+            ):
+                group.append(other)
+                earlier |= own
+        self._busy.update(group)
+        waiting = frame.waiting.pop(op.axis, []) if not self._nest.walk else []
+        writes = [x for x in waiting if needs(x.operands).isdisjoint(self._busy)]
+        if later := [x for x in waiting if x not in writes]:
+            frame.waiting[op.axis] = later
+        self._reduce(frame, op.axis, group, writes)
+        self._busy.difference_update(group)
+
+    def _reduce(
+        self, frame: _Frame, axis: str, group: list[ops.Reduce | ops.Dot], writes: list[Write]
+    ) -> None:
+        b, initial = self.b, list[Value]()
+        for op in group:
+            monoid = (
+                op.monoid
+                if isinstance(op, ops.Reduce)
+                else ops.Monoid.plain("add", op.result.dtype)
+            )
+            with self._at(frame, op):
+                initial += b.identity(monoid, self._tile(op.results[0], frame))
+
+        def step(inner: _Frame, carried: Values) -> Values:
+            def updates() -> Values:
+                found: list[Value] = []
+                for op in group:
+                    part = self._in_one_tile(
+                        op, [self._value(x, inner) for x in op.operands], inner
+                    )
+                    old = carried[len(found) :][: len(part)]
+                    with self._at(inner, op):
+                        found += self._combine(op, old, part, inner)
+                return found
+
+            return self._place(inner, writes, updates)
+
+        roots = [x for op in (*group, *writes) for x in op.operands]
+        dots = [x.op for x in reach(self.graph, self._nest, roots) if isinstance(x.op, ops.Dot)]
+        dots = [dot for dot in dots if axis in axes_of(dot.a, dot.b)]
+        is_batch = bool(dots) and all(
+            axis
+            in axes_of(x.a)
+            & axes_of(
+                x.b,
+            )
+            - {x.axis}
+            for x in dots
+        )
+        totals = self._for(frame, axis, is_batch or self._is_scalar(axis), initial, step)
+        frame.values.update(zip((x for op in group for x in op.results), totals, strict=True))
+        if isinstance(loop := frame.block.ops[-1], ops.For) and loop.axis:
+            self.sums.append(loop)
+
+    def _combine(self, op: Op, a: Values, b: Values, frame: _Frame) -> Values:
+        if isinstance(op, ops.Reduce | ops.Scan):
+            return self.b.combine(op.monoid, a, b, [self._value(x, frame) for x in op.captures])
+        return [self.b.add(a[0], b[0])]
+
+    def _in_one_tile(self, op: Op, operands: Values, frame: _Frame) -> Values:
+        """An op on the tiles that are open, given its operands there."""
+        b, twin, known = self.b, copy.copy(op), iter(operands)
+        twin.map_operands(lambda _: next(known))
+        kinds = [self._tile(result, frame) for result in op.results]
+        with self._at(frame, op):
+            if isinstance(twin, ops.Apply):
+                return [b.apply(twin.function, *operands, dtype=op.result.dtype)]
+            if isinstance(twin, ops.Broadcast):
+                return [b.broadcast(narrowest(operands[0]), kinds[0])]
+            if isinstance(twin, ops.Load):
+                return [self._load(twin, kinds[0])]
+            if isinstance(twin, ops.Reduce | ops.Dot | ops.Scan) and (at := frame.find(twin.axis)):
+                if not at.tile and isinstance(twin, ops.Dot):
+                    return [b.mul(*(b.cast(x, op.result.dtype) for x in operands))]
+                if not at.tile:
+                    return operands[: len(kinds)]
+                twin.axis = at.tile
+            return b.emit(twin, *kinds)
+
+    def _recur(
+        self, op: Recurrence, frame: _Frame, writes: list[Write], bounds: Values = ()
+    ) -> Values:
+        def step(inner: _Frame, carried: Values) -> Values:
+            inner.values.update(zip(op.states, carried, strict=True))
+            return self._place(inner, writes, lambda: [self._value(x, inner) for x in op.updates])
+
+        initial = [self._value(value, frame) for value in op.initial]
+        with self._at(frame, op):
+            return self._for(frame, op.axis, True, initial, step, op.reverse, bounds)
+
+    def _walk_scan(self, op: ops.Scan, frame: _Frame, writes: list[Write]) -> None:
+        def step(inner: _Frame, carried: Values) -> Values:
+            operands, total = [self._value(x, inner) for x in op.operands], op.reduction()
+            total.define(*op.total_types)
+            total.location = op.location
+            prefixes = self._combine(op, carried, self._in_one_tile(op, operands, inner), inner)
+            inner.values.update(zip(op.results, prefixes, strict=True))
+            self._place(inner, writes, lambda: ())
+            return self._combine(op, carried, self._in_one_tile(total, operands, inner), inner)
+
+        with self._at(frame, op):
+            initial = self.b.identity(op.monoid, self._tile(Value(op.total_types[0]), frame))
+            self._for(frame, op.axis, False, initial, step, op.reverse)
+
+    def _afresh(self, op: State | ops.Scan | ops.Take, frame: _Frame) -> Values:
+        """What no temporary can hold takes a loop of its own, for each position that needs it."""
+        b, g, position = self.b, self.graph, self.graph.position(op.axis)
+        own = self._value(op.index if isinstance(op, ops.Take) else position, frame)
+        if isinstance(op, State):
+            whole = g.recurrences[op]
+            later = b.add(own, 1), self._extent(op.axis, frame)
+            return self._recur(whole, frame, [], later if whole.reverse else (b.constant(0), own))
+        kind = self._tile(op.results[0], frame)
+        if isinstance(op, ops.Scan):
+            tiles, total, comparison = op.tiles, op.reduction(), "le"
+        else:
+            dtype: DType = float64 if kind.dtype.is_float else int64
+            wide = kind.dtype if kind.dtype.bits >= 32 else dtype
+            tiles, comparison = (g.cast(op.tile, wide),), "eq"
+            total = ops.Reduce("add", tiles, op.axis)
+        monoid, backwards = total.monoid, getattr(op, "reverse", False)
+
+        def step(inner: _Frame, carried: Values) -> Values:
+            name, pair = inner.axes[op.axis].tile or "", [self._value(position, inner), own]
+            mask = b.apply(comparison, *(pair[::-1] if backwards else pair))
+            like = Tile.of(kind.dtype, (*kind.axes, Axis(name)))
+            parts = zip(tiles, monoid.identity, strict=True)
+            kept = tuple(
+                b.broadcast(b.select(mask, self._value(x, inner), y), like) for x, y in parts
+            )
+            captures = tuple(self._value(x, inner) for x in total.captures)
+            part = ops.Reduce(total.combiner, kept, name, captures)
+            return b.combine(monoid, carried, b.emit(part, *part.total_types), captures)
+
+        totals = self._for(frame, op.axis, False, b.identity(monoid, kind), step)
+        return [b.cast(x, result.dtype) for x, result in zip(totals, op.results, strict=True)]
+
+    # Values
+
+    def _home(self, value: Value, frame: _Frame) -> _Frame:
+        axes = axes_of(value)
+        while frame.parent and axes.isdisjoint(frame.axes):
+            if frame.is_parallel and not self.graph.is_on_host(value, self._given):
+                break
+            frame = frame.parent
+        return frame
+
+    def _tile(self, value: Value, frame: _Frame) -> Tile:
+        names = (at.tile if (at := frame.find(axis)) else axis for axis in axes_of(value))
+        return tile_of(value.dtype, filter(None, names))
+
+    def _known(self, value: Value, frame: _Frame) -> Value | None:
+        if isinstance(value.type, Tensor):
+            return self.tensor(value)
+        return self._home(value, frame).values.get(value) if value.op else value
+
+    def _value(self, wanted: Value, frame: _Frame) -> Value:
+        pending = [wanted]
+        while not (found := self._known(wanted, frame)):
+            value = pending[-1]
+            assert (op := value.op) or self._known(value, frame)
+            stand_in = self._nest.stand_ins.get(value)
+            if not op or self._known(value, frame):
+                pending.pop()
+                continue
+            needed = [stand_in] if stand_in else [] if loop_axis(self.graph, op) else op.operands
+            operands = [self._known(x, frame) for x in needed]
+            if None in operands:
+                pending += [x for x, y in zip(needed, operands, strict=True) if not y][::-1]
+                continue
+            home, given = self._home(value, frame), [*filter(None, operands)]
+            with self._at(home, op):
+                if stand_in:
+                    home.values[value] = self.b.broadcast(given[0], self._tile(value, home))
+                else:
+                    home.values.update(zip(op.results, self._make(op, given, home), strict=False))
+            home.values[value].hint = home.values[value].hint or value.hint
+        return found
+
+    def _make(self, op: Op, operands: Values, frame: _Frame) -> Values:
+        b = self.b
+        if isinstance(op, Position):
+            at = frame.find(op.axis)
+            if at and not at.tile:
+                return [at.counter]
+            return [b.add(at.counter, b.iota(Axis(at.tile or ""))) if at else b.iota(Axis(op.axis))]
+        if not loop_axis(self.graph, op):
+            return self._in_one_tile(op, operands, frame)
+        if isinstance(op, ops.Reduce | ops.Dot):
+            self._reduce_with_others(op, frame)
+            return ()
+        if isinstance(op, Recurrence):
+            return self._recur(op, frame, [])
+        assert isinstance(op, State | ops.Scan | ops.Take)
+        return self._afresh(op, frame)
+
+    # Memory
+
+    def _load(self, op: ops.Load, kind: Tile) -> Value:
+        b, indices = self.b, [index.origin for index in op.indices]
+        if not indices:
+            value = b.value(ops.Load(op.tensor, ()), Tile(kind.dtype))
+            return b.broadcast(b.select(op.mask, value, op.fill or 0) if op.mask else value, kind)
+        tile = tile_of(kind.dtype, axes_of(*op.operands))
+        if axes_of(*indices) != axes_of(*op.operands):
+            indices[0] = b.broadcast(indices[0], tile)
+        load = ops.Load(op.tensor, tuple(map(Index, indices)), op.mask, op.fill)
+        return b.broadcast(b.value(load, tile), kind)
+
+    def _write(self, write: Write, frame: _Frame) -> None:
+        b, chain = self.b, self._nest.partial.get(write, [])
+        value = None
+        for op in (x.op for x in reversed(chain) if x.op):
+            first, *rest = op.operands
+            operands = [value or self._value(first, frame), *(self._value(x, frame) for x in rest)]
+            (value,) = self._in_one_tile(op, operands, frame)
+        value = value or self._value(write.value, frame)
+        tensor, mask = self.tensor(write.tensor), write.mask and self._value(write.mask, frame)
+        origins = [self._value(index, frame) for index in write.indices]
+        indices, tile = tuple(map(Index, origins)), tile_of(tensor.dtype, axes_of(*origins))
+        with self._at(frame, write):
+            for axis in axes_of(mask) - axes_of(*origins) if mask else ():
+                assert mask
+                mask = b.equal(b.reduce("max", b.cast(mask, int32), axis), 1)
+            value = b.broadcast(b.cast(narrowest(value), tensor.dtype), tile)
+            if write.greatest:
+                b.emit(ops.Atomic(tensor, indices, "max", value), tile)
+            elif write.adds:
+                old = b.value(load := ops.Load(tensor, indices), tile)
+                total = b.value(ops.Apply("add", (old, value)), tile)
+                b.emit(store := ops.Store(tensor, indices, total))
+                self.updates[store] = load
+            else:
+                b.emit(ops.Store(tensor, indices, value, mask))

@@ -1,0 +1,278 @@
+"""Chooses the loops of a backward kernel, so as to leave the fewest atomics and repeat the least.
+
+Each write is parallel over its own axes, and walks those that it sums over. Then:
+
+- A value that such a loop would compute again and again goes to a temporary first.
+- Writes that are parallel over the same axes share a loop, and so what they compute.
+- A sum whose terms another loop computes anyway *rides* in that loop, with atomics.
+
+For attention that keeps `sum(out * grad_out)`, walks the queries for each tile of keys, and lets
+the queries' gradient ride: FlashAttention's backward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from warploom.gradients.graph import (
+    Axes,
+    Graph,
+    Recurrence,
+    Repeat,
+    State,
+    Write,
+    axes_of,
+    uncast,
+)
+from warploom.gradients.storage import Storage
+from warploom.ir import Op, Value, ops
+
+_COSTLY = ops.Reduce, ops.Dot, ops.Scan, ops.Sort, Recurrence
+
+
+@dataclass(eq=False)
+class Nest:
+    """One parallel loop."""
+
+    axes: list[str]
+    writes: list[Write]
+    own: set[Value] = field(default_factory=set)
+    """What it computes although a temporary is to hold it."""
+    walk: ops.Scan | Recurrence | None = None
+    """The op whose value at each position it writes."""
+    partial: dict[Write, list[Value]] = field(default_factory=dict)
+    """For each rider, the sums that cover only the open tiles, and what follows. Last first."""
+    stand_ins: dict[Value, Value] = field(default_factory=dict)
+
+
+class HostLoop(NamedTuple):
+    repeat: Repeat
+    steps: list[Nest | HostLoop]
+
+
+def nests_in(steps: Iterable[Nest | HostLoop]) -> Iterator[Nest]:
+    for step in steps:
+        yield from [step] if isinstance(step, Nest) else nests_in(step.steps)
+
+
+def reach(graph: Graph, nest: Nest, values: Iterable[Value] | None = None) -> Iterator[Value]:
+    """All that a nest computes or loads, or all of it that some values need."""
+
+    def step(value: Value) -> list[Value]:
+        stand_in = nest.stand_ins.get(value)
+        return [stand_in] if stand_in else graph.computed_from(value)
+
+    roots = (x for write in nest.writes for x in graph.sources(write))
+    return graph.upstream(roots if values is None else values, step)
+
+
+def loop_axis(graph: Graph, op: Op | None) -> str | None:
+    """The axis that an op needs a loop over."""
+    kinds = ops.Reduce | ops.Dot | ops.Scan | ops.Take | Recurrence | State
+    return op.axis if isinstance(op, kinds) and graph.spans[op.axis].kind != "whole" else None
+
+
+class Planner:
+    def __init__(self, graph: Graph, storage: Storage, rides: bool) -> None:
+        self.graph, self.storage, self._rides = graph, storage, rides
+        self._given: Axes = frozenset()
+        self._kept: dict[Value, tuple[Value, list[Value]]] = {}
+        self._loads: dict[Value, Value] = {}
+        self._nests: list[Nest] = []
+
+    def plan(self, steps: Iterable[list[Write] | Repeat]) -> list[Nest | HostLoop]:
+        planned: list[Nest | HostLoop] = []
+        for step in steps:
+            if not isinstance(step, Repeat):
+                planned += self._batch(step)
+                continue
+            outer = self._given, dict(self._kept), dict(self._loads)
+            self._given |= {step.axis}
+            planned.append(HostLoop(step, self.plan(step.steps)))
+            self._given, self._kept, self._loads = outer
+        return planned
+
+    def _nest(self, writes: list[Write], walked: str | None = None) -> Nest:
+        g, write = self.graph, writes[0]
+        order = [axis for x in (*write.indices, write.value) for axis in g.ordered(axes_of(x))]
+        axes = g.long(write.axes) - self._given - {walked}
+        self._nests.append(nest := Nest([x for x in dict.fromkeys(order) if x in axes], writes))
+        return nest
+
+    def _batch(self, writes: list[Write]) -> list[Nest]:
+        self._nests = []
+        last = [self._nest([write]) for write in writes]
+        for nest in self._nests:  # It grows.
+            self._keep_for(nest)
+        for nest in self._nests:
+            nest.stand_ins = self._stand_ins(nest)
+        contents = {nest: set(reach(self.graph, nest)) for nest in self._nests}
+        makers = {x.tensor: nest for nest in self._nests if nest not in last for x in nest.writes}
+
+        @cache
+        def earliest(nest: Nest) -> int:
+            needed = {makers[x] for x in contents[nest] if x in makers} - {nest}
+            return max((earliest(other) + 1 for other in needed), default=0)
+
+        final = max(map(earliest, self._nests))
+        levels = {nest: final if nest in last else earliest(nest) for nest in self._nests}
+        hosts: list[Nest] = []
+        for nest in self._nests:
+            mates = (x for x in hosts if levels[x] == levels[nest] and {*x.axes} == {*nest.axes})
+            if mate := next((x for x in mates if self._go_together(x, nest, contents)), None):
+                _join(mate, nest, contents)
+            else:
+                hosts.append(nest)
+        hosts.sort(key=lambda nest: (-len(nest.axes), -len(nest.writes)))
+        for nest in reversed([x for x in hosts if x in last and self._rides]):
+            others = [x for x in hosts[: hosts.index(nest)] if levels[x] >= earliest(nest)]
+            if self._ride(nest, others, contents):
+                hosts.remove(nest)
+        return sorted(hosts, key=levels.__getitem__)
+
+    def _stand_ins(self, nest: Nest) -> dict[Value, Value]:
+        return self.graph.stand_ins | {x: y for x, y in self._loads.items() if x not in nest.own}
+
+    # Temporaries
+
+    def _keep_for(self, nest: Nest) -> None:
+        """Follow each value to the loop in which it would be computed."""
+        g, nest.stand_ins = self.graph, self._stand_ins(nest)
+        has_dots = any(isinstance(x.op, ops.Dot) for x in reach(g, nest))
+        outermost: tuple[Axes, ...] = (g.long(nest.writes[0].axes) - self._given,)
+        pending = [(x, outermost) for write in nest.writes for x in g.sources(write)]
+        seen = set()
+        while pending:
+            value, loops = pending.pop()
+            while len(loops) > 1 and loops[-1].isdisjoint(axes_of(value)):
+                loops = loops[:-1]
+            if (value, loops) in seen:
+                continue
+            seen.add((value, loops))
+            if value not in nest.own and value not in nest.stand_ins:
+                is_repeated = not frozenset().union(*loops) <= axes_of(value)
+                self._consider(value, nest, is_repeated, has_dots and len(loops) > 1)
+                nest.stand_ins |= {value: self._loads[value]} if value in self._loads else {}
+            if value in nest.stand_ins:
+                pending.append((nest.stand_ins[value], loops))
+                continue
+            axis = loop_axis(g, value.op)
+            is_new = axis and not (isinstance(value.op, State) and {axis} in loops)
+            inner = (*loops, frozenset([axis])) if axis and is_new else loops
+            pending += [(x, inner) for x in g.computed_from(value)]
+
+    def _consider(self, value: Value, nest: Nest, is_repeated: bool, beside_dots: bool) -> None:
+        g, op = self.graph, value.op
+        if value in self._loads or not op:
+            return
+        if isinstance(op, State | ops.Scan) and loop_axis(g, op):
+            self._keep_walk(op)
+        elif isinstance(op, ops.Take) and loop_axis(g, op):
+            self._gather(op)
+        elif is_repeated and not isinstance(op, ops.Broadcast):
+            is_costly = any(isinstance(x.op, _COSTLY) for x in reach(g, nest, [value]))
+            source = uncast(nest.stand_ins.get(uncast(value), value))
+            is_arithmetic = source.dtype.is_float and isinstance(source.op, ops.Apply)
+            if is_costly or (beside_dots and is_arithmetic and value.axes):
+                self._keep(value)
+
+    def _write_for(self, value: Value) -> Write | None:
+        g = self.graph
+        g.location = value.op.location if value.op else g.location
+        if not (made := self.storage.temporary(value, self._given)):
+            return None
+        self._kept[value], self._loads[value] = (
+            made,
+            g.load(*made, axes=axes_of(value) & self._given),
+        )
+        return g.write(*made, value)
+
+    def _keep(self, value: Value) -> None:
+        if isinstance(value.op, State | ops.Scan) and loop_axis(self.graph, value.op):
+            self._keep_walk(value.op)
+        elif write := self._write_for(value):
+            self._nest([write]).own.add(value)
+
+    def _keep_walk(self, op: State | ops.Scan) -> None:
+        g = self.graph
+        if not (writes := [write for x in op.results if (write := self._write_for(x))]):
+            return
+        nest = self._nest(writes, op.axis)
+        nest.walk, nest.own = g.recurrences[op] if isinstance(op, State) else op, {*op.results}
+        # What follows from a state exists only within the walk.
+        inside = {x: g.obtained_from(x) for x in g.upstream(op.results, g.obtained_from)}
+        while more := {x for x, y in inside.items() if not nest.own.isdisjoint(y)} - nest.own:
+            nest.own |= more
+
+    def _gather(self, op: ops.Take) -> None:
+        g = self.graph
+        if op.tile not in self._kept:
+            self._keep(op.tile)
+        if op.tile not in self._kept:
+            return
+        (tensor, indices), position = self._kept[op.tile], g.position(op.axis)
+        extent, start = g.spans[op.axis].extent, g.spans[op.axis].start
+        moved = {position: op.index}
+        mask = None
+        if position not in indices and start:
+            moved[g.add(start, position)] = g.add(start, op.index)
+            mask = g.all_of([g.apply("le", 0, op.index), g.less(op.index, extent)])
+        given = axes_of(op.result) & self._given
+        self._loads[op.result] = g.load(tensor, [moved.get(x, x) for x in indices], mask, given)
+
+    # Sharing a loop
+
+    def _go_together(self, a: Nest, b: Nest, contents: dict[Nest, set[Value]]) -> bool:
+        """Each dot has an accumulator, so only those that share another are worth one loop."""
+        first, second = (_dots(contents[nest]) for nest in (a, b))
+        return not (a.walk or b.walk) and (bool(first & second) or not (first or second))
+
+    def _ride(self, nest: Nest, hosts: list[Nest], contents: dict[Nest, set[Value]]) -> bool:
+        """Move a nest's writes into the first host that has their terms."""
+        g, chains = self.graph, {write: self._sums(nest, write) for write in nest.writes}
+        summed = {frozenset(loop_axis(g, x.op) or "" for x in y) - {""} for y in chains.values()}
+        if len(summed) > 1 or not (axes := summed.pop()) or axes & {*nest.axes}:
+            return False
+        domain, has_dots = axes.union(nest.axes), any(_dots(x) for x in chains.values())
+        for host in hosts:
+            shared = [x for x in contents[nest] & contents[host] if domain <= axes_of(x)]
+            has_loads = any(isinstance(x.op, ops.Load) for x in shared)
+            is_shared = _dots(shared) or (has_loads and not has_dots)
+            if is_shared and not host.walk and domain.issuperset(host.axes):
+                host.partial |= chains
+                _join(host, nest, contents)
+                return True
+        if not has_dots and any(axes_of(g.spans[axis].extent) & axes for axis in g.spans):
+            nest.axes, nest.partial = g.ordered(domain), chains  # Or one block would walk a grid.
+        return False
+
+    def _sums(self, nest: Nest, write: Write) -> list[Value]:
+        """The last steps to a write's value, as far as they are linear in sums that need loops."""
+        chain, value = list[Value](), write.value
+        while write.adds and (op := value.op) and value not in nest.stand_ins:
+            is_sum = isinstance(op, ops.Dot) or (isinstance(op, ops.Reduce) and op.kind == "add")
+            if (is_sum and loop_axis(self.graph, op)) or isinstance(op, ops.Broadcast) or getattr(op, "function", "") == "mul":
+                chain.append(value)
+            else:
+                break
+            if isinstance(op, ops.Dot):
+                break
+            value = op.operands[0]
+        while chain and not loop_axis(self.graph, chain[-1].op):
+            chain.pop()
+        return chain
+
+
+def _dots(values: Iterable[Value]) -> set[Value]:
+    return {value for value in values if isinstance(value.op, ops.Dot)}
+
+
+def _join(host: Nest, nest: Nest, contents: dict[Nest, set[Value]]) -> None:
+    host.writes += nest.writes
+    host.own |= nest.own
+    host.partial |= nest.partial
+    host.stand_ins = {x: y for x, y in host.stand_ins.items() if x not in nest.own}
+    contents[host] |= contents[nest]

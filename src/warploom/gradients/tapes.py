@@ -1,0 +1,199 @@
+"""Where a backward kernel gets the forward values that it needs.
+
+| A value | Comes from |
+|---|---|
+| That an output holds, and that took a dot | That output |
+| A small total, such as a row's maximum | A *statistic* that the forward kernel saved, if it may |
+| The result of a loop, or what was later overwritten | A *tape*, filled by a replay of the kernel |
+| Any other | The inputs, computed again |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from warploom.errors import KernelError
+from warploom.gradients.flatten import Counter, Flattened, Origin, cannot_differentiate
+from warploom.gradients.graph import Graph, Opaque, Read, Recurrence, Write, axes_of, narrowest
+from warploom.gradients.memory import Memory, indices_of
+from warploom.gradients.nests import loop_axis
+from warploom.gradients.statistics import is_plain
+from warploom.gradients.storage import Dimension, Storage
+from warploom.ir import Axis, Block, Builder, Index, Op, Tensor, Tile, Value, constant_of, ops
+from warploom.ir.rewrite import blocks_in, users
+
+_TOLERANT = ("add", "sub", "mul", "div", "exp", "exp2", "tanh", "fasttanh", "sigmoid")
+"""The derivative of each of these is still finite, and about right, with its result rounded."""
+
+
+class Tape(NamedTuple):
+    value: Value
+    origin: Origin
+    dimensions: list[Dimension]
+
+
+def stand_in_outputs(flat: Flattened, memory: Memory) -> None:
+    g, uses = flat.graph, users(Block((), memory.ops))
+    live = set(g.upstream(x for op in memory.ops if isinstance(op, Write) for x in op.operands))
+    for write in (op for op in memory.ops if isinstance(op, Write) and not op.tensor.op):
+        is_whole = not (write.adds or write.mask or write in memory.repeats)
+        if not is_whole or memory.is_overwritten(write) or write.tensor.dtype.bits < 16:
+            continue
+        g.location = write.location
+        value, held = write.value, g.load(write.tensor, write.indices)
+        while (op := value.op) and value.dtype.is_float and value.type == held.type:
+            readers = [x for x in uses[value] if isinstance(x, Op)]
+            if sum(isinstance(x, Write) or not live.isdisjoint(x.results) for x in readers) > 1:
+                break
+            if not any(isinstance(x.op, ops.Dot) for x in g.upstream([value])):
+                break
+            if isinstance(op, ops.Dot) or getattr(op, "function", "") in _TOLERANT:
+                g.stand_ins.setdefault(value, held)
+            if not (undone := _undone(g, op, held, memory)):
+                break
+            value, held = undone
+
+
+def _undone(g: Graph, op: Op, result: Value, memory: Memory) -> tuple[Value, Value] | None:
+    """An op's main operand, and how to get it back from the result."""
+    match op:
+        case ops.Apply("cast", (source,)) if result.dtype.bits >= 16:
+            return source, g.cast(result, source.dtype)
+        case ops.Apply("mul", operands):
+            tile, factor = sorted(operands, key=lambda x: -len(x.axes))
+            is_reciprocal = getattr(factor.op, "function", "") == "div" and factor.op
+            is_reciprocal = is_reciprocal and constant_of(factor.op.operands[0])  # type: ignore[union-attr]
+            if factor.axes != tile.axes and (is_reciprocal or factor not in memory.active):
+                factor = g.stand_ins.get(factor, factor)
+                inverse = g.select(g.equal(factor, 0.0), 0.0, g.apply("div", 1.0, factor))
+                return tile, g.mul(result, narrowest(inverse))
+    return None
+
+
+class Tapes:
+    def __init__(self, flat: Flattened, memory: Memory, storage: Storage) -> None:
+        self.flat, self.graph, self.memory, self.storage = flat, flat.graph, memory, storage
+
+    def _needed(self, writes: Iterable[Write], tapes: dict[Value, Tape]) -> Iterator[Value]:
+        """The values that writes need, short of what leads only to those that get a tape."""
+        g = self.graph
+        roots = (x for write in writes for x in g.sources(write))
+        needed = g.upstream(roots, lambda x: [] if x in tapes else g.obtained_from(x))
+        return (value for value in needed if value not in g.stand_ins)
+
+    def _total(self, value: Value) -> Tape | None:
+        g, origin = self.graph, self.flat.totals.get(value)
+        kinds = ops.Reduce | ops.Dot | Recurrence | Opaque
+        if not origin or not any(isinstance(x.op, kinds) for x in g.upstream([value])):
+            return None
+        dimensions = self.storage.dimensions(axes_of(value))
+        return None if dimensions is None else Tape(value, origin, dimensions)
+
+    def statistics(self, writes: Iterable[Write], most: int) -> list[Tape]:
+        """The totals that are worth saving. No size of a call changes which they are."""
+        tapes: dict[Value, Tape] = {}
+        outputs = [x.axes for x in self.memory.ops if isinstance(x, Write) and not x.tensor.op]
+        for value in self._needed(writes, tapes):
+            if (tape := self._total(value)) and len(tapes) < most:
+                counted = {x.axis for x in tape.origin.counters if self._is_countable(x)}
+                if axes_of(value) <= counted and any(axes_of(value) <= x for x in outputs):
+                    tapes[value] = tape
+        return [*tapes.values()]
+
+    def _is_countable(self, counter: Counter) -> bool:
+        parameters, bounds = self.flat.program.body.arguments, (counter.start, counter.stop)
+        is_dense = counter.is_tiled or constant_of(counter.step) == 1
+        return is_dense and all(is_plain(bound, parameters) for bound in bounds)
+
+    def replayed(self, writes: Iterable[Write]) -> list[Tape]:
+        g, tapes = self.graph, dict[Value, Tape]()
+        for value in self._needed(writes, tapes):
+            if self._has_no_other_source(value):
+                assert value.op
+                if (dimensions := self.storage.dimensions(axes_of(value))) is None:
+                    what = "a value along a ragged axis that cannot be computed again"
+                    raise cannot_differentiate(what, value.op)
+                tapes[value] = Tape(value, self.flat.origins[value], dimensions)
+            elif tape := self._total(value):
+                if any(loop_axis(g, x.op) for x in g.upstream([value], g.obtained_from)):
+                    tapes[value] = tape
+        return [*tapes.values()]
+
+    def _has_no_other_source(self, value: Value) -> bool:
+        match op := value.op:
+            case Read():
+                return op.tensor in self.flat.hidden or self.memory.is_overwritten(op)
+            case ops.Sort():
+                return self.graph.spans[op.axis].kind != "whole"
+        return isinstance(op, Opaque)
+
+    def inputs(self, writes: Iterable[Write]) -> set[Value]:
+        """The parameters whose data some writes need. It refuses what cannot be had again."""
+        g, memory, found = self.graph, self.memory, set[Value]()
+
+        def replayed(value: Value) -> list[Value]:
+            if not isinstance(op := value.op, Read):
+                return g.computed_from(value)
+            self._check_survives(op)
+            earlier = (x for x in memory.before(op) if isinstance(x, Write))
+            return [*g.sources(op), *(y for x in earlier for y in g.sources(x))]
+
+        def is_replayed(value: Value) -> bool:
+            in_a_temporary = isinstance(value.op, Read) and bool(value.op.tensor.op)
+            return in_a_temporary or self._has_no_other_source(value) or bool(self._total(value))
+
+        needed = [*self._needed(writes, {})]
+        for value in [*needed, *g.upstream(filter(is_replayed, needed), replayed)]:
+            if isinstance(op := value.op, Opaque) and "atomic" in op.what:
+                raise cannot_differentiate(f"{op.what}, which differs from run to run,", op)
+            if isinstance(op, ops.Load) and isinstance(op.tensor.type, Tensor) and not op.tensor.op:
+                found.add(op.tensor)
+        return found
+
+    def _check_survives(self, read: Read) -> None:
+        """Other losses only the data can show, and the replay meets NaN there."""
+        own = self.memory.accesses[read.tensor]
+        earlier, later = own[: own.index(read)], own[own.index(read) + 1 :]
+        if read.tensor.op or any(isinstance(x, Write) for x in earlier):
+            return
+        for write in (x for x in later if isinstance(x, Write)):
+            is_marked = read.tensor.dtype.is_float and self.can_mark(write)
+            if indices_of(write) == indices_of(read) or (
+                self.memory.is_overwritten(read) and not is_marked
+            ):
+                raise KernelError(
+                    f"the gradient needs the old contents of {read.tensor.hint}, "
+                    "which the kernel overwrites",
+                    read.location,
+                    "write the new values to another tensor",
+                )
+
+    def can_mark(self, write: Write) -> bool:
+        """Whether the elements that a write reaches are known before the replay."""
+        g = self.graph
+        places = [x for x in g.sources(write) if x is not write.value]
+        return not any(isinstance(x.op, Read | Opaque) for x in g.upstream(places))
+
+
+def record(body: Block, tape: Tape, tensor: Value) -> None:
+    """Make the traced kernel store a value, as soon as it has it."""
+    value, counters = tape.origin
+    block = next(x for x in blocks_in(body) if value in x.arguments or value.op in x.ops)
+    b = Builder(Block(), (value.op or counters[-1].loop).location)
+    by_axis, origins = {counter.axis: counter for counter in counters}, []
+    for axis, _, absolute in tape.dimensions:
+        counter = by_axis.get(axis)
+        index = b.constant(0)
+        if counter:
+            index = counter.value if absolute else b.sub(counter.value, counter.start)
+            index = index if counter.is_tiled else b.floordiv(index, counter.step)
+        is_tile = not counter or counter.is_tiled
+        origins.append(Index(index, ((axis, 1),) if is_tile else ()))
+    # Of the iterations that have the same value, only the first stores it.
+    others = (x for x in counters if x.axis not in axes_of(tape.value))
+    mask = b.all_of(b.equal(x.value, x.start) for x in others if isinstance(x.loop, ops.Parallel))
+    tile = Tile.of(value.dtype, (Axis(axis) for x in origins for axis, _ in x.steps))
+    b.emit(ops.Store(tensor, tuple(origins), b.broadcast(value, tile), mask))
+    place = block.ops.index(value.op) + 1 if value.op else 0
+    block.ops[place:place] = b.block.ops

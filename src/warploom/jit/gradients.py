@@ -1,0 +1,216 @@
+"""Kernels that are derived from another: its backward kernel, and a pair for training."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from warploom import language
+from warploom.errors import ArgumentError
+from warploom.gradients.statistics import MOST_SAVED, SAVED, Saving
+from warploom.ir import Program, Tensor
+from warploom.ir.rewrite import written_tensors
+from warploom.jit import facts
+from warploom.jit.arguments import Call, bind
+from warploom.jit.checking import tensors_read
+from warploom.jit.compiler import Source, Variant
+from warploom.jit.kernels import Companions, Kernel
+from warploom.language import Parameter, TensorArgument
+from warploom.language.parameters import OptionalTensor
+from warploom.runtime.dynamo import untraced
+from warploom.schedule import Schedule
+
+if TYPE_CHECKING:
+    from warploom.gradients.derivation import Derivation
+
+__all__ = ["MOST_SAVED", "Pair", "backward_kernel", "training_pair"]
+
+_GRADIENT = "grad_"
+_SAVED = tuple(OptionalTensor(name, "tensor", None) for name in SAVED)
+
+
+class _Derived(Source):
+    """Its parameters start with those of the forward kernel."""
+
+    def __init__(self, forward: Source, names: Sequence[str], more: Sequence[Parameter]) -> None:
+        super().__init__(forward.function)
+        self.forward, self.names, self.name = forward, names, forward.name
+        self.parameters = (*forward.parameters, *more)
+
+    def _derivation(self, traced: language.Traced) -> Derivation:
+        from warploom.gradients.derivation import Derivation  # Most programs never need it.
+
+        return Derivation(traced, self.names)
+
+    def _own(self, arguments: Mapping[str, object]) -> dict[str, object]:
+        for name in self.names:
+            given = arguments[name]
+            if not isinstance(given, TensorArgument) or not given.type.dtype.is_float:
+                what = given.type.dtype if isinstance(given, TensorArgument) else given
+                raise ArgumentError(f"{name} is {what}, and only floats have gradients")
+        return {parameter.name: arguments[parameter.name] for parameter in self.forward.parameters}
+
+
+def _apart(kind: Tensor) -> Tensor:
+    return replace(kind, overlap=0, shifted=False)
+
+
+def _types(arguments: Mapping[str, object]) -> dict[str, Tensor]:
+    return {name: x.type for name, x in arguments.items() if isinstance(x, TensorArgument)}
+
+
+class _SavingForward(_Derived):
+    def trace(self, arguments: Mapping[str, object], pinned: bool = False) -> Source.Trace:
+        traced, _, is_open = self.forward.trace(self._own(arguments), pinned)
+        return Source.Trace(
+            self._derivation(traced).saving_forward(_types(arguments)), None, is_open
+        )
+
+    def saving(self, call: Call) -> Saving:
+        arguments = call.values | {
+            name: TensorArgument(facts.tensor_type(view), view.shape)
+            for name, view in call.views.items()
+        }
+        return self._derivation(self.forward.trace(self._own(arguments)).traced).saving()
+
+
+class _Backward(_Derived):
+    """It takes an optional gradient for every tensor, since only a trace tells the outputs."""
+
+    def __init__(
+        self, forward: Source, names: Sequence[str], saves: bool, deterministic: bool
+    ) -> None:
+        own = {parameter.name: parameter.kind for parameter in forward.parameters}
+        tensors = [name for name, kind in own.items() if kind == "tensor"]
+        _check_names(forward.name, names, tensors)
+        if clash := next(
+            (x for x in (*(_GRADIENT + x for x in names), *SAVED * saves) if x in own), None
+        ):
+            raise ArgumentError(
+                f"{forward.name} has a parameter {clash} of its own", hint="rename it"
+            )
+        others = [x for x in tensors if x not in names and _GRADIENT + x not in own]
+        given = [OptionalTensor(_GRADIENT + name, "tensor", None) for name in others]
+        wanted = [Parameter(_GRADIENT + name, "tensor") for name in names]
+        super().__init__(forward, names, [*_SAVED * saves, *given, *wanted])
+        self.name = f"{forward.name}_grad"
+        self._saves, self._deterministic = saves, deterministic
+        self._first_gradient = len(own) + MOST_SAVED * saves
+        self._outputs: tuple[str, ...] = ()
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        """Gradients by position are those of the float outputs, and then those that are wanted."""
+        own, gradients = args[: self._first_gradient], args[self._first_gradient :]
+        if gradients and len(args) != len(self.parameters):
+            call = Call(self.forward.parameters, args[: len(self.forward.parameters)], specs=True)
+            outputs = self.forward.variant(call).outputs
+            floats = [x for x in outputs if call.views[x].dtype.is_float and x not in self.names]
+            names = [_GRADIENT + name for name in (*floats, *self.names)]
+            if len(gradients) > len(names) or kwargs.keys() & set(names[: len(gradients)]):
+                raise ArgumentError(
+                    f"{self.name} takes the gradients {', '.join(names)}, once each"
+                )
+            args, kwargs = own, {**kwargs, **dict(zip(names, gradients, strict=False))}
+        return bind(self.name, self.parameters, args, kwargs)
+
+    def trace(self, arguments: Mapping[str, object], pinned: bool = False) -> Source.Trace:
+        own = {
+            name: x._replace(type=_apart(x.type)) if isinstance(x, TensorArgument) else x
+            for name, x in self._own(arguments).items()
+        }
+        traced, _, is_open = self.forward.trace(own, pinned)
+        types = _types(arguments)
+        self._check_gradients(traced.program, types)
+        derived = self._derivation(traced).backward(types, self._saves, self._deterministic)
+        return Source.Trace(derived, None, is_open)
+
+    def _check_gradients(self, forward: Program, types: Mapping[str, Tensor]) -> None:
+        written = written_tensors(forward.body)
+        outputs = [x.hint for x in forward.body.arguments if x in written and x.dtype.is_float]
+        self._outputs = tuple(dict.fromkeys([*self._outputs, *outputs]))
+        names = (parameter.name for parameter in self.parameters[self._first_gradient :])
+        given = {name.removeprefix(_GRADIENT): types[name] for name in names if name in types}
+        for name, kind in given.items():
+            if name not in (*outputs, *self.names):
+                hint = f"name it in grad({name!r}) to have its gradient"
+                raise ArgumentError(f"{name} is no float output of {forward.name}", hint=hint)
+            if not kind.dtype.is_float or kind.rank != types[name].rank:
+                raise ArgumentError(f"{_GRADIENT}{name} must be floats in the shape of {name}")
+        if outputs and given.keys().isdisjoint(outputs):
+            wanted = " or ".join(_GRADIENT + name for name in outputs)
+            raise ArgumentError(f"{self.name} got no value for {wanted}")
+
+    def variant(self, call: Call) -> Variant:
+        variant = super().variant(call)
+        read = tensors_read(variant.traced.program).difference(self._outputs)
+        own = {x.name: call.views[x.name] for x in self.forward.parameters if x.name in call.views}
+        for name, kind in (
+            facts.Overlaps(own, self._outputs)
+            .marked({name: _apart(variant.types[name]) for name in own})
+            .items()
+        ):
+            if kind.overlap and name in read:
+                raise ArgumentError(
+                    f"the gradient needs {name}, which shares memory with an output",
+                    hint=f"pass a copy of {name} that was made before the forward call",
+                )
+        return variant
+
+
+def _check_names(kernel: str, names: Sequence[str], tensors: Sequence[str]) -> None:
+    hint = f"name one or more of {', '.join(tensors)}"
+    if not names:
+        raise ArgumentError("grad needs the tensors whose gradients it is to give", hint=hint)
+    for name in names:
+        if name not in tensors:
+            raise ArgumentError(f"{kernel} has no tensor {name!r}", hint=hint)
+        if names.count(name) > 1:
+            raise ArgumentError(f"{name} is named twice")
+
+
+def backward_kernel(source: Source, names: Sequence[str], deterministic: bool) -> Kernel:
+    return _derived(source, "backward", tuple(names), bool(deterministic))
+
+
+class Pair(NamedTuple):
+    """A forward kernel that also saves statistics, and the backward kernel that takes them."""
+
+    forward: Kernel
+    backward: Kernel
+
+    @untraced
+    def saving(self, /, *args: Any) -> Saving:
+        """What to allocate and to keep, for a call with the kernel's own arguments."""
+        source = self.forward._source
+        assert isinstance(source, _SavingForward)
+        own = source.forward
+        return source.saving(Call(own.parameters, own.bind(args, {}), specs=True))
+
+
+@untraced
+def training_pair(kernel: Kernel, names: Sequence[str], deterministic: bool = False) -> Pair:
+    source, names = kernel._source, tuple(names)
+    backward = _derived(source, "trained", names, bool(deterministic))
+    return Pair(_derived(source, "saving", names, False, kernel.schedule), backward)
+
+
+def _derived(
+    source: Source,
+    kind: str,
+    names: tuple[str, ...],
+    deterministic: bool,
+    schedule: Schedule | None = None,
+) -> Kernel:
+    """The one kernel of its kind, so that all callers share its traces and plans."""
+    if not all(isinstance(name, str) for name in names):
+        raise ArgumentError("grad takes the names of parameters", hint='as in grad("x", "weight")')
+    if (key := (kind, names, deterministic, schedule)) not in source.derived:
+        made: Source
+        if kind == "saving":
+            made = _SavingForward(source, names, _SAVED)
+        else:
+            made = _Backward(source, names, kind == "trained", deterministic)
+        source.derived.setdefault(key, Kernel(made, schedule or Schedule(), Companions()))
+    kernel: Kernel = source.derived[key]
+    return kernel
