@@ -75,12 +75,10 @@ def swiglu(gate: wl.Tensor, up: wl.Tensor, y: wl.Tensor) -> None:
 def linear_cross_entropy(
     x: wl.Tensor, weight: wl.Tensor, labels: wl.Tensor, loss: wl.Tensor
 ) -> None:
-    """The logits are never stored. A label that is no class, and is not ignored, gives NaN."""
-    n = wl.whole(weight.shape[0])
+    """It stores no logits. A label that is no class, and is not ignored, gives NaN."""
+    n, k = wl.whole(weight.shape[0]), wl.whole(x.shape[1])
     for m in wl.parallel(x.shape[0]):
-        logits = wl.zeros((m, n), wl.float32)
-        for k in wl.serial(x.shape[1]):
-            logits += wl.dot(x[m, k], weight[n, k], k)
+        logits = wl.dot(x[m, k], weight[n, k], k)
         label, top = labels[m], wl.max(logits, n)
         own = wl.sum(wl.where(n == label, logits, 0.0), n)
         surprise = top + wl.log(wl.sum(wl.exp(logits - top), n)) - own
