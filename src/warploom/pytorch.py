@@ -6,13 +6,17 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 from warploom.errors import ArgumentError
 from warploom.jit import Kernel
-from warploom.language import Parameter, signature
+from warploom.jit.arguments import bind
+from warploom.jit.plans import PlanCache
+from warploom.language import Parameter
 from warploom.language.parameters import OptionalTensor
-from warploom.runtime.dynamo import untraced
+from warploom.runtime import frameworks, labels
+from warploom.runtime.dynamo import traced_as, untraced
 from warploom.runtime.writes import Writes
 
 try:
@@ -22,13 +26,17 @@ except ModuleNotFoundError as error:
         error.msg = "warploom.pytorch needs PyTorch: run `pip install torch`"
     raise
 
+from warploom.jit.pytorch import functional, recording
+from warploom.jit.pytorch.by_hand import BackwardKernel
+from warploom.jit.pytorch.derivatives import derive
+from warploom.jit.pytorch.forms import Form, settled
+from warploom.jit.pytorch.steps import share_memory
 from warploom.runtime import autograd
 
 __all__ = ["custom_op"]
 
 _NO_DEFAULT = inspect.Parameter.empty
 _SCHEMA_TYPES = {"tensor": "Tensor", "int": "SymInt", "float": "float", "const": "Scalar"}
-_GRADIENT = "grad_"
 
 
 @untraced
@@ -48,16 +56,56 @@ def custom_op(
 
         softmax = custom_op("mylib::softmax", kernel, outputs={"y": lambda x: torch.empty_like(x)})
 
-    The parameters of `backward` are matched by name too: `x` is the forward kernel's `x`, and
-    `grad_x` is its gradient. An output's is given, and an input's starts at zero and is written.
+    Its gradients are derived, unless there is a `backward`. That kernel's parameters are matched by
+    name too: `x` is the forward kernel's `x`, and `grad_x` is its gradient. An output's is given,
+    and an input's starts at zero and is written.
     """
     mutated = [mutates_args] if isinstance(mutates_args, str) else list(mutates_args)
-    forward = _Operator(name, kernel, outputs or {}, mutated)
-    gradients = None if backward is None else _Gradients(forward, backward)
-    definition = forward.register()
-    if gradients:
-        definition.register_autograd(gradients.compute, setup_context=gradients.save)
-    return definition
+    return _Definition(_Operator(name, kernel, outputs or {}, mutated, backward))
+
+
+def _call_in_graph(self: _Definition, /, *args: Any, **kwargs: Any) -> Any:
+    from warploom.jit.pytorch import compiling
+
+    return compiling.call_function(self._label, args, kwargs, self._written, torch.clone)
+
+
+class _Definition(torch.library.CustomOpDef):  # type: ignore[misc]
+    """What the user registers with it takes the place of Warploom's own rules."""
+
+    def __init__(self, operator: _Operator) -> None:
+        namespace, name = operator.name.split("::")
+        super().__init__(namespace, name, operator.schema(), operator.run)
+        self.register_kernel(None)(operator.run)
+        self.register_fake(operator.fake)
+        self._operator, self._label = operator, labels.label(self, _Definition)
+        names = [parameter.name for parameter in operator.inputs]
+        self._written = (*operator.mutated, *map(names.index, operator.mutated))
+        self._usual = torch._library.autograd.make_autograd_impl(self._opoverload, self)
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            self._lib.impl(name, self._differentiate, key, with_keyset=True)
+
+    @traced_as(_call_in_graph)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The dispatcher would fix a float's value, and has no way to `torch.func.grad`."""
+        varying = torch.SymFloat in map(type, (*args, *kwargs.values()) if kwargs else args)
+        if varying or torch._C._are_functorch_transforms_active():
+            mapped = self._vmap_fn and not functional.wants_gradient([*args, *kwargs.values()])
+            autocast = self._autocast_cuda_dtype or self._autocast_cpu_dtype
+            if not (self._backward_fn or mapped or autocast):
+                return self._operator.decomposed(args, kwargs)
+        return self._opoverload(*args, **kwargs)
+
+    @untraced
+    def _differentiate(self, keys: object, *arguments: Any) -> Any:
+        if torch.autograd.forward_ad._current_level >= 0:
+            names = tuple(parameter.name for parameter in self._operator.inputs)
+            tensors = {n: x for n, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
+            autograd.refuse_tangents(Writes(self._qualname, names, ()), tensors)
+        wanted = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+        if wanted and not self._backward_fn:
+            return self._operator.recorded(arguments)
+        return self._usual(keys, *arguments)
 
 
 class _Operator:
@@ -69,6 +117,7 @@ class _Operator:
         kernel: Kernel,
         outputs: Mapping[str, Callable[..., torch.Tensor]],
         mutated: Sequence[str],
+        backward: Kernel | None,
     ) -> None:
         if not (isinstance(name, str) and re.fullmatch(r"(?!\d)\w+::(?!\d)\w+", name, re.ASCII)):
             hint = "give a namespace of your own and a name, as in 'mylib::softmax'"
@@ -82,36 +131,58 @@ class _Operator:
         self._input_names = [x.name for x in self.inputs]
         self._tensors, self._constants = self._named("tensor"), self._named("const")
         self._checked: set[Hashable] = set()
+        self._derive, self._recorders = derive, kernel._warm
+        if backward is not None:
+            if mutated:
+                hint = "leave out backward=, or move what it writes from mutates_args to outputs"
+                raise self.refusal("an operator that mutates cannot have a backward kernel", hint)
+            _parameters_of(name, backward)
+            self._derive = BackwardKernel(name, backward, self.parameters, outputs).derive
+            self._recorders = PlanCache()
 
     def refusal(self, problem: str, hint: str = "") -> ArgumentError:
         return ArgumentError(f"{self.name}: {problem}", hint=hint)
 
-    def register(self) -> torch.library.CustomOpDef:
-        definition = torch.library.custom_op(
-            self.name, self._run, mutates_args=self.mutated, schema=self._schema()
-        )
-        definition.register_fake(lambda *arguments: self._results(self._bind(arguments)))
-        self._guard_autograd(definition)
-        return definition
+    def run(self, *arguments: Any) -> Any:
+        values = self._checked_values(arguments)
+        self.kernel(*values.values())
+        return self._results(values)
 
-    def _guard_autograd(self, definition: torch.library.CustomOpDef) -> None:
-        """PyTorch's own autograd kernel drops tangents, and does not follow mutated arguments."""
-        usual = torch._library.autograd.make_autograd_impl(definition._opoverload, definition)
-        names = tuple(x.name for x in self.inputs if x.kind == "tensor")
+    def fake(self, *arguments: Any) -> Any:
+        return self._results(self._bind(arguments))
 
-        def guarded(keys: object, *arguments: Any) -> Any:
-            given = dict(zip(self._input_names, arguments, strict=False))
-            present = tuple(name for name in names if given.get(name) is not None)
-            written = tuple(present.index(name) for name in self.mutated if name in present)
-            tensors = dict(enumerate(given[name] for name in present))
-            record = autograd.prepare(Writes(self.name, present, written), tensors)
-            results = usual(keys, *arguments)
-            if record:
-                record()
-            return results
+    def recorded(self, arguments: Sequence[Any]) -> Any:
+        """A call that needs a gradient."""
+        values = self._differentiable_values(arguments)
+        args = [*values.values()]
+        if frameworks.is_traced(values[self._present(values)[0]]):
+            changes = functional.results_inside_an_operator(self.kernel, args, self._derive)
+            return self._changed(values, changes)
+        recording.call(self.kernel, args, self._recorders, self._derive)
+        return self._results(values)
 
-        for key in ("AutogradCPU", "AutogradCUDA"):
-            definition._lib.impl(definition._name, guarded, key, with_keyset=True)
+    def decomposed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A call as a direct one would be traced or transformed."""
+        values = self._differentiable_values(bind(self.name, self.inputs, args, kwargs))
+        changes = functional.changes(self.kernel, [*values.values()], derive=self._derive)
+        return self._changed(values, changes)
+
+    def _differentiable_values(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """A derived gradient also goes through what an output's function put in it."""
+        if self._derive is derive:
+            values = self._checked_values(arguments)
+        else:
+            with torch.no_grad():
+                values = self._checked_values(arguments)
+        for name in self.outputs:
+            if values[name]._base is not None and not values[name].requires_grad:
+                values[name] = values[name].detach()  # Autograd writes a view only by a copy.
+        return values
+
+    def _changed(self, values: dict[str, Any], changes: functional.Changes) -> Any:
+        outputs = {id(values[name]): name for name in self.outputs}
+        functional.copy([(x, new) for x, new in changes if id(x) not in outputs])
+        return self._results(values | {outputs[id(x)]: y for x, y in changes if id(x) in outputs})
 
     def _named(self, kind: str) -> list[str]:
         return [name for name, parameter in self.parameters.items() if parameter.kind == kind]
@@ -151,7 +222,7 @@ class _Operator:
                 raise self.refusal(f"the function for {output} asks for {each}", hint)
         return [each.name for each in asked if each.name in known]
 
-    def _schema(self) -> str:
+    def schema(self) -> str:
         """Such as `(Tensor x, Tensor(a1!) y, float eps=1e-05) -> (Tensor)`."""
         declarations: list[str] = []
         optional = True
@@ -185,113 +256,40 @@ class _Operator:
         results = tuple(values[name] for name in self.outputs)
         return results[0] if len(results) == 1 else results or None
 
-    def _run(self, *arguments: Any) -> Any:
+    def _checked_values(self, arguments: Sequence[Any]) -> dict[str, Any]:
         values = self._bind(arguments)
         # Of the arguments, only these can change which tensors a kernel writes.
-        types = tuple((x, values[x].dtype, values[x].ndim) for x in self._present(values))
-        key = types, tuple(values[name] for name in self._constants)
+        types = [(x, values[x].dtype, values[x].ndim) for x in self._present(values)]
+        key = *types, *[settled(values[name]) for name in self._constants]
         if key not in self._checked:
             self._check_writes(values)
             self._checked.add(key)
-        self.kernel(*values.values())
-        return self._results(values)
+        return values
 
     def _present(self, values: Mapping[str, Any]) -> list[str]:
         return [name for name in self._tensors if values[name] is not None]
 
     def _check_writes(self, values: Mapping[str, Any]) -> None:
         """A write that PyTorch was not told of would be reordered or dropped without a word."""
-        variant, _ = self.kernel.trace(*values.values())
-        for name in variant.outputs:
+        for name in Form(self.kernel, [*values.values()]).variant.outputs:
             if name not in self.outputs and name not in self.mutated:
                 raise self.refusal(
                     f"{self.kernel.__name__} writes to {name}, which is only to be read",
-                    "name it in outputs or mutates_args; a backward kernel writes only gradients",
+                    "name it in outputs or mutates_args",
                 )
-        owners: dict[int, str] = {}
-        for name in sorted(self._present(values), key=self.outputs.__contains__):
-            owner = owners.setdefault(values[name].untyped_storage().data_ptr(), name)
-            if owner != name and name in self.outputs and values[name].numel():
+        present = sorted(self._present(values), key=self.outputs.__contains__)
+        for owner, name in combinations(present, 2):
+            made = values[name]
+            if name in self.outputs and share_memory(values[owner], made) and made.numel():
                 hint = "return a new tensor, or name the argument in mutates_args"
                 raise self.refusal(f"the function for {name} gave the memory of {owner}", hint)
-
-
-class _Gradients:
-    """A backward kernel, as a second operator that mutates the inputs' gradients."""
-
-    def __init__(self, forward: _Operator, kernel: Kernel) -> None:
-        if forward.mutated:
-            hint = "move what it writes from mutates_args to outputs"
-            raise forward.refusal("an operator that mutates cannot have a backward kernel", hint)
-        self._forward, self._kernel = forward, kernel
-        tensors = [x.name for x in forward.parameters.values() if x.kind == "tensor"]
-        known = {_GRADIENT + name: "tensor" for name in tensors}
-        known |= {name: parameter.kind for name, parameter in forward.parameters.items()}
-        parameters = _parameters_of(forward.name, kernel)
-        for name, kind, default in parameters.values():
-            if name not in known and default is _NO_DEFAULT:
-                problem = f"nothing matches the parameter {name} of {kernel.__name__}"
-                raise forward.refusal(problem, f"name it as one of {', '.join(known)}")
-            if (known.get(name, kind) == "tensor") != (kind == "tensor"):
-                problem = f"{kernel.__name__} has {name} as {kind}, but it is {known[name]}"
-                raise forward.refusal(problem, "annotate it as the forward kernel does")
-
-        taken = [x for x in tensors if _GRADIENT + x in parameters.keys() - forward.parameters]
-        self._saved = [name for name in tensors if name in parameters]
-        self._given = [name for name in taken if name in forward.outputs]
-        self._written = [name for name in taken if name not in forward.outputs]
-        if not (self._given and self._written):
-            raise forward.refusal(
-                f"{kernel.__name__} must take the gradients of an output and of an input",
-                f"name them as {', '.join(_GRADIENT + name for name in tensors)}",
-            )
-        mutated = [_GRADIENT + name for name in self._written]
-        for name in (x.name for x in forward.inputs if isinstance(x, OptionalTensor)):
-            for own in parameters.keys() & {name, _GRADIENT + name}:
-                if not isinstance(parameters[own], OptionalTensor):
-                    problem = f"{name} may be None, but {own} of {kernel.__name__} may not"
-                    raise forward.refusal(problem, "annotate it as wl.Tensor | None")
-        self._backward = _Operator(f"{forward.name}_backward", kernel, {}, mutated)
-        self._call = self._backward.register()
-
-    def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        """Keep only the tensors that the backward kernel takes."""
-        forward = self._forward
-        values = {x.name: value for x, value in zip(forward.inputs, inputs, strict=True)}
-        ctx.numbers = {name: x for name, x in values.items() if not isinstance(x, torch.Tensor)}
-        results = [output] if isinstance(output, torch.Tensor) else output
-        values.update(zip(forward.outputs, results, strict=True))
-        ctx.save_for_backward(*(values[name] for name in self._saved))
-        present = [name for name in self._written if values[name] is not None]
-        ctx.layouts = {name: (values[name].shape, values[name].dtype) for name in present}
-        ctx.mark_non_differentiable(*(values[x] for x in forward.outputs if x not in self._given))
-
-    def compute(self, ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        forward, kernel = self._forward, self._kernel.__name__
-        if torch.is_grad_enabled():
-            hint = "leave out create_graph=True"
-            raise forward.refusal(f"{kernel} has no derivative of its own", hint)
-        names = [parameter.name for parameter in forward.inputs]
-        for name, needed in zip(names, ctx.needs_input_grad, strict=False):
-            if needed and name not in self._written:
-                hint = f"give it a parameter {_GRADIENT}{name}, or pass {name}.detach()"
-                raise forward.refusal(f"{name} needs a gradient, and {kernel} gives none", hint)
-
-        given = dict(zip(forward.outputs, gradients, strict=True))
-        zeros = given[self._given[0]].new_zeros
-        made = {name: zeros(shape, dtype=dtype) for name, (shape, dtype) in ctx.layouts.items()}
-        found = dict.fromkeys(self._written) | given | made
-        values = {_GRADIENT + name: gradient for name, gradient in found.items()}
-        values |= ctx.numbers | dict(zip(self._saved, ctx.saved_tensors, strict=True))
-        self._call(*(values.get(x.name, x.default) for x in self._backward.inputs))
-        return tuple(made.get(name) for name in names)
 
 
 def _parameters_of(operator: str, kernel: object) -> dict[str, Parameter]:
     if not isinstance(kernel, Kernel):
         problem = f"{operator}: expected a kernel, not a {type(kernel).__name__}"
         raise ArgumentError(problem, hint="pass a function that is marked @wl.kernel")
-    return {parameter.name: parameter for parameter in signature(kernel.function)}
+    return {parameter.name: parameter for parameter in kernel._source.parameters}
 
 
 def _passed(parameter: Parameter) -> bool:

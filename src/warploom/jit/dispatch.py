@@ -13,11 +13,11 @@ from warploom import runtime
 from warploom.jit import emulation
 from warploom.jit.arguments import Call, bind, exact_key
 from warploom.jit.compiler import Code, Source, Variant
-from warploom.jit.plans import PlanCache, Prepared
+from warploom.jit.plans import PlanCache, Prepared, Warm
 from warploom.language.parameters import OptionalTensor
-from warploom.runtime import Device, copies
-from warploom.runtime.dynamo import untraced
-from warploom.runtime.frameworks import KEY_READERS, is_tensor
+from warploom.runtime import Device, copies, labels
+from warploom.runtime.dynamo import traced_as
+from warploom.runtime.frameworks import KEY_READERS, follower, is_tensor
 from warploom.runtime.plan import Plan
 from warploom.runtime.workspaces import allocator_of
 from warploom.runtime.writes import warm_launch, writing
@@ -25,6 +25,12 @@ from warploom.targets import Target
 
 WARM_PATH_MISSES = (LookupError, AttributeError, TypeError, ValueError, OverflowError, RuntimeError)
 """What reading a key and looking it up raise where a call is new, has no warm path, or is wrong."""
+
+
+def _call_in_graph(self: Dispatcher, /, *args: Any, **kwargs: Any) -> None:
+    from warploom.jit.pytorch import compiling
+
+    compiling.call(self, args, kwargs)
 
 
 class Dispatcher(ABC):
@@ -41,8 +47,9 @@ class Dispatcher(ABC):
         self._exact = [place for place, kind in kinds if kind in ("int", "const")]
         self._optional = [x for x, _ in kinds if isinstance(source.parameters[x], OptionalTensor)]
         self._only_tensors = len(self._tensors) == self._count and not self._optional
-        self._warm, self._by_views = PlanCache[Prepared](), PlanCache[Prepared]()
+        self._warm, self._by_views = PlanCache[Warm](), PlanCache[Prepared]()
         self._borrowers: set[PlanCache[Any]] = set()
+        self._label = labels.label(self, source.function)
 
     @abstractmethod
     def _select(self, call: Call, target: Target) -> tuple[Variant, Code]:
@@ -52,7 +59,7 @@ class Dispatcher(ABC):
     def _without_gpu(self, call: Call, why: str) -> None:
         """Deal with host arrays that have no GPU to go to."""
 
-    @untraced
+    @traced_as(_call_in_graph)
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         """Run the kernel: on its arrays' GPU and current stream, or by copy for host arrays."""
         if kwargs or len(args) != self._count:
@@ -69,10 +76,12 @@ class Dispatcher(ABC):
         except WARM_PATH_MISSES:
             candidates = ()
         for prepared in candidates:
-            if prepared.serves(addresses, floats):
-                prepared.launch(arrays, addresses, floats)
+            if prepared.serves(addresses, floats) and prepared.launch(arrays, addresses, floats):
                 return
         self._call_with_checks(args)
+
+    def _arrays(self, args: Sequence[Any]) -> list[Any]:
+        return [args[x] for x in self._tensors if args[x] is not None or x not in self._optional]
 
     def _sorted(self, args: Sequence[Any]) -> tuple[list[Any], Hashable, list[float]]:
         """The arrays, a key to the rest of what a plan is fixed on, and the floats."""
@@ -82,9 +91,7 @@ class Dispatcher(ABC):
             arrays.append(args[place])
         if self._optional:
             key = tuple([args[place] is None for place in self._optional])
-            arrays = [
-                args[x] for x in self._tensors if args[x] is not None or x not in self._optional
-            ]
+            arrays = self._arrays(args)
         for place in self._exact:
             key += (exact_key(args[place]),)
         for place in self._floats:
@@ -100,6 +107,14 @@ class Dispatcher(ABC):
         return bind(self._source.function.__name__, self._source.parameters, args, kwargs)
 
     def _call_with_checks(self, args: Sequence[Any]) -> None:
+        if who := follower(self._arrays(args)):
+            from warploom.jit.pytorch import functional, recording
+
+            if who == "autograd":
+                recording.call(self, args, self._warm)
+            else:
+                functional.copy(functional.changes(self, args))
+            return
         call = Call(self._source.parameters, args)
         if call.device is None and (why := emulation.reason()):
             self._without_gpu(call, why)
@@ -144,7 +159,8 @@ def borrow_plan(
     arrays, others, floats = dispatcher._sorted(args)
     candidates, own_addresses = dispatcher._warm.find(arrays, others)
     for prepared in candidates:
-        if addresses == own_addresses and prepared.serves(addresses, floats):
+        fits = addresses == own_addresses and prepared.serves(addresses, floats)
+        if fits and isinstance(prepared, Prepared):
             return prepared, floats
     return None
 

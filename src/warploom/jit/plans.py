@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakSet
 
 from warploom.errors import DeviceError
@@ -25,6 +25,17 @@ MOST_KEYS = 4096
 MOST_PLANS_A_KEY = 8
 
 Item = TypeVar("Item")
+
+
+class Warm(Protocol):
+    """What makes the calls that have one key."""
+
+    @property
+    def launch(self) -> Launch: ...
+
+    def fits(self, addresses: list[int]) -> bool: ...
+
+    def serves(self, addresses: list[int], floats: Sequence[float]) -> bool: ...
 
 
 class Prepared:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,9 +16,11 @@ from typing import Any
 from warploom.ir import DType
 from warploom.jit.arguments import exact_key
 from warploom.jit.dispatch import WARM_PATH_MISSES, Dispatcher, borrow_plan
-from warploom.jit.plans import PlanCache, Prepared
+from warploom.jit.plans import PlanCache, Warm
+from warploom.runtime import labels
 from warploom.runtime.arrays import as_dtype
-from warploom.runtime.frameworks import KEY_READERS, empty_like
+from warploom.runtime.dynamo import FunctionT, traced_as
+from warploom.runtime.frameworks import KEY_READERS, empty_like, follower
 from warploom.runtime.writes import Launch, Writes, unrecorded, warm_launch, writing
 
 Decision = tuple[Any, Dispatcher, tuple[Any, ...]]
@@ -30,7 +32,7 @@ _decisions: ContextVar[list[Decision] | None] = ContextVar("decisions", default=
 class _Borrowed:
     """A kernel's plan, launched for the function's own arrays."""
 
-    prepared: Prepared
+    prepared: Warm
     floats: Sequence[float]
     launch: Launch = field(compare=False)
 
@@ -57,30 +59,60 @@ def shortcut(decide: Callable[..., Decision]) -> Callable[..., Any]:
         except WARM_PATH_MISSES:
             candidates = ()
         for plan in candidates:
-            if plan.prepared.fits(addresses):
-                plan.launch(arrays, addresses, plan.floats)
+            if plan.prepared.fits(addresses) and plan.launch(arrays, addresses, plan.floats):
                 return result
         result, arrays = None, ()  # Its memory is free for the one that `decide` makes.
         return call_with_checks(inputs, out, options)
 
     def call_with_checks(inputs: tuple[Any, ...], out: Any, options: tuple[Any, ...]) -> Any:
-        with unrecorded():
-            result, kernel, arguments = decide(*inputs, out, *options)
+        who = follower(inputs if out is None else (*inputs, out), makes_more=True)
+        # A tracer has the kernel's views in its graph, and a recorder goes round them.
+        with nullcontext() if who == "tracer" else unrecorded():
+            result, kernel, arguments = decision = decide(*inputs, out, *options)
         if (decisions := _decisions.get()) is not None:
-            decisions.append((result, kernel, arguments))
+            decisions.append(decision)
             return result
+        if who == "tracer":
+            from warploom.jit.pytorch import functional
+
+            found = functional.decided(decision, writes)
+            return found if out is None or found is out else out.copy_(found)
         arrays = *inputs, result
-        with writing(writes, arrays):
-            kernel(*arguments)
+        if plan := (_record if who else _run)(kernel, arguments, arrays):
             with suppress(*WARM_PATH_MISSES):
-                _, addresses = KEY_READERS[type(inputs[0])](arrays)
-                if found := borrow_plan(kernel, arguments, addresses, plans):
-                    plan = _Borrowed(*found, warm_launch(found[0].plan, writes, arrays))
-                    plans.add_for(arrays, exact_key(options) if options else (), plan)
-                    results.add_for(inputs, (), (tuple(result.shape), as_dtype(result.dtype)))
+                plans.add_for(arrays, exact_key(options) if options else (), plan)
+                results.add_for(inputs, (), (tuple(result.shape), as_dtype(result.dtype)))
         return result
 
-    return call
+    def _run(kernel: Dispatcher, args: Sequence[Any], arrays: Sequence[Any]) -> _Borrowed | None:
+        with writing(writes, arrays):
+            kernel(*args)
+            with suppress(*WARM_PATH_MISSES):
+                _, addresses = KEY_READERS[type(arrays[0])](arrays)
+                if found := borrow_plan(kernel, args, addresses, plans):
+                    return _Borrowed(*found, warm_launch(found[0].plan, writes, arrays))
+        return None
+
+    def _record(kernel: Dispatcher, args: Sequence[Any], arrays: Sequence[Any]) -> _Borrowed | None:
+        from warploom.jit.pytorch.recording import Recorder, has_warm_path
+
+        recorder, floats = Recorder(kernel, args, arrays, writes), kernel._sorted(args)[2]
+        recorder.record(arrays, floats)
+        return _Borrowed(recorder, floats, recorder.launch) if has_warm_path(arrays) else None
+
+    return in_graphs(call, out=1)
+
+
+def in_graphs(function: FunctionT, out: int) -> FunctionT:
+    """Makes a function one node for `torch.compile`. It returns its argument `out`, if given."""
+    label = labels.label(function, function)
+
+    def call_in_graph(*args: Any) -> Any:
+        from warploom.jit.pytorch import compiling
+
+        return compiling.call_library(label, args, out)
+
+    return traced_as(call_in_graph)(function)
 
 
 def decision_of(call: Callable[[], object]) -> Decision:

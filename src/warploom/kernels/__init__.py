@@ -15,7 +15,6 @@ from warploom.kernels.rmsnorm import rmsnorm
 from warploom.kernels.scan import scan
 from warploom.kernels.softmax import softmax
 from warploom.kernels.vecadd import vecadd
-from warploom.runtime.dynamo import untraced
 
 __all__ = [
     "attention",
@@ -30,6 +29,3 @@ __all__ = [
     "softmax",
     "vecadd",
 ]
-
-for _name in __all__:
-    untraced(globals()[_name])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 from math import prod
+from numbers import Integral, Real
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,11 +29,22 @@ def _translated(dtype: object) -> DType:
     return DTYPES[str(dtype).removeprefix("torch.")]
 
 
+def real(value: Any) -> float | None:
+    """A number as a float, and None for anything else. A graph's variable stays one."""
+    if isinstance(value, Real) or frameworks.is_symbol(value, "SymInt"):
+        return float(value)
+    return value if frameworks.is_symbol(value, "SymFloat") else None
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) or frameworks.is_symbol(value, "SymInt")
+
+
 def describe(function: str, name: str, array: Array) -> tuple[Shape, DType]:
     """An argument's shape and dtype."""
     if isinstance(array, Spec):
         return array.view(f"{function}: {name}").shape, array.dtype
-    frameworks.check(array, f"{function}: {name}")
+    frameworks.check(array, f"{function}: {name}", traced=True)
     try:
         return array.shape, _translated(array.dtype)
     except (AttributeError, KeyError, TypeError):

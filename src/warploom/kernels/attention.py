@@ -7,7 +7,6 @@ import reprlib
 import sys
 from collections.abc import Iterator
 from functools import partial
-from numbers import Integral, Real
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -128,11 +127,12 @@ def base2_scale(size: int, scale: float | None = None) -> float:
 def _checked_scale(function: str, name: str, scale: float | None) -> float | None:
     if scale is None:
         return None
-    if isinstance(scale, _BOOLS) or not isinstance(scale, Real) or not 0 < float(scale) < math.inf:
+    number = None if isinstance(scale, _BOOLS) else arguments.real(scale)
+    if number is None or not 0 < number <= sys.float_info.max:
         message = f"{function}: {name} must be a positive number, not {reprlib.repr(scale)}"
         default = "1 / sqrt(size)" if name == "scale" else "1"
         raise wl.ArgumentError(message, hint=f"leave it out for {default}")
-    return float(scale)
+    return number
 
 
 def checked_scales(function: str, *scales: float | None) -> Iterator[float | None]:
@@ -180,7 +180,7 @@ def attention(
             hint="pass a scale as scale=",
         )
     if window is not None:
-        if isinstance(window, _BOOLS) or not isinstance(window, Integral) or window < 1:
+        if isinstance(window, _BOOLS) or not arguments.is_integer(window) or window < 1:
             raise wl.ArgumentError(
                 f"attention: window must be a positive integer, not {reprlib.repr(window)}",
                 hint="a window of 1 holds only the key at the query's own position",

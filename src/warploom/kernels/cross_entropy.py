@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import reprlib
-from numbers import Integral
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -37,7 +36,7 @@ def cross_entropy(
 
     A label of `ignore_index` gives 0, and any other that is no class gives NaN.
     """
-    if not isinstance(ignore_index, Integral):
+    if not arguments.is_integer(ignore_index):
         message = f"{_NAME}: ignore_index must be an integer, not {reprlib.repr(ignore_index)}"
         raise wl.ArgumentError(message)
     return _cross_entropy((logits, labels), out, int(ignore_index))

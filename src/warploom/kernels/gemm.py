@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from numbers import Real
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 import warploom as wl
 from warploom.ir.dtypes import FP8_LARGEST
-from warploom.jit.shortcuts import Decision, shortcut
+from warploom.jit.shortcuts import Decision, in_graphs, shortcut
 from warploom.kernels import arguments
 from warploom.kernels.arguments import Array, Shape
 from warploom.kernels.samples import Host, normal, result_dtype, widened
@@ -95,17 +95,17 @@ def gemm(
     `out` has another.
     """
     if out_dtype is not None:
-        shape = _result_shape(a, b)
-        out = arguments.output("gemm", out, a, shape, as_dtype(out_dtype, "gemm: out_dtype"))
+        out = _result_of_dtype(a, b, out, out_dtype)
     if a_scale is None and b_scale is None:
         return _gemm((a, b), out)
-    factor = math.prod(float(x) for x in (a_scale, b_scale) if isinstance(x, Real))
-    has_a, has_b = (x is not None and not isinstance(x, Real) for x in (a_scale, b_scale))
+    of_a, of_b = (1.0 if x is None else arguments.real(x) for x in (a_scale, b_scale))
+    has_a, has_b = of_a is None, of_b is None
+    factor = (1.0 if of_a is None else of_a) * (1.0 if of_b is None else of_b)
     if has_a and has_b:
         return _with_scales((a, b, a_scale, b_scale), out, 1.0)
     if has_a or has_b:
-        return _with_a_scale((a, b, a_scale if has_a else b_scale), out, float(factor), has_a)
-    return _with_factor((a, b), out, float(factor))
+        return _with_a_scale((a, b, a_scale if has_a else b_scale), out, factor, has_a)
+    return _with_factor((a, b), out, factor)
 
 
 def _result_shape(a: Array, b: Array) -> Shape:
@@ -116,6 +116,11 @@ def _result_shape(a: Array, b: Array) -> Shape:
     are_fp8 = dtype in FP8_LARGEST and b_dtype in FP8_LARGEST
     arguments.expect("gemm", "b", b, (a_shape[1], b_shape[1]), b_dtype if are_fp8 else dtype)
     return a_shape[0], b_shape[1]
+
+
+@partial(in_graphs, out=2)
+def _result_of_dtype(a: Array, b: Array, out: Array | None, dtype: Any) -> Array:
+    return arguments.output("gemm", out, a, _result_shape(a, b), as_dtype(dtype, "gemm: out_dtype"))
 
 
 @shortcut
@@ -160,19 +165,20 @@ def _spread(name: str, matrix: Array, scale: Array | None, k_dimension: int) -> 
         arguments.describe("gemm", f"{name}_scale", scale),
     )
     lines, blocks = sizes[1 - k_dimension], -(-sizes[k_dimension] // BLOCK)
-    sharing = {-(-lines // BLOCK): BLOCK, lines: 1, 1: 0}
     across, deep = (
         (shape[1 - k_dimension], shape[k_dimension]) if len(shape) == 2 else (math.prod(shape), 1)
     )
+    choices = (1, 0), (lines, 1), (-(-lines // BLOCK), BLOCK)
+    sharing = next((shared for count, shared in choices if across == count), None)
     if not dtype.is_float:
         raise wl.ArgumentError(f"gemm: {name}_scale is {dtype}", hint="convert it to float32")
-    if len(shape) > 2 or across not in sharing or deep not in (1, blocks):
+    if len(shape) > 2 or sharing is None or deep not in (1, blocks):
         blocked = (lines, blocks) if k_dimension else (blocks, lines)
         raise wl.ArgumentError(
             f"gemm: {name}_scale has shape {tuple(shape)}, but {name} has {tuple(sizes)}",
             hint=f"give one number, {(lines,)}, or {blocked} for blocks of {BLOCK}",
         )
-    return Spread(sharing[across], deep != 1, k_dimension)
+    return Spread(sharing, bool(deep != 1), k_dimension)
 
 
 @gemm_kernel.inputs

@@ -10,9 +10,11 @@ from typing import Any
 from warploom.errors import ArgumentError
 from warploom.jit import Kernel, Spec
 from warploom.jit.shortcuts import decision_of
+from warploom.runtime.dynamo import untraced
 from warploom.targets import Target
 
 
+@untraced
 def precompile(
     function: Callable[..., Any], /, *args: Any, target: Target | str | None = None, **kwargs: Any
 ) -> int:

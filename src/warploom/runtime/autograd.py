@@ -1,7 +1,7 @@
-"""What autograd is told of a kernel that has no derivative: its outputs get a node that raises.
+"""What autograd lets a kernel write, and what it is told of a call that has no derivative.
 
-A forward pass so runs as ever, and no gradient quietly leaves the kernel out. This module is
-imported only by one who holds a tensor, and so has imported PyTorch.
+The outputs of such a call get a node that raises. A forward pass so runs as ever, and no gradient
+quietly leaves the kernel out. This module is imported only by one who holds a tensor.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from warploom.errors import ArgumentError
@@ -21,37 +20,56 @@ Tensors = Mapping[int, torch.Tensor]
 """A call's tensors, by their numbers among its arrays."""
 
 
-def prepare(writes: Writes, tensors: Tensors) -> Callable[[], None] | None:
+_UNSEEN = "only a call of a kernel on PyTorch's tensors alone has one"
+
+
+def prepare(writes: Writes, tensors: Tensors, why: str = _UNSEEN) -> Callable[[], None] | None:
     """Refuse a call that could not be recorded. Give what records it after the launch, if any."""
+    refuse_tangents(writes, tensors)
+    outputs = [x for x in writes.written if x in tensors and tensors[x].is_floating_point()]
+    if not (outputs and torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())):
+        return None
+    for number in outputs:
+        refuse_unrecordable(writes, number, tensors[number])
+    return partial(_record, writes, tensors, outputs, why)
+
+
+def refuse_tangents(writes: Writes, tensors: Tensors) -> None:
     for number, tensor in tensors.items() if forward_ad._current_level >= 0 else ():
         if forward_ad.unpack_dual(tensor).tangent is not None:
             raise ArgumentError(
                 f"{writes.kernel} has no forward-mode derivative, but {writes.names[number]} has "
                 "a tangent",
-                hint="detach it, or use reverse mode and an operator with a backward kernel",
+                hint="detach it, or use reverse mode",
             )
-    outputs = [x for x in writes.written if x in tensors and tensors[x].is_floating_point()]
-    if not (outputs and torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())):
-        return None
-    for number in outputs:
-        if what := _unrecordable(tensors[number]):
-            problem = f"{writes.kernel} writes to {writes.names[number]}, which {what}"
-            raise ArgumentError(problem, hint="call it under torch.no_grad()")
-    in_graph = isinstance(tensors[outputs[0]], FunctionalTensor)
-    return partial(_record_in_graph if in_graph else _record, writes, tensors, outputs)
 
 
-def _unrecordable(output: torch.Tensor) -> str | None:
+def refuse_unrecordable(writes: Writes, number: int, output: torch.Tensor) -> None:
     base = _base(output)
     owner = base if base.requires_grad else output
     if owner.requires_grad and owner.is_leaf:
-        return "is, or is a view of, a leaf that requires grad"
-    if base.is_inference():
-        return "is an inference tensor, while another argument requires grad"
-    return None
+        what = "is, or is a view of, a leaf that requires grad"
+    elif base.is_inference():
+        what = "is an inference tensor, while another argument requires grad"
+    else:
+        return
+    problem = f"{writes.kernel} writes to {writes.names[number]}, which {what}"
+    raise ArgumentError(problem, hint="call it under torch.no_grad()")
 
 
-def _record(writes: Writes, tensors: Tensors, outputs: Sequence[int]) -> None:
+def usable(tensor: torch.Tensor, written: bool = False) -> torch.Tensor:
+    """A tensor, or an equal view of its base if autograd would refuse to read or write its own."""
+    core, base = torch._C._autograd, tensor._base
+    if base is None or core._get_creation_meta(tensor) == core.CreationMeta.DEFAULT:
+        return tensor
+    if tensor.output_nr == 0:
+        _keep_usable(tensor, written)
+    if (written or _is_stale(tensor)) and tensor.dtype == base.dtype:
+        return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return tensor
+
+
+def _record(writes: Writes, tensors: Tensors, outputs: Sequence[int], why: str) -> None:
     """Make a gradient raise if it reaches the outputs.
 
     The mark goes on a view's base, since PyTorch lets only some views take a new history.
@@ -63,7 +81,7 @@ def _record(writes: Writes, tensors: Tensors, outputs: Sequence[int]) -> None:
         base = bases[number]
         if base is not tensor and tensor.output_nr == 0:
             _keep_usable(tensor, id(base) in written)
-        if tensor.requires_grad and not (number in writes.replaced and _fills(tensor, base)):
+        if tensor.requires_grad and not (number in writes.replaced and fills(tensor, base)):
             source = base if id(base) in written or _is_stale(tensor) else tensor
             sources[id(source)] = source
     for key, base in written.items():
@@ -74,18 +92,10 @@ def _record(writes: Writes, tensors: Tensors, outputs: Sequence[int]) -> None:
             base.detach_()  # Or a buffer that is used again would keep every earlier graph alive.
         elif marked and _follows(node, others):
             continue
-        _Underived.apply(writes.kernel, base, *others)
+        _Underived.apply((writes.kernel, why), base, *others)
 
 
-def _record_in_graph(writes: Writes, tensors: Tensors, outputs: Sequence[int]) -> None:
-    """`_record` for the tensors with which `torch.compile` traces an operator."""
-    sources = [tensor for tensor in tensors.values() if tensor.requires_grad]
-    for number in outputs:
-        # Only a mutation that it can differentiate gives a graph's input a new history.
-        tensors[number].copy_(_Deferred.apply(writes.kernel, tensors[number], *sources))
-
-
-def _fills(view: torch.Tensor, base: torch.Tensor) -> bool:
+def fills(view: torch.Tensor, base: torch.Tensor) -> bool:
     """Whether an output has all the elements of its base."""
     if view is base:
         return True
@@ -119,10 +129,10 @@ def _follows(node: Any, sources: Sequence[torch.Tensor]) -> bool:
     return all(torch.autograd.graph.get_gradient_edge(x)[:2] in edges for x in sources)
 
 
-def _refusal(kernel: str) -> ArgumentError:
+def refusal(kernel: str, why: str) -> ArgumentError:
     return ArgumentError(
-        f"a gradient reached what {kernel} wrote, but it has no derivative",
-        hint="use warploom.pytorch.custom_op with outputs= and backward=, or detach the arguments",
+        f"a gradient reached what {kernel} wrote, but it has no derivative: {why}",
+        hint="detach its arguments, or give warploom.pytorch.custom_op a backward kernel",
     )
 
 
@@ -130,8 +140,8 @@ class _Underived(torch.autograd.Function):  # type: ignore[misc]
     """Says that a tensor was changed in place, by some function of itself and the sources."""
 
     @staticmethod
-    def forward(ctx: Any, kernel: str, written: torch.Tensor, *sources: torch.Tensor) -> Any:
-        ctx.kernel = kernel
+    def forward(ctx: Any, cause: tuple[str, str], written: torch.Tensor, *sources: Any) -> Any:
+        ctx.cause = cause
         ctx.mark_dirty(written)
         ctx.set_materialize_grads(False)
         return written
@@ -139,32 +149,5 @@ class _Underived(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         if gradients[0] is not None:
-            raise _refusal(ctx.kernel)
+            raise refusal(*ctx.cause)
         return (None,) * len(ctx.needs_input_grad)
-
-
-class _Deferred(torch.autograd.Function):  # type: ignore[misc]
-    """A copy whose backward pass can be traced, and raises only when it is run."""
-
-    @staticmethod
-    def forward(ctx: Any, kernel: str, written: torch.Tensor, *sources: torch.Tensor) -> Any:
-        ctx.kernel, ctx.layouts = kernel, [(x.shape, x.dtype) for x in sources]
-        return written.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        zero = _expect_zero(gradients[0], ctx.kernel)
-        return None, None, *(zero.to(dtype).expand(shape) for shape, dtype in ctx.layouts)
-
-
-def _zero_or_raise(gradient: torch.Tensor, kernel: str) -> torch.Tensor:
-    """A compiled graph gives zeros to each of its results that the loss does not depend on."""
-    if gradient.any():
-        raise _refusal(kernel)
-    return gradient.new_zeros(())
-
-
-_expect_zero = torch.library.custom_op(
-    "warploom::expect_zero", _zero_or_raise, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
-)
-_expect_zero.register_fake(lambda gradient, kernel: gradient.new_empty(()))

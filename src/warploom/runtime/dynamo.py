@@ -1,7 +1,7 @@
 """Keeping `torch.compile` out of Warploom's own Python, at no cost to a call.
 
 `torch.compiler.disable` needs PyTorch to be imported first, and its wrapper would slow each warm
-call. The two marks set here do its work on the function itself.
+call. The marks set here do its work on the function itself.
 """
 
 from __future__ import annotations
@@ -14,13 +14,31 @@ from typing import Any, TypeVar
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _COMPILER = "torch._dynamo"
-_ADVICE = "Warploom runs outside the graph; warploom.pytorch.custom_op puts a kernel inside it"
+_ADVICE = "of Warploom, a graph can hold only calls of kernels and of the library on tensors"
 _entries: list[CodeType] = []
 
 
 def untraced(function: FunctionT) -> FunctionT:
     """Marks a function at which `torch.compile` breaks its graph, to run it as plain Python."""
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=_ADVICE)
+    return uncompiled(function)
+
+
+def traced_as(substitute: Callable[..., Any]) -> Callable[[FunctionT], FunctionT]:
+    """Marks a function in whose place `torch.compile` traces another.
+
+    `functools.wraps` would copy the mark, so it is not for a function that users can wrap.
+    """
+
+    def mark(function: FunctionT) -> FunctionT:
+        vars(function).update(_torchdynamo_inline=substitute)
+        return uncompiled(function)
+
+    return mark
+
+
+def uncompiled(function: FunctionT) -> FunctionT:
+    """Marks a function that runs as plain Python, with all that it calls, if it runs at all."""
     _entries.append(function.__code__)
     if _COMPILER in sys.modules:
         _skip(function.__code__)

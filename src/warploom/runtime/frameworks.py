@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -22,6 +22,7 @@ from warploom.runtime.discovery import device_holding, get_device
 from warploom.runtime.dynamo import untraced
 
 KeyAndAddresses = tuple[tuple[object, ...], list[int]]
+Follower = Literal["autograd", "tracer"]
 
 KEY_READERS: dict[type, Callable[[Sequence[Any]], KeyAndAddresses]] = {}
 """For the classes of device arrays seen so far, the quickest way to a key that settles some arrays'
@@ -115,12 +116,15 @@ def _ambient_stream(device: int) -> int:
     return _cupy_stream(device)() if not stream and sys.modules.get("cupy") else stream
 
 
-def check(array: Any, name: str) -> None:
-    """Refuse an array that means more than its memory holds, or that has none."""
+def check(array: Any, name: str, traced: bool = False) -> None:
+    """Refuse an array that means more than its memory holds, or that has none.
+
+    With `traced`, the caller can deal with the tensors of PyTorch's tracers and transforms.
+    """
     if isinstance(array, np.ndarray):
         _check_numpy(array, name)
     elif is_tensor(array):
-        _check_tensor(array, name)
+        _check_tensor(array, name, traced)
     elif _is(array, "jax.core", "Tracer"):
         hint = "call the kernel outside jax.jit, jax.grad and jax.vmap"
         raise ArgumentError(f"{name} is being traced by JAX, and has no memory", hint=hint)
@@ -142,15 +146,15 @@ def _check_numpy(array: Any, name: str) -> None:
         )
 
 
-def _check_tensor(tensor: Any, name: str) -> None:
+def _check_tensor(tensor: Any, name: str, traced: bool) -> None:
     torch, kind = sys.modules["torch"], type(tensor)
-    if tracer := _tracer(torch):
-        problem = f"is being traced by {tracer}, which cannot see a direct call of a kernel"
-        hint = "make the kernel an operator with warploom.pytorch.custom_op"
-    elif torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        problem = "is inside a transform of torch.func, which cannot see a direct call of a kernel"
-        hint = "call it outside the transform; for vmap, use warploom.pytorch.custom_op"
-    elif kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if torch._C._is_tracing():
+        problem = "is being traced by torch.jit.trace, which cannot see a direct call of a kernel"
+        hint = "use torch.export, or make the kernel an operator with warploom.pytorch.custom_op"
+    elif not traced and is_traced(tensor):
+        problem = f"is being traced by {tracer() or 'PyTorch'}, which cannot see this use of it"
+        hint = "it sees a call of a kernel whose arrays are all PyTorch's"
+    elif kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not is_fake(tensor):
         problem = f"is a {kind.__name__}, whose own arithmetic a kernel would not follow"
         hint = "pass the plain tensor that it holds, or use warploom.pytorch.custom_op"
     elif tensor.is_nested or tensor.layout != torch.strided:
@@ -163,8 +167,38 @@ def _check_tensor(tensor: Any, name: str) -> None:
     raise ArgumentError(f"{name} {problem}", hint=hint)
 
 
-def _tracer(torch: Any) -> str | None:
-    """What records PyTorch's operators in this thread, and would leave a kernel out."""
+def is_fake(tensor: Any) -> bool:
+    """Whether a tensor is one of those without data on which PyTorch traces a function."""
+    fake = _is(tensor, "torch._subclasses.fake_tensor", "FakeTensor")
+    return fake or _is(tensor, "torch._subclasses.functional_tensor", "FunctionalTensor")
+
+
+def is_symbol(number: object, kind: Literal["SymInt", "SymFloat"]) -> bool:
+    """Whether a number is a variable of a graph that PyTorch is tracing."""
+    return _is(number, "torch", kind)
+
+
+def is_traced(tensor: Any) -> bool:
+    """Whether PyTorch must see all that is done to a tensor, for a graph or for `torch.func`."""
+    is_wrapped = sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return bool(is_wrapped or is_fake(tensor) or tracer())
+
+
+def follower(arrays: Sequence[Any], makes_more: bool = False) -> Follower | None:
+    """What of PyTorch's must see a call. `makes_more` says that the call makes a tensor itself."""
+    if not (arrays and all(map(is_tensor, arrays))):
+        return None
+    torch = sys.modules["torch"]
+    wanted = torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
+    transformed = (wanted or makes_more) and torch._C._are_functorch_transforms_active()
+    if transformed or any(map(is_traced, arrays)):
+        return "tracer"
+    return "autograd" if wanted else None
+
+
+def tracer() -> str | None:
+    """What records PyTorch's operators in this thread, and would leave a launch out."""
+    torch = sys.modules["torch"]
     if torch._C._is_tracing():
         return "torch.jit.trace"
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
@@ -247,7 +281,7 @@ def _borrowed_view(array: object, name: str, stream: int) -> View:
     return seen
 
 
-def _common_device(places: Mapping[str, int | None]) -> int | None:
+def common_device(places: Mapping[str, int | None]) -> int | None:
     first = next(iter(places), "")
     for name, place in places.items():
         if place != places[first]:
@@ -269,7 +303,7 @@ def views(arrays: Mapping[str, object]) -> tuple[list[View], int]:
         name: seen.device if seen else dlpack.device_of(arrays[name], name)
         for name, seen in direct.items()
     }
-    device = _common_device(places)
+    device = common_device(places)
     named = [seen.stream for seen in direct.values() if seen and seen.stream is not None]
     stream = named[0] if named else 0 if device is None else _ambient_stream(device)
     found = [seen or _borrowed_view(arrays[name], name, stream) for name, seen in direct.items()]

@@ -13,8 +13,8 @@ from warploom.runtime import frameworks
 from warploom.runtime.plan import Plan
 from warploom.runtime.workspaces import allocator_of
 
-Launch = Callable[[Sequence[Any], list[int], Sequence[float]], None]
-"""Runs a plan for some arrays, given their addresses and the call's floats."""
+Launch = Callable[[Sequence[Any], list[int], Sequence[float]], bool]
+"""Runs a plan for some arrays, given their addresses and the call's floats, or else gives False."""
 
 
 class Writes(NamedTuple):
@@ -62,12 +62,17 @@ def _announce(writes: Writes, tensors: Mapping[int, Any]) -> Callable[[], None] 
 def warm_launch(plan: Plan, writes: Writes, like: Sequence[Any]) -> Launch:
     """A plan's launch as within `writing`, for arrays whose key it has already seen.
 
-    While PyTorch records nothing, a new version is all that it needs.
+    It declines a call that PyTorch must see. For any other, a new version is all that it needs.
     """
     start, device = plan.launch, plan.device.index
     stream, allocator = frameworks.stream_source(like[0], device), allocator_of(like[0], device)
+
+    def unannounced(arrays: Sequence[Any], addresses: list[int], floats: Sequence[float]) -> bool:
+        start(addresses, floats, stream(), allocator)
+        return True
+
     if not frameworks.is_tensor(like[0]):
-        return lambda arrays, addresses, floats: start(addresses, floats, stream(), allocator)
+        return unannounced
 
     torch, weights = sys.modules["torch"], any(x.requires_grad for x in like)
     core, forward_ad = torch._C, torch.autograd.forward_ad
@@ -78,16 +83,15 @@ def warm_launch(plan: Plan, writes: Writes, like: Sequence[Any]) -> Launch:
     alone = slice(first, first + len(writes.written))
     written = itemgetter(*writes.written) if len(writes.written) > 1 else itemgetter(alone)
 
-    def launch(tensors: Sequence[Any], addresses: list[int], floats: Sequence[float]) -> None:
-        if dispatch_modes() or function_modes() or is_tracing():
-            frameworks.check(tensors[0], writes.names[0])
-        if (weights and grad_enabled()) or forward_ad._current_level >= 0:
-            record = _announce(writes, dict(enumerate(tensors)))
-            start(addresses, floats, stream(), allocator)
-            if record:
-                record()
-        else:
-            increment_versions(written(tensors))
-            start(addresses, floats, stream(), allocator)
+    def launch(tensors: Sequence[Any], addresses: list[int], floats: Sequence[float]) -> bool:
+        if (weights and grad_enabled()) or (
+            (dispatch_modes() or function_modes() or is_tracing()) and frameworks.tracer()
+        ):
+            return False
+        if forward_ad._current_level >= 0:
+            _announce(writes, dict(enumerate(tensors)))
+        increment_versions(written(tensors))
+        start(addresses, floats, stream(), allocator)
+        return True
 
     return launch

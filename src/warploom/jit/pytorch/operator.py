@@ -1,0 +1,146 @@
+"""`warploom::launch`, the operator by which any kernel enters a graph.
+
+Its first argument is JSON, which names the kernel and says where each of its arguments is.
+"""
+
+from __future__ import annotations
+
+import json
+import secrets
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal
+
+import torch
+
+from warploom.ir.dtypes import DTYPES, DType
+from warploom.jit.arguments import exact_key
+from warploom.jit.dispatch import Dispatcher
+from warploom.jit.gradients import training_pair
+from warploom.jit.kernels import Kernel
+from warploom.runtime import labels
+from warploom.runtime.dynamo import untraced
+
+Part = Literal["whole", "forward", "backward"]
+
+LIBRARY = torch.library.Library("warploom", "FRAGMENT")
+_SCHEMA = "(str call, Tensor[] read, Tensor(a!)[] written, SymInt[] ints) -> ()"
+LIBRARY.define(f"launch{_SCHEMA}", tags=[torch.Tag.pt2_compliant_tag])
+# A CUDA graph would replay the floats that it was captured with.
+LIBRARY.define(
+    f"launch.varying{_SCHEMA}", tags=[torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
+)
+OVERLOADS = torch.ops.warploom.launch.default, torch.ops.warploom.launch.varying
+_PROCESS = secrets.token_hex(8)
+
+
+@dataclass
+class Piece:
+    """A kernel, or one half of its training pair for the gradients of some parameters."""
+
+    kernel: Dispatcher
+    part: Part = "whole"
+    wanted: tuple[str, ...] = ()
+    _halves: dict[bool, Dispatcher] = field(default_factory=dict)
+
+    def current(self) -> Dispatcher:
+        """The kernel to call now, as PyTorch may have been asked for deterministic results."""
+        if self.part == "whole":
+            return self.kernel
+        if (deterministic := torch._C._get_deterministic_algorithms()) not in self._halves:
+            assert isinstance(self.kernel, Kernel)
+            pair = training_pair(self.kernel, self.wanted, deterministic)
+            self._halves[deterministic] = getattr(pair, self.part)
+        return self._halves[deterministic]
+
+
+def launch(piece: Piece, args: Sequence[Any], writes: Collection[int]) -> None:
+    """Call a kernel through the operator. `writes` has the places of the arguments it writes."""
+    read, written, ints, slots = [], [], [], []
+    slot: Any
+    parameters = piece.current()._source.parameters
+    for place, (parameter, value) in enumerate(zip(parameters, args, strict=True)):
+        if isinstance(value, torch.Tensor):
+            slot = "written" if place in writes else "read"
+            (written if place in writes else read).append(value)
+        elif parameter.kind == "int":
+            slot = "int"
+            ints.append(value if isinstance(value, torch.SymInt) else int(value))
+        elif isinstance(value, torch.SymFloat | torch.SymInt):
+            # torch.compile keeps a float variable only if it does nothing but meet tensors.
+            slot = "float"
+            read.append(torch.ones((), dtype=torch.float64, device="cpu") * value)
+        else:
+            slot = encoded(float(value) if parameter.kind == "float" else value)
+        slots.append(slot)
+    labels.kept(piece.kernel._label)
+    fields = [piece.kernel._label, piece.part, piece.wanted, slots]
+    # An exported graph may be saved, and run where a passing label means something else.
+    is_passing = torch.compiler.is_exporting() and not labels.is_lasting(json.dumps(fields))
+    call = json.dumps([*fields, _PROCESS] if is_passing else fields)
+    OVERLOADS["float" in slots](call, read, written, ints)
+
+
+def encoded(constant: object) -> Any:
+    """A constant as JSON has it."""
+    if constant is None or type(constant) in (bool, int, float):
+        return constant
+    if type(constant) is tuple:
+        return [*map(encoded, constant)]
+    if type(constant) is str:
+        return {"text": constant}
+    if isinstance(constant, DType):
+        return {"dtype": constant.name}
+    if isinstance(constant, tuple) and hasattr(constant, "_make"):
+        return {"class": encoded(type(constant)), "fields": encoded(tuple(constant))}
+    return {"label": labels.label_of_constant(constant, exact_key(constant))}
+
+
+def _decoded(slot: Any) -> Any:
+    match slot:
+        case list():
+            return tuple(map(_decoded, slot))
+        case {"text": text}:
+            return text
+        case {"dtype": name}:
+            return DTYPES[name]
+        case {"class": kind, "fields": fields}:
+            return _decoded(kind)._make(_decoded(fields))
+        case {"label": label}:
+            return labels.kept(label)
+    return slot
+
+
+@cache
+def _parsed(call: str) -> tuple[Piece, list[Any], list[int], list[int]]:
+    """The piece, its constants, and the places of the operator's arguments and of the floats."""
+    label, part, wanted, slots, *process = json.loads(call)
+    if process and process != [_PROCESS]:
+        raise labels.absent(label)
+    kinds = ("read", "float"), ("written",), ("int",)
+    places = [place for kind in kinds for place, slot in enumerate(slots) if slot in kind]
+    floats = [place for place, slot in enumerate(slots) if slot == "float"]
+    return Piece(labels.kept(label), part, tuple(wanted)), [*map(_decoded, slots)], places, floats
+
+
+def unpacked(call: str, *lists: list[Any]) -> tuple[Piece, list[Any]]:
+    """What `launch` was given."""
+    piece, constants, places, floats = _parsed(call)
+    args = constants.copy()
+    for place, value in zip(places, lists[0] + lists[1] + lists[2], strict=True):
+        args[place] = value
+    for place in floats:
+        args[place] = args[place].item()
+    return piece, args
+
+
+@untraced
+def _run(call: str, *lists: list[Any]) -> None:
+    piece, args = unpacked(call, *lists)
+    piece.current()(*args)
+
+
+for _overload in OVERLOADS:
+    LIBRARY.impl(_overload, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(_overload, lambda *arguments: None, lib=LIBRARY)
