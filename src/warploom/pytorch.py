@@ -6,6 +6,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -91,7 +92,8 @@ class _Definition(torch.library.CustomOpDef):  # type: ignore[misc]
         varying = torch.SymFloat in map(type, (*args, *kwargs.values()) if kwargs else args)
         if varying or torch._C._are_functorch_transforms_active():
             mapped = self._vmap_fn and not functional.wants_gradient([*args, *kwargs.values()])
-            autocast = self._autocast_cuda_dtype or self._autocast_cpu_dtype
+            has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, self._qualname)
+            autocast = has("AutocastCUDA") or has("AutocastCPU")
             if not (self._backward_fn or mapped or autocast):
                 return self._operator.decomposed(args, kwargs)
         return self._opoverload(*args, **kwargs)

@@ -119,12 +119,11 @@ def true_rmsnorm(x, w):
 
 
 def test_the_schema_follows_the_kernel():
-    names = "axpy", "shift", "rmsnorm", "scale_backward"
+    names = "axpy", "shift", "rmsnorm"
     assert [str(getattr(torch.ops.tests, name).default._schema) for name in names] == [
         "tests::axpy(Tensor x, Tensor(a1!) y, float a=1.0000000000000001e-05) -> ()",
         "tests::shift(Tensor x, SymInt by, Scalar factor=2, Scalar negate=False) -> Tensor",
         "tests::rmsnorm(Tensor x, Tensor w, float eps=0.5) -> (Tensor, Tensor)",
-        "tests::scale_backward(Tensor w, Tensor grad_y, Tensor(a2!) grad_x, float a) -> ()",
     ]
 
 
@@ -221,11 +220,46 @@ def test_no_gradient_is_silently_dropped():
     x, w = leaves("cpu", 8, 8)
     with pytest.raises(wl.ArgumentError, match="w needs a gradient, and scale_backward gives none"):
         scale(x, w, 2.0).sum().backward()
-    with pytest.raises(wl.ArgumentError, match="no derivative of its own"):
+    with pytest.raises(wl.ArgumentError, match="no second derivative"):
         torch.autograd.grad(scale(x, w.detach(), 2.0).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        shift(x, 0).sum().backward()
     assert [output.requires_grad for output in rmsnorm(x[None], w)] == [True, False]
+
+
+def test_a_gradient_is_zeroed_only_if_the_backward_kernel_needs_that():
+    x, w = leaves("cpu", (3, 8), 8)
+    y, pull = rmsnorm(x, w)[0], torch.randn(3, 8)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        torch.autograd.grad(y, (x, w), pull)
+    assert [x.input_shapes for x in profile.events() if x.name == "aten::zero_"] == [[[8]]]
+
+
+def test_torch_func_takes_a_backward_kernel():
+    x, w = torch.randn(2, 3, 8), torch.randn(8)
+    losses = lambda x, w: rmsnorm(x, w)[0].sin().sum(), lambda x, w: true_rmsnorm(x, w).sin().sum()
+    assert_close(*(torch.func.vmap(torch.func.grad(f, (0, 1)), (0, None))(x, w) for f in losses))
+
+
+def test_rules_that_the_user_registers_come_first():
+    own = custom_op("tests::own", scale_kernel, outputs=LIKE_X)
+    own.register_vmap(lambda info, dimensions, x, w, a: (x + 100, 0))
+    assert torch.func.vmap(own, (0, 0, None))(*torch.ones(2, 1, 2), 2.0).tolist() == [[101] * 2]
+    own.register_autograd(lambda ctx, gradient: (gradient * 7, None, None))
+    (x,) = leaves("cpu", 2)
+    assert torch.autograd.grad(own(x, torch.ones(2), 2.0).sum(), x)[0].tolist() == [7, 7]
+
+
+def test_a_cached_graph_is_not_used_for_an_operator_whose_kernel_has_changed():
+    def cache_key():
+        return torch._inductor.config.save_config_portable()["unsafe_marked_cacheable_functions"].copy()
+
+    keys = []
+    for options in ({}, {"backward": scale_backward}):
+        custom_op("tests::edited", scale_kernel, outputs=LIKE_X, **options)
+        torch.compiler.reset()
+        run = compiled(lambda x, w: torch.ops.tests.edited(x, w, 2.0), "cpu")
+        run(*leaves("cpu", 4), torch.ones(4))
+        keys.append(cache_key())
+    assert keys[0] != keys[1]
 
 
 def test_export_keeps_the_operator():

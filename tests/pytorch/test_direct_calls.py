@@ -9,7 +9,7 @@ import pytest
 
 import warploom as wl
 from warploom import kernels
-from warploom.jit import dispatch, plans
+from warploom.jit import dispatch, plans, shortcuts
 from warploom.jit.writes import writes_of
 from warploom.kernels.catalog import KERNELS
 from warploom.runtime import frameworks
@@ -17,7 +17,6 @@ from warploom.runtime.dynamo import untraced
 
 torch = pytest.importorskip("torch", reason="needs PyTorch")
 
-from torch._subclasses import FakeTensorMode  # noqa: E402
 from torch.autograd import forward_ad  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.testing._internal.two_tensor import TwoTensor  # noqa: E402
@@ -36,6 +35,15 @@ def split(x: wl.Tensor, whole: wl.Tensor, rest: wl.Tensor, scale: float) -> None
     for i in wl.parallel(x.shape[0]):
         whole[i] = (x[i] * scale).astype(whole.dtype)
         rest[i] = rest[i] + x[i]
+
+
+@wl.kernel
+def underived(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor) -> None:
+    for i in wl.grid(a.shape[0]):
+        total = a[i] + b[i]
+        while total > 100:
+            total = total / 2
+        c[i] = total
 
 
 def library(a, b, c):
@@ -131,40 +139,57 @@ OUTPUTS = {
 
 
 @pytest.mark.parametrize("output", OUTPUTS)
-def test_a_gradient_through_a_call_raises(call, ones, output):
+def test_a_gradient_goes_through_any_output(device, output):
+    ones = lambda *shape, **options: torch.ones(shape or (4,), device=device, **options)  # noqa: E731
+    for call in (add, library, add):
+        x, (c, used) = ones(requires_grad=True), OUTPUTS[output](ones)
+        call(x * 3, ones(), c)
+        first = 0 if output == "through an earlier view" else 3
+        assert torch.autograd.grad(used.sum(), x)[0].tolist() == [first, 3, 3, 3]
+
+
+@pytest.mark.parametrize("output", OUTPUTS)
+def test_a_gradient_through_a_kernel_with_no_derivative_raises(ones, output):
     x, (c, used) = ones(requires_grad=True), OUTPUTS[output](ones)
     hidden = x * 3
-    call(hidden, ones(), c)
+    underived(hidden, ones(), c)
     for source in (x, hidden):
         with pytest.raises(wl.ArgumentError, match=NO_DERIVATIVE):
             torch.autograd.grad(used.sum() + hidden.sum(), source, retain_graph=True)
 
 
-def test_a_gradient_through_a_new_result_raises(ones):
-    x = ones(2, 2, 4, requires_grad=True)
-    for _ in range(2):
-        with pytest.raises(wl.ArgumentError, match="what softmax wrote"):
-            (x + kernels.softmax(x)).sum().backward()
+@pytest.mark.parametrize("call", [add, library])
+def test_the_history_of_what_is_overwritten_gives_no_gradient(call):
+    x = torch.ones(4, requires_grad=True)
+    whole, part = x * 2, x * 2
+    call(torch.ones(4), torch.ones(4), whole)
+    call(torch.ones(2), torch.ones(2), part[:2])
+    assert torch.autograd.grad((whole + part + x).sum(), x)[0].tolist() == [1, 1, 3, 3]
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_the_history_of_what_is_overwritten_gives_no_gradient(call, ones, in_place):
-    x = ones(requires_grad=True)
-    c = x * 2
-    call(c if in_place else ones(), ones(), c)
-    with pytest.raises(wl.ArgumentError, match=NO_DERIVATIVE):
-        torch.autograd.grad((c + x).sum(), x)
-
-
-def test_a_later_write_hides_no_earlier_one(ones):
-    x, w, rows, total = ones(requires_grad=True), ones(requires_grad=True), ones(2, 4), ones()
+def test_a_later_write_hides_no_earlier_one():
+    x, w = torch.ones(4, requires_grad=True), torch.ones(4, requires_grad=True)
+    rows, total = torch.ones(2, 4), torch.ones(4)
     for source, row in ((x, 0), (w, 1)):
-        split(source, rows[row], total, 1.0)
-    for written in (rows, total):
-        with pytest.raises(wl.ArgumentError, match=NO_DERIVATIVE):
-            torch.autograd.grad(written.sum() + x.sum(), x)
+        split(source, rows[row], total, 2.0)
+        underived(source, source, torch.ones(4))
+    gradients = torch.autograd.grad(rows.sum() + 5 * total.sum(), (x, w))
+    assert [gradient.tolist() for gradient in gradients] == [[7] * 4] * 2
+    for source, row in ((x, 0), (w, 1)):
+        underived(source, source, rows[row])
+    with pytest.raises(wl.ArgumentError, match=NO_DERIVATIVE):
+        torch.autograd.grad(rows.sum() + x.sum(), x)
 
 
+def test_two_outputs_that_are_one_tensor_have_no_derivative():
+    x, both = torch.ones(4, requires_grad=True), torch.zeros(4)
+    split(x, both, both, 2.0)
+    assert both.tolist() == [3] * 4
+    with pytest.raises(wl.ArgumentError, match="two of its outputs are the same tensor"):
+        both.sum().backward()
+
+
+@pytest.mark.parametrize("call", [add, library, underived])
 def test_gradients_that_pass_a_call_by_are_right(call, ones):
     x, c, counts = ones(requires_grad=True), ones(), ones(dtype=torch.int32)
     call(x, x, c)
@@ -187,10 +212,11 @@ def test_a_forward_pass_with_weights_runs(device):
     add(k, q, k)
     result = kernels.vecadd(q, k)
     assert result.tolist() == [5] * 4
-    with pytest.raises(wl.ArgumentError, match="no derivative"):
-        result.sum().backward()
+    result.sum().backward()
+    assert norm.weight.grad.tolist() == [4] * 4 + [1] * 4
 
 
+@pytest.mark.parametrize("call", [add, library, underived])
 def test_a_buffer_that_is_used_again_keeps_no_earlier_graph(call, ones):
     w, c, x = ones(requires_grad=True), ones(), ones()
     saved = weakref.ref(x)
@@ -201,9 +227,12 @@ def test_a_buffer_that_is_used_again_keeps_no_earlier_graph(call, ones):
     gc.collect()
     assert saved() is None
 
-    call(c, w, c)
+
+def test_calls_with_no_derivative_build_no_chain(ones):
+    w, c = ones(requires_grad=True), ones()
+    underived(c, w, c)
     node = c.grad_fn
-    call(c, w, c)
+    underived(c, w, c)
     assert c.grad_fn is node
 
 
@@ -269,35 +298,22 @@ def test_a_function_with_derivatives_of_its_own_may_call_kernels(device):
         assert forward_ad.unpack_dual(dual).tangent.tolist() == [2] * 4
 
 
-def exported(function, x):
-    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: function(x)})
-    return torch.export.export(model(), (x,))
-
-
-def faked(function, x):
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        function(x)
-
-
-TRACERS = {
-    "torch.jit.trace": lambda f, x: torch.jit.trace(f, x),
-    "make_fx": lambda f, x: make_fx(f)(x),
-    "make_fx or": lambda f, x: make_fx(f, pre_dispatch=True)(x),
-    "torch.export": exported,
-    "FakeTensorMode": faked,
-    "torch.func": lambda f, x: torch.func.vmap(f)(x[None]),
-    "of torch.func": lambda f, x: torch.func.jvp(f, (x,), (x,)),
-    "transform": lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
-}
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("tracer", TRACERS)
-def test_what_would_leave_the_kernel_out_is_refused(call, ones, tracer):
+def test_what_would_leave_the_kernel_out_is_refused(call, ones):
     c = ones()
-    with pytest.raises(wl.ArgumentError, match=f"a is .*{tracer}.* cannot see a direct call"):
-        TRACERS[tracer](lambda x: call(x, x, c) or c + x, ones())
+    with pytest.raises(wl.ArgumentError, match="a is being traced by torch.jit.trace"):
+        torch.jit.trace(lambda x: call(x, x, c) or c + x, ones())
+    with pytest.raises(wl.ArgumentError, match="a is being traced by make_fx"):
+        make_fx(lambda x: add(x, wl.spec(4, "float32"), c))(ones())
     assert c.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+def test_a_tracer_sees_a_call_that_is_warm(call, ones, gradient):
+    x, c = ones(requires_grad=gradient), ones()
+    call(x, x, ones())
+    graph = make_fx(lambda x, c: call(x, x, c) or c)(x, c).graph
+    assert torch.ops.warploom.launch.default in [node.target for node in graph.nodes]
 
 
 def test_a_mode_that_only_watches_lets_a_call_run(call, ones):
@@ -319,7 +335,6 @@ def test_a_mode_that_only_watches_lets_a_call_run(call, ones):
         (torch._neg_view, "is a lazily negated view"),
         (lambda x: TwoTensor(x, x), "is a TwoTensor"),
         (lambda x: torch.masked.masked_tensor(x, x > 0), "is a MaskedTensor"),
-        (lambda x: FakeTensorMode().from_tensor(x), "is a FakeTensor"),
     ],
 )
 def test_a_tensor_that_is_more_than_its_memory_is_refused(call, ones, change, message):
@@ -331,16 +346,20 @@ def test_weights_stay_on_the_warm_path(call, ones, request, monkeypatch):
     if request.node.callspec.params["place"] == "emulated":
         pytest.skip("host arrays have no warm path")
     w = torch.nn.Parameter(ones())
-    call(ones(), w, ones())
-    monkeypatch.setattr(dispatch, "Call", None)
-    call(ones(), w, c := ones())
-    assert c.requires_grad
+    for _ in range(2):
+        call(ones(), w, c := ones())
+        c.backward(ones())
+        with torch.no_grad():
+            call(ones(), w, ones())
+        monkeypatch.setattr(dispatch, "follower", None)
+        monkeypatch.setattr(shortcuts, "follower", None)
 
 
 COMPILED = """
 import warnings
 warnings.simplefilter("ignore")
 import sys
+import numpy
 from warploom import kernels, runtime
 from warploom.kernels import catalog
 assert 'torch' not in sys.modules
@@ -353,23 +372,27 @@ def noted(self):
 symbolic_convert.InstructionTranslatorBase.run = noted
 
 kernel = catalog.KERNELS["vecadd"]
-def model(x):
-    y = kernels.softmax(x * 0)
+def whole(x):
+    kernel(x, kernels.softmax(x), y := torch.empty(4))
+    return y
+print(torch.compile(whole, backend="eager", fullgraph=True)(torch.ones(4)).tolist())
+traced.clear()
+
+def broken(y):
     z = runtime.empty_like(y, (4,), "float32")
-    kernel(y, y, z)
+    kernel(y, numpy.ones(4, "float32"), z)
     kernel.with_schedule(kernel.schedule_for(y, y, z)).compile(y, z, z).emulate(y, z, z)
     return z * 4 + len(runtime.devices()) * 0
-for _ in range(2):
-    assert torch.compile(model, backend="eager")(torch.ones(4)).tolist() == [3] * 4
-    torch.compiler.reset()
-print([file for file in traced if "/warploom/" in file], bool(traced))
+print(torch.compile(broken, backend="eager")(torch.ones(4)).tolist())
+print(sorted(file.rpartition("/")[2] for file in traced if "/warploom/" in file))
 """
 
 
-def test_torch_compile_traces_nothing_of_ours_if_pytorch_is_imported_last():
+def test_torch_compile_traces_only_our_substitutes_if_pytorch_is_imported_last():
     code = f"import sys; sys.path[:] = {sys.path!r}\n{COMPILED}"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=300)
-    assert result.stdout.strip() == b"[] True", result.stderr.decode()
+    wanted = [[1.25] * 4, [12.0] * 4, ["compiling.py", "dispatch.py"]]
+    assert result.stdout.decode().splitlines() == [*map(str, wanted)], result.stderr.decode()
 
 
 def test_torch_compile_traces_nothing_of_ours_if_pytorch_is_imported_first():
@@ -378,14 +401,6 @@ def test_torch_compile_traces_nothing_of_ours_if_pytorch_is_imported_first():
     below = lambda x: x * 2  # noqa: E731
     entry = untraced(lambda x: below(x + 1))
     assert (run(torch.ones(2)).tolist(), graphs) == ([4, 4], [])
-
-
-@pytest.mark.parametrize("name", kernels.__all__)
-def test_a_whole_graph_is_refused_with_the_way_to_get_one(name):
-    function = getattr(kernels, name)
-    torch.compiler.reset()
-    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"warploom\.pytorch\.custom_op"):
-        torch.compile(lambda x: function(x), backend="eager", fullgraph=True)(torch.ones(4))
 
 
 @wl.kernel

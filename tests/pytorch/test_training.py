@@ -13,6 +13,7 @@ import warploom as wl
 from warploom import kernels
 from warploom.jit import emulation
 from warploom.jit.rows import stackable
+from warploom.kernels.catalog import KERNELS
 
 torch = pytest.importorskip("torch", reason="needs PyTorch")
 
@@ -262,7 +263,7 @@ except warploom.ArgumentError as error:
 
 
 def test_a_saved_graph_runs_in_another_process_unless_its_kernel_has_no_name_there(tmp_path):
-    other = kernels.catalog.KERNELS["softmax"].with_schedule(wl.Schedule())
+    other = KERNELS["softmax"].with_schedule(wl.Schedule())
     functions = {
         "library.pt2": lambda x, w: kernels.gemm(x, x, a_scale=2.0),
         "local.pt2": lambda x, w: other(x, y := torch.empty_like(x)) or y,
@@ -393,7 +394,6 @@ ROWS = {
     "the first": (lambda x, z, m: x[m] + x[0], set()),
     "a shifted other": (lambda x, z, m: x[m] + z[m + 1], set()),
     "a strided other": (lambda x, z, m: x[m] + z[2 * m], set()),
-    "the tile's end": (lambda x, z, m: x[m] + z[min(m.stop, 0)], set()),
 }
 
 

@@ -18,6 +18,7 @@ from warploom.ir.dtypes import DTYPES, DType
 from warploom.jit.arguments import exact_key
 from warploom.jit.dispatch import Dispatcher
 from warploom.jit.pytorch import functional
+from warploom.jit.pytorch.steps import share_memory
 from warploom.runtime import labels
 from warploom.runtime.dynamo import uncompiled, untraced
 
@@ -56,7 +57,7 @@ def call_function(
         if key in written and isinstance(given[place], torch.Tensor):
             passed[place] = scratch(given[place])
             copied.append(place)
-    result = _function(label, tuple(kwargs), *passed)
+    result = _function(label, tuple(kwargs), [given[place] for place in copied], *passed)
     for place in copied:
         given[place].copy_(passed[place])
     return result
@@ -120,6 +121,14 @@ def _kernel(label: str, keywords: Sequence[str], *packed: Any) -> list[torch.Ten
 
 
 @_node
-def _function(label: str, keywords: Sequence[str], *packed: Any) -> Any:
-    args, kwargs = _arguments(keywords, packed)
+def _function(label: str, keywords: Sequence[str], doomed: Sequence[Any], *packed: Any) -> Any:
+    """The tensors in `doomed` are written afterwards, so autograd must save nothing of them."""
+
+    def safe(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(safe, value))
+        is_doomed = isinstance(value, torch.Tensor) and any(share_memory(value, x) for x in doomed)
+        return value.clone() if is_doomed else value
+
+    args, kwargs = _arguments(keywords, safe(packed))
     return labels.kept(label)(*args, **kwargs)
