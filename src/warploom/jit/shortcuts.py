@@ -78,27 +78,28 @@ def shortcut(decide: Callable[..., Decision]) -> Callable[..., Any]:
             found = functional.decided(decision, writes)
             return found if out is None or found is out else out.copy_(found)
         arrays = *inputs, result
-        if plan := (_record if who else _run)(kernel, arguments, arrays):
+        if who == "autograd":
+            from warploom.jit.pytorch.recording import Recorder, has_warm_path
+
+            recorder = Recorder(kernel, arguments, arrays, writes)
+            floats = kernel._sorted(arguments)[2]
+            if has_warm_path(arrays):
+                keep(arrays, options, _Borrowed(recorder, floats, recorder.launch))
+            recorder.record(arrays, floats)
+            return result
+        with writing(writes, arrays):
+            kernel(*arguments)
             with suppress(*WARM_PATH_MISSES):
-                plans.add_for(arrays, exact_key(options) if options else (), plan)
-                results.add_for(inputs, (), (tuple(result.shape), as_dtype(result.dtype)))
+                _, addresses = KEY_READERS[type(inputs[0])](arrays)
+                if found := borrow_plan(kernel, arguments, addresses, plans):
+                    launch = warm_launch(found[0].plan, writes, arrays)
+                    keep(arrays, options, _Borrowed(*found, launch))
         return result
 
-    def _run(kernel: Dispatcher, args: Sequence[Any], arrays: Sequence[Any]) -> _Borrowed | None:
-        with writing(writes, arrays):
-            kernel(*args)
-            with suppress(*WARM_PATH_MISSES):
-                _, addresses = KEY_READERS[type(arrays[0])](arrays)
-                if found := borrow_plan(kernel, args, addresses, plans):
-                    return _Borrowed(*found, warm_launch(found[0].plan, writes, arrays))
-        return None
-
-    def _record(kernel: Dispatcher, args: Sequence[Any], arrays: Sequence[Any]) -> _Borrowed | None:
-        from warploom.jit.pytorch.recording import Recorder, has_warm_path
-
-        recorder, floats = Recorder(kernel, args, arrays, writes), kernel._sorted(args)[2]
-        recorder.record(arrays, floats)
-        return _Borrowed(recorder, floats, recorder.launch) if has_warm_path(arrays) else None
+    def keep(arrays: tuple[Any, ...], options: tuple[Any, ...], plan: _Borrowed) -> None:
+        *inputs, result = arrays
+        plans.add_for(arrays, exact_key(options) if options else (), plan)
+        results.add_for(inputs, (), (tuple(result.shape), as_dtype(result.dtype)))
 
     return in_graphs(call, out=1)
 

@@ -137,9 +137,9 @@ def call(
             return
     recorder = Recorder(kernel, args, kernel._arrays(args), derive=derive)
     tensors, others, floats = kernel._sorted(args)
-    recorder.record(tensors, floats)
-    if has_warm_path(tensors):
+    if has_warm_path(tensors):  # The key is gone once the outputs require grad.
         plans.add_for(tensors, others, recorder)
+    recorder.record(tensors, floats)
 
 
 def has_warm_path(tensors: Sequence[torch.Tensor]) -> bool:
