@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from hashlib import sha256
+from traceback import format_exception
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -158,6 +159,8 @@ def derive(form: Form, wanted: tuple[int, ...]) -> Derivative:
             known[wanted] = training_pair(form.kernel, names).saving(*form.specs)
         except WarploomError as error:
             known[wanted] = str(error)
+        except Exception as error:  # A fault of the compiler's must not stop a forward pass either.
+            known[wanted] = "".join(format_exception(error))
     saving = known[wanted]
     if isinstance(saving, str):
         return Missing(form, wanted, saving)

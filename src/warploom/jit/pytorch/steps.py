@@ -43,6 +43,9 @@ class _Layout(NamedTuple):
     def lengthened(self, count: int) -> _Layout:
         return _Layout((count * self.shape[0], *self.shape[1:]), self.dtype, self.device)
 
+    def stand_in(self, shape: Sequence[int]) -> torch.Tensor:
+        return torch.empty_strided(shape, [0] * len(shape), dtype=self.dtype, device=self.device)
+
     def empty(self) -> torch.Tensor:
         shape, dtype, device, order = self
         if order is None:
@@ -146,8 +149,8 @@ class Step:
     def _stand_ins(self) -> list[Any]:
         """For each tensor that the backward pass only measures, one element that has its shape."""
         return [
-            None if number in self.derivative.reads else _Layout((), *x[1:3]).empty().expand(shape)
-            for number, (x, shape) in enumerate(zip(self._layouts, self._shapes, strict=True))
+            None if number in self.derivative.reads else layout.stand_in(shape)
+            for number, (layout, shape) in enumerate(zip(self._layouts, self._shapes, strict=True))
         ]
 
     @cached_property
