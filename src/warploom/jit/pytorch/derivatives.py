@@ -14,7 +14,7 @@ import torch
 
 import warploom
 from warploom.errors import WarploomError
-from warploom.jit.compiler import Variant
+from warploom.jit.compiler import Source, Variant
 from warploom.jit.gradients import MOST_SAVED, Saving, training_pair
 from warploom.jit.kernels import Kernel
 from warploom.jit.pytorch.forms import Form
@@ -149,6 +149,8 @@ def derive(form: Form, wanted: tuple[int, ...]) -> Derivative:
     """The derivative that the compiler finds."""
     if not isinstance(form.kernel, Kernel):
         return Missing(form, wanted, "what Kernel.compile gives is the forward code alone")
+    if type(form.kernel._source) is not Source:
+        return Missing(form, wanted, "it is itself a derived kernel")
     dtypes = [form.specs[form.places[number]].dtype for number in form.writes.written]
     if not wanted or not any(dtype.is_float for dtype in dtypes):
         return Missing(form, (), "")
