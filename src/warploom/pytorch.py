@@ -158,7 +158,9 @@ class _Operator:
         values = self._differentiable_values(arguments)
         args = [*values.values()]
         if frameworks.is_traced(values[self._present(values)[0]]):
-            changes = functional.results_inside_an_operator(self.kernel, args, self._derive)
+            changes = functional.results_inside_an_operator(
+                self.name, self.kernel, args, self._derive
+            )
             return self._changed(values, changes)
         recording.call(self.kernel, args, self._recorders, self._derive)
         return self._results(values)

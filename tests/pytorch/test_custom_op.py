@@ -250,7 +250,9 @@ def test_rules_that_the_user_registers_come_first():
 
 def test_a_cached_graph_is_not_used_for_an_operator_whose_kernel_has_changed():
     def cache_key():
-        return torch._inductor.config.save_config_portable()["unsafe_marked_cacheable_functions"].copy()
+        return torch._inductor.config.save_config_portable()[
+            "unsafe_marked_cacheable_functions"
+        ].copy()
 
     keys = []
     for options in ({}, {"backward": scale_backward}):

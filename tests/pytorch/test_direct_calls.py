@@ -1,6 +1,7 @@
 """Kernels and library functions that are called with tensors, and not as operators."""
 
 import gc
+import os
 import subprocess
 import sys
 import weakref
@@ -39,11 +40,11 @@ def split(x: wl.Tensor, whole: wl.Tensor, rest: wl.Tensor, scale: float) -> None
 
 @wl.kernel
 def underived(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor) -> None:
-    for i in wl.grid(a.shape[0]):
-        total = a[i] + b[i]
-        while total > 100:
-            total = total / 2
-        c[i] = total
+    for i in wl.parallel(a.shape[0]):
+        factor = b[0]
+        while factor > 100:
+            factor = factor / 2
+        c[i] = a[i] * factor + b[i]
 
 
 def library(a, b, c):
@@ -228,8 +229,8 @@ def test_a_buffer_that_is_used_again_keeps_no_earlier_graph(call, ones):
     assert saved() is None
 
 
-def test_calls_with_no_derivative_build_no_chain(ones):
-    w, c = ones(requires_grad=True), ones()
+def test_calls_with_no_derivative_build_no_chain():
+    w, c = torch.ones(4, requires_grad=True), torch.ones(4)
     underived(c, w, c)
     node = c.grad_fn
     underived(c, w, c)
@@ -301,7 +302,7 @@ def test_a_function_with_derivatives_of_its_own_may_call_kernels(device):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_what_would_leave_the_kernel_out_is_refused(call, ones):
     c = ones()
-    with pytest.raises(wl.ArgumentError, match="a is being traced by torch.jit.trace"):
+    with pytest.raises(wl.ArgumentError, match=r"a is being traced by torch\.jit\.trace"):
         torch.jit.trace(lambda x: call(x, x, c) or c + x, ones())
     with pytest.raises(wl.ArgumentError, match="a is being traced by make_fx"):
         make_fx(lambda x: add(x, wl.spec(4, "float32"), c))(ones())
@@ -385,14 +386,33 @@ def broken(y):
     return z * 4 + len(runtime.devices()) * 0
 print(torch.compile(broken, backend="eager")(torch.ones(4)).tolist())
 print(sorted(file.rpartition("/")[2] for file in traced if "/warploom/" in file))
+
+import warploom.pytorch
+print(torch.export.load("library.pt2").module()(torch.eye(8)).sum().item())
+try:
+    torch.export.load("local.pt2").module()(torch.eye(8))
+except warploom.ArgumentError as error:
+    print(error.message)
 """
 
 
-def test_torch_compile_traces_only_our_substitutes_if_pytorch_is_imported_last():
-    code = f"import sys; sys.path[:] = {sys.path!r}\n{COMPILED}"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=300)
-    wanted = [[1.25] * 4, [12.0] * 4, ["compiling.py", "dispatch.py"]]
-    assert result.stdout.decode().splitlines() == [*map(str, wanted)], result.stderr.decode()
+def test_a_process_that_imports_pytorch_last_compiles_and_loads_graphs(tmp_path):
+    other = KERNELS["softmax"].with_schedule(wl.Schedule())
+    functions = {
+        "library.pt2": lambda _, x: kernels.gemm(x, x, a_scale=2.0),
+        "local.pt2": lambda _, x: other(x, y := torch.empty_like(x)) or y,
+    }
+    for name, forward in functions.items():
+        model = type("Model", (torch.nn.Module,), {"forward": forward})()
+        torch.export.save(torch.export.export(model, (torch.eye(8),)), tmp_path / name)
+    code = f"import sys; sys.path[:] = {[*map(os.path.abspath, sys.path)]!r}\n{COMPILED}"
+    command = [sys.executable, "-c", code]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=tmp_path)
+    wanted = [[1.25] * 4, [12.0] * 4, ["compiling.py", "dispatch.py"], 16.0]
+    absent = (
+        "a graph needs warploom.kernels.softmax:softmax_kernel, which this process does not have"
+    )
+    assert result.stdout.splitlines() == [*map(str, wanted), absent], result.stderr
 
 
 def test_torch_compile_traces_nothing_of_ours_if_pytorch_is_imported_first():

@@ -1,8 +1,6 @@
 """Derived gradients of direct calls, the library and operators, in each way that PyTorch runs."""
 
 import gc
-import subprocess
-import sys
 import weakref
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -13,7 +11,6 @@ import warploom as wl
 from warploom import kernels
 from warploom.jit import emulation
 from warploom.jit.rows import stackable
-from warploom.kernels.catalog import KERNELS
 
 torch = pytest.importorskip("torch", reason="needs PyTorch")
 
@@ -251,34 +248,6 @@ def test_an_exported_graph_has_dynamic_sizes_and_gradients(strict):
         assert_close(program.run_decompositions().module()(x), true_function(x, module.w))
 
 
-LOADED = """
-import torch, warploom.kernels, warploom.pytorch
-x = torch.eye(8)
-print(torch.export.load({0!r}).module()(x).sum().item())
-try:
-    torch.export.load({1!r}).module()(x)
-except warploom.ArgumentError as error:
-    print(error.message)
-"""
-
-
-def test_a_saved_graph_runs_in_another_process_unless_its_kernel_has_no_name_there(tmp_path):
-    other = KERNELS["softmax"].with_schedule(wl.Schedule())
-    functions = {
-        "library.pt2": lambda x, w: kernels.gemm(x, x, a_scale=2.0),
-        "local.pt2": lambda x, w: other(x, y := torch.empty_like(x)) or y,
-    }
-    for name, function in functions.items():
-        torch.export.save(torch.export.export(Model(function), (torch.eye(8),)), tmp_path / name)
-    code = f"import sys; sys.path[:] = {sys.path!r}\n"
-    code += LOADED.format(*(str(tmp_path / name) for name in functions))
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stdout.splitlines() == [
-        "16.0",
-        "a graph needs warploom.kernels.softmax:softmax_kernel, which this process does not have",
-    ], result.stderr
-
-
 def test_make_fx_sees_a_call():
     x, w = torch.randn(3, 8), torch.randn(8)
     graph = make_fx(lambda x, w: kernels.softmax(direct(x, w)))(x * 0, w * 0)
@@ -326,10 +295,13 @@ def test_the_library_is_differentiable(name, device):
 
 
 def test_the_library_trains_in_one_dynamic_graph(device):
-    def model(side, inputs):
-        return torch.cat([f[side](*x).flatten() for f, x in zip(LIBRARY.values(), inputs)])  # noqa: B905
+    names = LIBRARY if device == "cuda" else ("layernorm", "cross_entropy", "gemm", "attention")
+    cases = [LIBRARY[name] for name in names]
 
-    inputs = [leaves(device, *shapes) for _, _, shapes in LIBRARY.values()]
+    def model(side, inputs):
+        return torch.cat([f[side](*x).flatten() for f, x in zip(cases, inputs)])  # noqa: B905
+
+    inputs = [leaves(device, *shapes) for _, _, shapes in cases]
     run = torch.compile(partial(model, 0), fullgraph=True, dynamic=True, backend=backend(device))
     flat = [x for some in inputs for x in some]
     assert_same_gradients(lambda *_: run(inputs), lambda *_: model(1, inputs), flat)

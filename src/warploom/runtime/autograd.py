@@ -132,7 +132,7 @@ def _follows(node: Any, sources: Sequence[torch.Tensor]) -> bool:
 def refusal(kernel: str, why: str) -> ArgumentError:
     return ArgumentError(
         f"a gradient reached what {kernel} wrote, but it has no derivative: {why}",
-        hint="detach its arguments, or give warploom.pytorch.custom_op a backward kernel",
+        hint="" if "hint: " in why else "detach its arguments, or give custom_op a backward kernel",
     )
 
 

@@ -75,15 +75,16 @@ def decided(decision: Decision, writes: Writes) -> torch.Tensor:
 
 
 def results_inside_an_operator(
-    kernel: Dispatcher, args: Sequence[Any], derive: Derive = derive
+    name: str, kernel: Dispatcher, args: Sequence[Any], derive: Derive = derive
 ) -> Changes:
     """`results`, where `torch.compile` would cache the backward graph under the operator's name."""
 
     def noted(form: Form, wanted: tuple[int, ...]) -> Derivative:
         derivative = derive(form, wanted)
         if frameworks.tracer() and (config := sys.modules.get("torch._inductor.config")):
-            key = f"warploom {derivative.assumptions()}"
-            config.unsafe_marked_cacheable_functions[key] = ""  # It is a part of the cache's keys.
+            # This setting is a part of the cache's keys.
+            marks = config.unsafe_marked_cacheable_functions
+            marks[f"{name} {form.specs} {wanted}"] = derivative.assumptions()
         return derivative
 
     return results(Form(kernel, args), args, noted)
@@ -94,12 +95,12 @@ def _differentiate(overload: Any, keys: Any, call: str, *lists: list[Any]) -> No
     """Autograd's part in the operator, for a graph that was traced without its backward pass."""
     tensors = lists[0] + lists[1]
     if torch.autograd.forward_ad._current_level >= 0:
-        name = operator.unpacked(call, *lists)[0].kernel._source.function.__name__
+        name = operator.unpacked(call, *lists)[0].kernel._source.name
         writes = Writes(name, ("an argument",) * len(tensors), ())
         autograd.refuse_tangents(writes, dict(enumerate(tensors)))
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
         piece, args = operator.unpacked(call, *lists)
-        copy(results_inside_an_operator(piece.current(), args))
+        copy(results_inside_an_operator(call, piece.current(), args))
         return
     with torch._C._AutoDispatchBelowAutograd():
         overload.redispatch(keys & torch._C._after_autograd_keyset, call, *lists)
