@@ -41,7 +41,7 @@ def split(x: wl.Tensor, whole: wl.Tensor, rest: wl.Tensor, scale: float) -> None
 @wl.kernel
 def underived(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor) -> None:
     for i in wl.parallel(a.shape[0]):
-        factor = b[0]
+        factor = a[0] * b[0]
         while factor > 100:
             factor = factor / 2
         c[i] = a[i] * factor + b[i]

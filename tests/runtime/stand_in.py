@@ -201,6 +201,7 @@ def install_frameworks(monkeypatch: pytest.MonkeyPatch) -> SimpleNamespace:
         _TorchDispatchModeKey=SimpleNamespace(FAKE=0),
         _increment_version=lambda tensors: None,
         _is_tracing=bool,
+        _are_functorch_transforms_active=bool,
         _len_torch_dispatch_stack=int,
         _len_torch_function_stack=int,
         is_grad_enabled=bool,
