@@ -7,7 +7,6 @@ import warploom as wl
 from warploom import emulator
 from warploom.emulator.tensors import Memory
 from warploom.ir import ops
-from warploom.kernels.catalog import KERNELS
 from warploom.passes.lower import look_ahead
 
 from .harness import BF16, normal, stages, wide
@@ -127,12 +126,6 @@ def test_a_halo_is_fetched_within_its_tensor(monkeypatch):
     x, schedule = normal(40, 3, 64), ANY.tile(h=32, w=4, c=64)
     found = prefetched(monkeypatch, smoothed, x, normal(64), np.zeros_like(x), schedule=schedule)
     assert found == set(range(31 * 3 * 64, x.size, 32))
-
-
-def test_a_spread_scan_fetches_the_tiles_of_later_tickets(monkeypatch):
-    x, schedule = normal(5000), ANY.tile(i=512)
-    found = prefetched(monkeypatch, KERNELS["scan"], x, np.zeros_like(x), schedule=schedule)
-    assert found == set(range(512, 5000, 32))
 
 
 @wl.kernel

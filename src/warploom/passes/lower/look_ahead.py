@@ -12,18 +12,18 @@ tile's box, whatever its layout, so most have one to ask for.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from math import prod
 
-from warploom.ir import Axis, Block, Op, Value, ops
+from warploom.ir import Axis, Op, Value, ops
 from warploom.ir.dtypes import int32, int64, uint64
-from warploom.ir.rewrite import clone, dependencies, values_in
+from warploom.ir.rewrite import clone, dependencies, inputs
 from warploom.passes.analysis.accesses import contiguous_axis
 from warploom.passes.lower.global_memory import stride_of
 from warploom.passes.lower.threads import Threads
 
-_AHEAD_BYTES = 0
-"""How far the prefetches lead the loads: what memory delivers in about twice its latency."""
+_AHEAD_BYTES = 2**22
+"""How far the prefetches lead the loads: what memory delivers in a few times its latency."""
+_ONE_WARP = False
 _LINE_BYTES = 128
 _SMALL_SHARE = 4
 """A tile that is so many times smaller than another is one of weights, which are in L2."""
@@ -33,73 +33,70 @@ _MOST_LINES = 16
 
 def look_ahead(b: Threads) -> None:
     launch = b.launch
-    if not _AHEAD_BYTES or not b.target.early_launch or launch.persistent or b.has_roles:
+    if not b.target.early_launch or launch.persistent or not _pauses(launch):
         return
     blocks = launch.spread[1] if launch.spread else 1
     threads = blocks * launch.warps * b.target.lanes
-    work = list(_flattened(launch.body, []))
-    tickets = [op.result for op, _ in work if _takes_a_ticket(op)]
-    scalar_work = [op for op, _ in work if _is_scalar_work(op)]
-    (block, count), tests = launch.body.arguments, dict(work)
-    needs = {x: [*_origins(x), *tests[x]] for x in tests if isinstance(x, ops.Load)}
-    unknown = set(values_in(launch.body)) - {block, count, *tickets}
-    unknown.difference_update(op.result for op in scalar_work)
-
-    def is_foreseen(load: ops.Load) -> bool:
-        """Whether its place follows from the block's number, and from nothing in memory."""
-        used = {
-            *needs[load],
-            *(x for op in dependencies(needs[load], scalar_work) for x in op.operands),
-        }
-        return used.isdisjoint(unknown) and not used.isdisjoint([block, *tickets])
-
-    boxes = _boxes([x for x in needs if contiguous_axis(x) and is_foreseen(x)], threads)
+    boxes = {x: box for x in _own_loads(launch) if (box := _box(x))}
+    boxes = {x: box for x, box in boxes.items() if prod(_lines(x, box)) <= _MOST_LINES * threads}
     if not boxes:
         return
     size = sum(prod(box) * load.tile.dtype.bytes for load, box in boxes.items())
+    block, count = launch.body.arguments
     distance = -(-_AHEAD_BYTES // size)
-    with b.when(b.less(b.get(block), b.sub(b.get(count), distance))):
-        later = b.add(b.get(block), distance)
-        known = {block: later, count: b.get(count)} | {x: b.cast(later, x.dtype) for x in tickets}
-        thread = b.add(b.thread, b.mul(b.rank, threads // blocks)) if blocks > 1 else b.thread
-        for op in dependencies((x for load in boxes for x in needs[load]), scalar_work):
+    exists = b.less(b.get(block), b.sub(b.get(count), distance))
+    thread = b.add(b.thread, b.mul(b.rank, threads // blocks)) if blocks > 1 else b.thread
+    if _ONE_WARP:
+        turn = b.remainder(block, launch.warps)
+        exists, thread, threads = (
+            b.apply("and", exists, b.equal(b.warp, turn)),
+            b.lane,
+            b.target.lanes,
+        )
+    with b.when(exists):
+        known = {block: b.add(b.get(block), distance), count: b.get(count)}
+        for op in dependencies(_origins(*boxes), launch.body.ops):
             b.block.ops.append(clone(op, known))
         for load, box in boxes.items():
             b.location = load.location
-            origins = [known.get(x, x) for x in _origins(load)]
-            offset, masks = _places(b, load, box, origins, thread, threads)
-            masks += [known.get(x, x) for x in tests[load]]
-            b.emit(ops.PrefetchGlobal(load.tensor, offset, b.all_of(masks)))
+            _prefetch(b, load, box, [known.get(x, x) for x in _origins(load)], thread, threads)
 
 
-def _flattened(block: Block, tests: list[Value]) -> Iterator[tuple[Op, list[Value]]]:
-    """The ops outside loops and `else` branches, with the conditions on which they run."""
-    for op in block.ops:
-        yield op, tests
-        if isinstance(op, ops.If):
-            yield from _flattened(op.blocks[0], [*tests, op.condition])
-
-
-def _takes_a_ticket(op: Op) -> bool:
-    """Blocks start in order, so a ticket from the launch's own counter is near a block's number."""
-    if not isinstance(op, ops.Atomic) or not isinstance(op.tensor.op, ops.Temporary):
+def _pauses(launch: ops.Launch) -> bool:
+    """Whether a block loads once, and then has much to do. A loop can load ahead for itself."""
+    work = list(launch.body.walk())
+    if any(isinstance(op, ops.For | ops.While | ops.Dot | ops.Roles) for op in work):
         return False
-    return op.tensor.op.stamped and op.function == "add" and not op.mask
+    realigns = any(isinstance(op, ops.Load) and op.realigned for op in work)
+    exchanges = any(isinstance(op, ops.Reduce | ops.Scan | ops.Sort) for op in work)
+    return realigns or exchanges or bool(launch.register_tile)
+
+
+def _origins(*loads: ops.Load) -> list[Value]:
+    return [index.origin for load in loads for index in load.indices]
+
+
+def _own_loads(launch: ops.Launch) -> list[ops.Load]:
+    """The loads whose places follow from the block's number alone."""
+    found = []
+    for load in (op for op in launch.body.ops if isinstance(op, ops.Load)):
+        recipe = dependencies(_origins(load), launch.body.ops)
+        is_own = any(launch.body.arguments[0] in inputs(op) for op in recipe)
+        if is_own and all(map(_is_scalar_work, recipe)) and _has_whole_lines(load):
+            found.append(load)
+    most = max((load.tile.elements for load in found), default=0)
+    return [load for load in found if load.tile.elements * _SMALL_SHARE > most]
+
+
+def _has_whole_lines(load: ops.Load) -> bool:
+    """With shorter rows, several blocks would ask for each line."""
+    along, tile = (contiguous_axis(load), 1), load.tile
+    rows = (prod(tile.sizes[x] for x, _ in steps) for _, steps in load.indices if along in steps)
+    return max(rows, default=0) * tile.dtype.bytes >= _LINE_BYTES
 
 
 def _is_scalar_work(op: Op) -> bool:
     return isinstance(op, ops.Constant | ops.Measure | ops.Apply) and not op.result.axes
-
-
-def _origins(load: ops.Load) -> list[Value]:
-    return [index.origin for index in load.indices]
-
-
-def _boxes(loads: list[ops.Load], threads: int) -> dict[ops.Load, list[int]]:
-    """Those of the loads that are worth prefetching."""
-    most = max((load.tile.elements for load in loads), default=0)
-    boxes = {x: box for x in loads if x.tile.elements * _SMALL_SHARE > most and (box := _box(x))}
-    return {x: box for x, box in boxes.items() if prod(_lines(x, box)) <= _MOST_LINES * threads}
 
 
 def _box(load: ops.Load) -> list[int] | None:
@@ -124,10 +121,9 @@ def _lines(load: ops.Load, box: list[int]) -> list[int]:
     return [-(-extent // pitch) for extent, pitch in zip(box, _pitches(load), strict=True)]
 
 
-def _places(
+def _prefetch(
     b: Threads, load: ops.Load, box: list[int], origins: list[Value], thread: Value, threads: int
-) -> tuple[Value, list[Value]]:
-    """The offsets of a thread's lines, and the masks that keep them in the box and the tensor."""
+) -> None:
     counts, pitches = _lines(load, box), _pitches(load)
     trips = -(-prod(counts) // threads)
     number = b.add(thread, b.mul(b.iota(Axis("line", trips), int32), threads))
@@ -139,4 +135,4 @@ def _places(
         size = b.ranges.size(b, load.tensor, dimension)
         masks.append(b.less(b.cast(index, uint64), b.cast(size, uint64)))
         offset = b.add(offset, b.mul(index, stride_of(b, load.tensor, dimension)))
-    return offset, masks
+    b.emit(ops.PrefetchGlobal(load.tensor, offset, b.all_of(masks)))
