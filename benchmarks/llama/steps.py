@@ -1,0 +1,90 @@
+"""What the process of one way does."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from functools import cache
+from itertools import islice, pairwise
+from operator import attrgetter
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch._inductor import config as inductor
+from torch.profiler import ProfilerActivity
+
+import warploom as wl
+from benchmarks.llama import Job, Outcome
+from benchmarks.llama.ways import CHANGES, example
+
+UNTIMED_STEPS = 3
+COMPILE_PROCESSES = 4
+
+
+@cache
+def set_up(way: str, job: Job) -> tuple[Any, Tensor]:
+    if unknown := [name for name in way.split("+") if name not in CHANGES]:
+        raise wl.ArgumentError(f"unknown change {unknown[0]!r}", hint=f"use {', '.join(CHANGES)}")
+    inductor.compile_threads = COMPILE_PROCESSES if way == "compile" else 1
+    model = example.random_model(job.config, job.device, torch.bfloat16)
+    for name in way.split("+"):
+        CHANGES[name](model)
+    tokens = example.made_up_tokens(model.config.vocab_size, job.steps + 1, job.batch, job.length)
+    return model.train(), tokens.to(job.device)
+
+
+def compile_way(way: str, job: Job) -> None:
+    """Goes forward and backward once, and leaves the weights as they were."""
+    model, tokens = set_up(way, job)
+    layers = model.config.num_hidden_layers
+    if "compile" not in way.split("+"):  # The ways share the card's memory for now.
+        model.config.num_hidden_layers = min(layers, 2)
+    model(input_ids=tokens[0], labels=tokens[0], use_cache=False).loss.backward()
+    model.config.num_hidden_layers = layers
+    model.zero_grad()
+    torch.cuda.empty_cache()
+
+
+def train_way(way: str, job: Job) -> Outcome:
+    """The host never waits for a step, so each is timed from the end of the one before."""
+    model, tokens = set_up(way, job)
+    steps, gpu = example.train(model, tokens, job.rate), job.device == "cuda"
+    if gpu:
+        torch.cuda.reset_peak_memory_stats()
+    losses, ends = zip(*((loss, _now(gpu)) for loss in islice(steps, job.steps)), strict=True)
+    seconds = [_between(*pair) for pair in pairwise(ends)]
+    card = torch.cuda.get_device_name() if gpu else "CPU"
+    return Outcome(
+        f"{card}; PyTorch {torch.__version__}; Transformers {transformers.__version__}",
+        [float(loss) for loss in losses],
+        seconds[UNTIMED_STEPS:] or seconds,
+        torch.cuda.max_memory_allocated() if gpu else 0,
+        _kernels(steps, gpu) if job.profile else [],
+    )
+
+
+def _now(gpu: bool) -> Any:
+    if not gpu:
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def _between(start: Any, end: Any) -> float:
+    if isinstance(end, float):
+        return float(end - start)
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
+
+
+def _kernels(steps: Iterator[Tensor], gpu: bool) -> list[tuple[float, int, str]]:
+    """Those of one more step. On the CPU, they are PyTorch's operators."""
+    activity = ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity]) as profile:
+        float(next(steps))
+    spent = attrgetter("self_device_time_total" if gpu else "self_cpu_time_total")
+    found = [(spent(x) / 1e6, x.count, x.key) for x in profile.key_averages() if spent(x)]
+    return sorted(found, reverse=True)
