@@ -8,6 +8,8 @@
 
 Left alone, ptxas saves predicates by putting each masked gather right after the load of its index,
 and a thread then waits for memory once for each element. It moves no load across a warp's barrier.
+
+Nor does it across a reduction's, so a scalar that is loaded after one is asked for before it.
 """
 
 from __future__ import annotations
