@@ -81,6 +81,7 @@ class _Definition(torch.library.CustomOpDef):  # type: ignore[misc]
         self.register_fake(operator.fake)
         self._operator, self._label = operator, labels.label(self, _Definition)
         names = [parameter.name for parameter in operator.inputs]
+        self._written: tuple[int | str, ...]
         self._written = (*operator.mutated, *map(names.index, operator.mutated))
         self._usual = torch._library.autograd.make_autograd_impl(self._opoverload, self)
         for key in ("AutogradCPU", "AutogradCUDA"):

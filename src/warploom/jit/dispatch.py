@@ -88,10 +88,10 @@ class Dispatcher(ABC):
         arrays, floats = [], []
         key: tuple[object, ...] = ()
         for place in self._tensors:
-            arrays.append(args[place])
-        if self._optional:
-            key = tuple([args[place] is None for place in self._optional])
-            arrays = self._arrays(args)
+            if (array := args[place]) is None:
+                key += (place,)
+            else:
+                arrays.append(array)
         for place in self._exact:
             key += (exact_key(args[place]),)
         for place in self._floats:
@@ -100,7 +100,8 @@ class Dispatcher(ABC):
         return arrays, key, floats
 
     def _forget_plans(self) -> None:
-        for cache in (self._warm, self._by_views, *self._borrowers):
+        caches: list[PlanCache[Any]] = [self._warm, self._by_views, *self._borrowers]
+        for cache in caches:
             cache.clear()
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:

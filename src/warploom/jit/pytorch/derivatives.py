@@ -14,8 +14,9 @@ import torch
 
 import warploom
 from warploom.errors import WarploomError
+from warploom.gradients.statistics import MOST_SAVED, Saving
 from warploom.jit.compiler import Source, Variant
-from warploom.jit.gradients import MOST_SAVED, Saving, training_pair
+from warploom.jit.gradients import training_pair
 from warploom.jit.kernels import Kernel
 from warploom.jit.pytorch.forms import Form
 from warploom.jit.pytorch.operator import Piece
@@ -72,7 +73,7 @@ Derive = Callable[[Form, tuple[int, ...]], Derivative]
 
 
 class Missing(Derivative):
-    """There is none, so a gradient that arrives raises."""
+    """There is none, so a gradient that arrives raises. Without a `why`, none is wanted."""
 
     def __init__(self, form: Form, wanted: tuple[int, ...], why: str) -> None:
         super().__init__(form, wanted)
@@ -120,7 +121,7 @@ class _Derived(Derivative):
         return [(x.shape(values), getattr(torch, x.dtype.name)) for x in self._statistics]
 
     def forward(self, run: Run, args: list[Any], statistics: Sequence[torch.Tensor]) -> None:
-        if statistics or torch._C._get_deterministic_algorithms():
+        if statistics:
             run(self._forward, [*args, *statistics, *self._absent], self._forward_writes)
         else:
             run(self._whole, args, self._written)
@@ -147,13 +148,13 @@ _savings: WeakKeyDictionary[Variant, dict[tuple[int, ...], Saving | str]] = Weak
 
 def derive(form: Form, wanted: tuple[int, ...]) -> Derivative:
     """The derivative that the compiler finds."""
+    dtypes = [form.specs[form.places[number]].dtype for number in form.writes.written]
+    if not wanted or not any(dtype.is_float for dtype in dtypes):
+        return Missing(form, (), "")
     if not isinstance(form.kernel, Kernel):
         return Missing(form, wanted, "what Kernel.compile gives is the forward code alone")
     if type(form.kernel._source) is not Source:
         return Missing(form, wanted, "it is itself a derived kernel")
-    dtypes = [form.specs[form.places[number]].dtype for number in form.writes.written]
-    if not wanted or not any(dtype.is_float for dtype in dtypes):
-        return Missing(form, (), "")
     known = _savings.setdefault(form.variant, {})
     if wanted not in known:
         names = tuple(form.names[number] for number in wanted)

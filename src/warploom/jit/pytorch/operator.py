@@ -57,8 +57,7 @@ class Piece:
 
 def launch(piece: Piece, args: Sequence[Any], writes: Collection[int]) -> None:
     """Call a kernel through the operator. `writes` has the places of the arguments it writes."""
-    read, written, ints, slots = [], [], [], []
-    slot: Any
+    read, written, ints, slots = (list[Any]() for _ in range(4))
     parameters = piece.current()._source.parameters
     for place, (parameter, value) in enumerate(zip(parameters, args, strict=True)):
         if isinstance(value, torch.Tensor):

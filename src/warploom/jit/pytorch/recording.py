@@ -38,10 +38,10 @@ class Recorder:
     ) -> None:
         """`tensors` are as `record` takes them."""
         self._form = form = Form(kernel, args, writes)
-        self._derivative = derive(form, form.wanted(tensors))
+        self._derivative = found = derive(form, form.wanted(tensors))
         self._is_current = form.variant.traced.is_current
         self._specs: list[Spec] = [form.specs[place] for place in form.places]
-        self._is_missing = isinstance(self._derivative, Missing) and bool(self._derivative.wanted)
+        self._why_not = found.why if isinstance(found, Missing) else ""
         self._steps: dict[Hashable, Step] = {}
 
     def fits(self, addresses: list[int]) -> bool:
@@ -60,13 +60,14 @@ class Recorder:
     def record(self, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> None:
         """Make a call. A tensor may have any shape of which the kernel's is a view."""
         writes = self._form.writes
-        if self._is_missing:
-            self._record_missing(tensors, floats, getattr(self._derivative, "why", ""))
+        if self._why_not:
+            self._record_missing(tensors, floats, self._why_not)
             return
         if forward_ad._current_level >= 0:
             autograd.refuse_tangents(writes, dict(enumerate(tensors)))
         passed = [x if x._base is None else autograd.usable(x) for x in tensors]
-        fresh, in_place, key = [], [], []
+        fresh, in_place = [], []
+        key: tuple[Hashable, ...] = ()
         for number in writes.written:
             output = tensors[number]
             others = [n for n, x in enumerate(tensors) if n != number and _is_alias(x, output)]
@@ -80,16 +81,16 @@ class Recorder:
             if others or not (base is None or autograd.fills(output, base)):
                 passed[number] = autograd.usable(output, written=True)
                 fresh.append(number)
-                key.append((number, None))
+                key += number, "copied"
                 continue
             if base is not None:
                 autograd.usable(output, written=True)
                 passed[number] = base
             in_place.append(number)
-            key.append((number, () if base is None else (base.shape,)))
-        if not (step := self._steps.get(ways := tuple(key))):
+            key += number, None if base is None else base.shape
+        if not (step := self._steps.get(key)):
             args = self._arguments(tensors, floats)
-            step = self._steps[ways] = Step(self._derivative, args, passed, fresh, in_place)
+            step = self._steps[key] = Step(self._derivative, args, passed, fresh, in_place)
         for number in in_place:
             # Or a buffer that is used again would keep every earlier graph alive.
             if passed[number].requires_grad and number in writes.replaced:

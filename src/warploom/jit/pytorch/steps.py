@@ -128,7 +128,7 @@ class Step:
         count = len(self.results)
         tensors = self._stand_ins.copy()
         for number, tensor in zip(derivative.reads, given[count:], strict=False):
-            tensors[number] = tensor.view(reshaped[number]) if number in reshaped else tensor
+            tensors[number] = tensor.reshape(reshaped[number]) if number in reshaped else tensor
         gradients = {n: x for n, x in zip(self.results, given, strict=False) if x is not None}
         made = []
         for number in derivative.wanted:
@@ -160,7 +160,7 @@ class Step:
         return frozenset(number for number, name in enumerate(self.form.names) if name in names)
 
     @property
-    def rows(self) -> int:
+    def rows(self) -> Any:
         return self._shapes[min(self.stackable)][0]
 
     def lengthened(self, count: int) -> Step | None:
