@@ -45,7 +45,7 @@ class Rates:
     memory_cycles: float
     """The wait for a load that was not started ahead."""
     late_share: float
-    """What two blocks on one pair of multiprocessors have left to load when lone blocks end."""
+    """For how many times a block's own loads a pair of multiprocessors outlasts lone blocks."""
     fresh_reads: float
     """What it adds, in copies of the bytes, if several blocks ask L2 for what is not yet there."""
     step_cycles: float
@@ -98,7 +98,7 @@ HOPPER = Rates(
     fill_bytes=1.81,
     memory_bytes=16.8,
     memory_cycles=643,
-    late_share=0.61,
+    late_share=1.5,
     fresh_reads=0.42,
     step_cycles=66,
     barrier_cycles=21.5,

@@ -27,6 +27,7 @@ from warploom.passes.analysis.dots import (
     unpacked_along,
 )
 from warploom.passes.analysis.loop_info import LoopInfo, behind
+from warploom.passes.analysis.misalignment import is_misaligned
 from warploom.passes.analysis.partial_sums import loses_bits, scaling_of
 from warploom.passes.analysis.pixels import pixels_of
 from warploom.targets import Target
@@ -38,6 +39,7 @@ LONGEST_MATRIX_SIDE = 256
 WARPGROUP_ROWS = 64
 SLOTS_BESIDE_EPILOGUE = 4
 """An epilogue's loads go through shared memory only if the operands keep so many slots."""
+_LARGE_OPERAND_BYTES = 2 << 20
 _STAGING_BYTES = 4096
 """What each warp takes of shared memory to store a result by TMA."""
 
@@ -139,6 +141,13 @@ class Products:
             if axis in sides and ranges.span_of(index)
             if ranges.never_beyond(index, load.tensor, dimension)
         }
+
+    @cached_property
+    def realigned(self) -> list[ops.Load]:
+        """A wgmma's large misaligned operands, which are read too seldom for an aligned copy."""
+        moving = self.moving if self.unit == "wgmma" and not self.chained else []
+        narrow = (x for x in moving if self.engines.get(x) == "registers" and is_misaligned(x))
+        return [x for x in narrow if loaded_bytes(x, self.info.extents) >= _LARGE_OPERAND_BYTES]
 
     @cached_property
     def share_a_tile(self) -> bool:

@@ -31,7 +31,7 @@ from warploom.passes.analysis.affine import Affine
 from warploom.passes.analysis.comparisons import conjuncts
 from warploom.passes.analysis.misalignment import WORD_BYTES, Bound, bounds_of, segments_of
 from warploom.passes.lower import registers
-from warploom.passes.lower.global_memory import offsets, stride_of
+from warploom.passes.lower.global_memory import offsets
 from warploom.passes.lower.threads import Threads, held
 
 Words = list[Value]
@@ -39,7 +39,6 @@ Words = list[Value]
 
 _VECTORS, _ELEMENTS = "v", "x"
 """The axes of a lane's vectors, and of what each one holds. They are in alphabetical order."""
-_STEPS_AHEAD, _PREFETCHED_BYTES = 2, 32
 _FEW_LANES, _ALIGNED_BYTES = 4, 64
 """Where so few lanes share a row, each of their stores starts at a multiple of so many bytes."""
 
@@ -54,13 +53,7 @@ class Loads:
     def start(self, op: ops.Load) -> None:
         access = _Access(self.b, op)
         access.order_lanes()
-        rows = access.rows()
-        self.started[op] = access, [(row, row.start_load()) for row in rows]
-        if ahead := _later_step(self.b, op):
-            distance, exists = ahead
-            with self.b.when(exists):
-                for row in rows:
-                    row.prefetch(distance)
+        self.started[op] = access, [(row, row.start_load()) for row in access.rows()]
 
     def finish_before(self, op: Op | None) -> None:
         """Finish those that an op needs or may disturb, or all at the end of the block."""
@@ -79,23 +72,6 @@ class Loads:
         if op.fill and op.mask:
             tile = b.select(b.get(op.mask), tile, b.get(op.fill))
         b.lowered[op.result] = b.named(op.result.hint, tile)
-
-
-def _later_step(b: Threads, op: ops.Load) -> tuple[Value, Value] | None:
-    """How many elements further on a dot's loop will soon load, and whether it gets there.
-
-    Such a loop has nothing in flight while it realigns and multiplies, unless L2 fetches ahead.
-    """
-    if not b.target.early_launch or not b.launch.body.find(ops.Dot):
-        return None
-    loops = {x.counter: x for x in b.launch.body.find(ops.For) if x.axis in op.tile.sizes}
-    for dimension, (origin, steps) in enumerate(op.indices):
-        if (loop := loops.get(origin)) and steps == ((loop.axis, 1),) and not loop.unordered:
-            further = b.mul(b.get(loop.step), _STEPS_AHEAD)
-            end = b.add(b.add(b.get(origin), further), op.tile.sizes[steps[0][0]])
-            last = b.apply("min", b.get(loop.stop), b.ranges.size(b, op.tensor, dimension))
-            return b.mul(further, stride_of(b, op.tensor, dimension)), b.apply("le", end, last)
-    return None
 
 
 def store(b: Threads, op: ops.Store) -> None:
@@ -292,16 +268,6 @@ class _Row:
         load = ops.LoadGlobal(access.op.tensor, *self.whole_vectors(access.place, count))
         load.vector = _ELEMENTS, access.width
         return b.value(load, _vectors(access.dtype, count, access.width))
-
-    def prefetch(self, distance: Value) -> None:
-        """Have L2 fetch the segment that lies so many elements further on."""
-        b, access = self.b, self.access
-        apart = min(_PREFETCHED_BYTES // access.dtype.bytes, access.length // access.lanes)
-        count = access.length // (apart * access.lanes)
-        steps = b.mul(b.iota(Axis(_VECTORS, count), int32), apart * access.lanes)
-        first = b.add(b.mul(access.place, apart), self.shift)
-        offset = b.add(b.add(self.at(first), distance), b.cast(steps, int64))
-        b.emit(ops.PrefetchGlobal(access.op.tensor, offset, self.live(b.add(first, steps))))
 
     def finish_load(self, vectors: Value) -> Value:
         b, access = self.b, self.access

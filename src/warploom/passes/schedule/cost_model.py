@@ -252,9 +252,7 @@ class CostModel:
         wave, each = total / rounds, from_memory / blocks
         alone = 0.0
         if (late := last - chips // 2) > 0:
-            busy, filled = self._busy(choice, parts), self._filled(choice)
-            step = self._step_model(choice).loading(choice, busy, filled)
-            loading = step * -(-self.steps(choice) // parts)
+            loading = self._distinct_bytes / (blocks * self.rates.intake_bytes)
             alone = max(self.rates.late_share * loading - late * each, 0)
         earlier = _beside_memory(total - wave, (blocks - last) * each)
         return earlier + _beside_memory(wave, last * each + alone)

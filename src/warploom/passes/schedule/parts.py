@@ -17,6 +17,7 @@ from warploom.passes.schedule.candidates import candidates
 from warploom.passes.schedule.choice import Choice
 from warploom.passes.schedule.cost_model import CostModel
 from warploom.passes.schedule.memory_bound import MemoryBound
+from warploom.passes.schedule.realigned_products import realigned_parts
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64)
 _BETWEEN = (3, 6, 12)
@@ -43,6 +44,8 @@ def best_parts(model: CostModel, context: Context, reduction: Reduction) -> int:
     if not (products := model.products):
         return int(min(MemoryBound(model.info, context).parts(reduction.loop.axis or ""), most))
     found, teams = candidates(model, context), context.schedule.team_count or 1
+    if products.realigned and found[0].resident:
+        return int(min(realigned_parts(model, found[0]), most))
     bounds = dependencies((reduction.loop.start, reduction.loop.stop), loop.body.ops)
     is_ragged = any(Effect.READ in effects(op) for op in bounds)
 

@@ -11,7 +11,6 @@ from math import inf
 
 from warploom.ir import ops
 from warploom.passes.analysis.dots import free_axes
-from warploom.passes.analysis.misalignment import is_misaligned
 from warploom.passes.analysis.products import WARPGROUP_ROWS, Products, elements, loaded_bytes
 from warploom.passes.analysis.register_budget import GROUP_WARPS
 from warploom.passes.analysis.work import computed_on
@@ -19,6 +18,7 @@ from warploom.passes.context import Context
 from warploom.passes.schedule.choice import Choice, given, power_of_two_from
 from warploom.passes.schedule.cost_model import CostModel
 from warploom.passes.schedule.fitted_tiles import fitted_shapes
+from warploom.passes.schedule.realigned_products import for_realigned
 from warploom.passes.schedule.small_products import for_small_products
 from warploom.passes.schedule.tile_menus import (
     Shape,
@@ -39,7 +39,6 @@ _MOST_STAGES = 12
 _REALIGNED_BYTES = 128
 """What a thread loads in each step, of operands with misaligned rows."""
 _LONGEST_STEP = 256
-_LARGE_OPERAND_BYTES = 2 << 20
 _SOME_STEPS, _MANY_STEPS = 16, 64
 _FEW_READERS = 4
 _WORTH_SHARING = 96
@@ -61,20 +60,17 @@ class ProductChoices:
         self.is_free = not (said.tiles or said.warp_count or said.clusters or said.team_count)
         self.can_fit = products.plain and self.is_free and products.share_a_tile
         """Whether it may have any tile that a wgmma allows."""
-        is_lone = self.wgmma and not products.chained
-        self.realigned = [
-            load
-            for load in products.moving
-            if is_lone and products.engines.get(load) == "registers" and is_misaligned(load)
-            if loaded_bytes(load, self.info.extents) >= _LARGE_OPERAND_BYTES
-        ]
-        """The large operands that are read too seldom for an aligned copy."""
 
     def all(self) -> list[Choice]:
         """Each shape in its first form that does not spill, or else the one that spills least."""
         is_free = self.is_free and self.schedule.is_persistent is None
         if is_free and (small := for_small_products(self.products)):
             return [small]
+        if is_free and self.products.realigned and self.products.share_a_tile:
+            choice = for_realigned(self.products)
+            choice.stages = self.schedule.stage_count or choice.stages
+            if self.has_room_for_all(choice):
+                return [choice]
         found, crowded = [], []
         for shape in self.shapes():
             for choice in self.forms(shape):
@@ -86,6 +82,14 @@ class ProductChoices:
             teamed = [choice.tiles for choice in found if choice.teams > 1]
             found = [x for x in found if x.teams > 1 or x.tiles not in teamed]
         return found or [min(crowded, key=lambda choice: self.model.registers(choice).tiles)]
+
+    def has_room_for_all(self, choice: Choice) -> bool:
+        """Whether the loop is plainly tiled, and a multiprocessor holds the resident blocks."""
+        products, target = self.products, self.model.target
+        is_tiled = {products.rows, products.columns} <= set(self.info.parallel)
+        is_simple = is_tiled and not (products.nested or self.info.loop.must_persist)
+        shared = choice.resident * self.model.shared_bytes(choice)
+        return is_simple and shared < target.shared_per_block and self.is_roomy(choice)
 
     def shapes(self) -> Iterator[Shape]:
         yield from listed_shapes(self.products, self.schedule.team_count or 1, self.has_few_rows)
@@ -163,7 +167,7 @@ class ProductChoices:
             self.suit_warps(choice)
         if {products.rows, products.columns} == set(info.parallel[-2:]):
             choice.band = max(_BAND_ROWS // choice.tiles[info.parallel[-2]], 1)
-        if self.realigned:
+        if products.realigned:
             self.lengthen_steps(choice, shallow)
         elif self.wgmma or is_fed_float64(products):
             self.choose_persistence(choice)
@@ -173,11 +177,9 @@ class ProductChoices:
         if said.is_persistent is not None:
             choice.persistent = said.is_persistent
         choice.cluster = given(said.clusters, info.parallel) or self.usual_cluster(choice)
-        choice.trimmed = {
-            load: axis
-            for load, axis in products.trimmable.items()
-            if -info.extents[axis] % choice.tiles[axis] >= _LEAST_OVERHANG
-        }
+        sides = products.trimmable.values()
+        if any(-info.extents[axis] % choice.tiles[axis] >= _LEAST_OVERHANG for axis in sides):
+            choice.trimmed = products.trimmable  # All or none, so that fewer sizes differ in code.
         return choice
 
     def lengthen_steps(self, choice: Choice, shallow: bool) -> None:
@@ -186,7 +188,7 @@ class ProductChoices:
         choice.stages = 2
         while not shallow and axis in self.info.serial and axis not in self.fixed:
             sizes = self.info.wholes | choice.tiles
-            step = sum(loaded_bytes(load, sizes) for load in self.realigned)
+            step = sum(loaded_bytes(load, sizes) for load in self.products.realigned)
             if 2 * step > _REALIGNED_BYTES * threads or sizes[axis] >= _LONGEST_STEP:
                 return
             choice.tiles[axis] *= 2

@@ -38,7 +38,18 @@ _MENUS: dict[Unit, Menu] = {
     "mma": Menu(64, 128, ((128, 128, 4), (128, 64, 4), (128, 64, 8), *_SMALL, *_TINY)),
     "scalar": Menu(128, 64, ((128, 128, 8), (128, 64, 8), *_SMALL[:2], *_TINY)),
 }
-_OUTER_PRODUCTS = Menu(64, 128, ((256, 128, 8), (128, 256, 8), *_MENUS["scalar"].shapes))
+_OUTER_PRODUCTS = Menu(
+    64,
+    128,
+    (
+        (256, 128, 8),
+        (128, 256, 8),
+        (192, 192, 12),
+        (192, 128, 8),
+        (128, 192, 8),
+        *_MENUS["scalar"].shapes,
+    ),
+)
 """Operands that lie across the sum take few registers, which leaves more for sums."""
 _FLOAT64 = Menu(128, 160, ((128, 128, 8), (128, 64, 8), (64, 64, 8), (64, 32, 8), *_TINY))
 """Two warps share each tensor core, so that one multiplies while the other reads its fragments."""
