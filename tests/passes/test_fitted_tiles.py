@@ -242,3 +242,35 @@ def test_a_large_float32_product_reads_a_copy_that_lies_across_its_sum():
     np.testing.assert_array_equal(c, a @ b)
     tiles = forecast(gemm_kernel, square, square, square).choice.tiles
     assert tiles == {"m": 256, "n": 128, "k": 16}
+
+
+@pytest.mark.parametrize(("n", "k"), [(28672, 4095), (4096, 11007)])
+def test_few_rows_and_misaligned_weights_fill_the_chip_with_resident_blocks(n, k):
+    x, _, c = product(16, n, k)
+    found = forecast(gemm_kernel, x, wl.spec((k, n), "bfloat16", (1, k)), c)
+    assert 0.8 < blocks(found) / (found.choice.resident * HOPPER.multiprocessors) <= 1
+
+
+def test_misaligned_weights_are_loaded_a_step_ahead_by_warps_of_one_shift():
+    x, _, c = product(16, 28672, 4095)
+    built = gemm_kernel.compile(
+        x, wl.spec((4095, 28672), "bfloat16", (1, 4095)), c, target="sm_90a"
+    )
+    assert not any(launch.spill_bytes for launch in built.launches)
+    loops = [line for line in built.stages["realign"].splitlines() if "= for(" in line]
+    assert "bf16[k:128, n:64] lanes(k:8*8, n:4*8) warps(n:4*1)" in loops[0]
+    x, w, c = integers((16, 301), (80, 301), (16, 80))
+    built.emulate(x, w.T, c)
+    np.testing.assert_array_equal(c, wide(x) @ wide(w).T)
+
+
+@pytest.mark.gpu
+def test_edges_that_are_not_fetched_on_a_gpu():
+    torch = pytest.importorskip("torch")
+    for m, n, k in (5, 4096, 512), (151, 3000, 1024), (198, 3072, 3072), (560, 2056, 512):
+        x, u, v = (torch.randint(-1, 2, (rows, k), device="cuda").bfloat16() for rows in (m, n, n))
+        c, gate, up = x.new_empty(m, n), x.float() @ u.float().T, x.float() @ v.float().T
+        gated(x, u, v, c)
+        assert torch.equal(c, (gate * up).bfloat16())
+        gemm_kernel(x, u.T.contiguous(), c)
+        assert torch.equal(c, gate.bfloat16())

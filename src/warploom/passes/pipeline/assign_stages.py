@@ -17,9 +17,10 @@ from dataclasses import replace
 from warploom.ir import Block, Builder, Effect, Op, Tile, Value, ops
 from warploom.ir.dtypes import int32
 from warploom.ir.rewrite import clone, dependencies, effects, inputs, users, written_tensors
-from warploom.passes.analysis.accesses import vector_of
+from warploom.passes.analysis.accesses import contiguous_axis, vector_of
 from warploom.passes.analysis.buffers import pipeline_of
 from warploom.passes.analysis.dots import runs_ahead, scale_loads
+from warploom.passes.analysis.misalignment import is_misaligned, segments_of
 from warploom.passes.analysis.prefetchable import prefetchable_loads
 from warploom.passes.analysis.register_budget import register_split, registers_per_thread
 from warploom.passes.analysis.value_ranges import ValueRanges
@@ -49,8 +50,7 @@ class StageAssigner:
             self._registers = registers_per_thread(target, launch.warps, launch.resident or 1)
         shared = sum(op.result.shared.bytes for op in launch.body.find(ops.Allocate))
         # Prefetched operands keep all their buffers live at once.
-        roomy = launch.stages != 1 and shared <= target.shared_per_block
-        self._prefetches_operands = target.register_prefetch and roomy
+        self._can_prefetch = launch.stages != 1 and shared <= target.shared_per_block
 
     def stages_of(self, loop: ops.For) -> Stages:
         """It may rearrange the loop's body, which keeps its meaning."""
@@ -74,7 +74,7 @@ class StageAssigner:
 
     def _operands(self, loop: ops.For) -> list[Prefetch]:
         """Where nothing copies asynchronously, operands travel in registers during the dots."""
-        if not self._prefetches_operands or loop.unordered:
+        if not self._can_prefetch or loop.unordered:
             return []
         body, uses, early = loop.body, users(loop.body), prefetchable_loads(loop, self._written)
         loads, writing, spare = list[Op](), list[Op](), _OPERAND_REGISTERS
@@ -84,7 +84,7 @@ class StageAssigner:
             multiplied = any(isinstance(user, ops.Dot) for user in uses[write.buffer])
             if uses[load.result] != [write] or load not in early or write.mask or not multiplied:
                 continue
-            if self._fills_registers(load) and load.tile.registers <= spare:
+            if self._travels_in_registers(load) and load.tile.registers <= spare:
                 spare -= load.tile.registers
                 loads.append(load)
                 writing += [op for op in (write.buffer.op, write) if op and op in body.ops]
@@ -97,7 +97,10 @@ class StageAssigner:
         body.ops = top.block.ops + [op for op in body.ops if op not in top.block.ops]
         return [Prefetch(loads, 1, after=top.block.ops[-1])]
 
-    def _fills_registers(self, load: ops.Load) -> bool:
+    def _travels_in_registers(self, load: ops.Load) -> bool:
+        if not self._context.target.register_prefetch:  # No engine can copy misaligned rows.
+            has_vectors = bool(segments_of(load.tile, contiguous_axis(load)))
+            return bool(self._launch.resident) and is_misaligned(load) and has_vectors
         _, width = vector_of(load, self._ranges) or ("", 1)
         return len(load.tile.axes) > 1 and width * load.tile.dtype.bytes >= 4
 
