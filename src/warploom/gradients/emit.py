@@ -114,7 +114,10 @@ class Emitter:
     def _is_scalar(self, axis: str) -> bool:
         """Loops with dots keep their `grid`. Others are free to tile it."""
         has_dots = any(isinstance(value.op, ops.Dot) for value in self._contents)
-        return axis in self._parents or (has_dots and self.graph.spans[axis].kind == "scalar")
+        unkept = (x.op for x in self._contents if x not in self._nest.stand_ins)
+        recurs = any(isinstance(op, State) and op.axis == axis for op in unkept)
+        is_grid = self.graph.spans[axis].kind == "scalar"
+        return axis in self._parents or recurs or (has_dots and is_grid)
 
     def _repeat(self, loop: HostLoop) -> None:
         def step(inner: _Frame, _: Values) -> Values:
