@@ -59,6 +59,7 @@ class Sweep:
         for op in reversed(memory.ops):
             self.graph.location = op.location
             self._visit(op)
+        assert not self.adjoints, "an adjoint came after its value's turn"
         self._flush()
         for tensor in filter(memory.accesses.__contains__, wanted):
             self._copy(tensor, self.buffers[tensor], wanted[tensor])
@@ -209,6 +210,8 @@ class Sweep:
         match op:
             case ops.Apply(function, arguments):
                 operands = [self._folded(x) for x in arguments]
+                if function == "mul" and arguments[0] is arguments[1]:
+                    arguments, adjoint = arguments[:1], lin.times(adjoint, 2.0)
                 for place, value in enumerate(arguments):
                     if value in self.memory.active and value not in self.shifts:
                         self._add(value, pull(lin, function, place, adjoint, operands, op.result))

@@ -152,10 +152,10 @@ class Derivation:
         scratch, restoring = self._scratch()
         first = Planner(g, self.storage, rides=False).plan(restoring)
         planned = planner.plan(steps)
-        riders = {write for nest in nests_in(planned) for write in nest.partial}
+        riders = {write for nest in nests_in(planned) for write in nest.riders}
         for tensor, writes in sums.items():
             totals.start(tensor, writes, covers[tensor] if riders.isdisjoint(writes) else None)
-        before, after = (planner.plan([x] for x in y) for y in (totals.before, totals.after))
+        before, after = (planner.plan([y]) for y in (totals.before, totals.after))
 
         forward = self.program.body
         taken = {op.axis for op in forward.walk() if isinstance(op, ops.TileSize | ops.Whole)}

@@ -19,8 +19,21 @@ from warploom.gradients.graph import (
     narrowest,
     tile_of,
 )
-from warploom.gradients.nests import HostLoop, Nest, loop_axis, reach
-from warploom.ir import Axis, Block, Builder, DType, Index, Op, Tensor, Tile, Value, ops
+from warploom.gradients.loops import LONGEST_SCANNED
+from warploom.gradients.nests import HostLoop, Nest, loop_axis, reach, sums_of
+from warploom.ir import (
+    Axis,
+    Block,
+    Builder,
+    DType,
+    Index,
+    Op,
+    Tensor,
+    Tile,
+    Value,
+    constant_of,
+    ops,
+)
 from warploom.ir.dtypes import float64, int32, int64
 
 Values = Sequence[Value]
@@ -140,6 +153,8 @@ class Emitter:
         tiled = [x for x in nest.axes if not self._is_scalar(x)]
         tiled = [x for x in tiled if axes_of(extents[x]) <= given.union(grid)]
 
+        tiled += self._free_to_tile(nest)
+
         def nested(frame: _Frame, loops: list[tuple[list[str], bool]]) -> None:
             if not loops:
                 return self._place(frame, nest.writes, lambda: ())  # type: ignore[return-value]
@@ -155,8 +170,21 @@ class Emitter:
                 starts, steps = (b.constant(0),) * len(names), tuple(map(self._step, opened))
                 b.emit(ops.Parallel(names, starts, stops or (b.constant(1),), steps, inner.block))
 
-        has_grid = bool(grid) or not tiled or not known.issuperset(tiled)
+        has_grid = bool(grid) or not tiled or not known.issuperset(extents.keys() & tiled)
         nested(self._host, [(grid, True)] * has_grid + [(tiled, False)] * bool(tiled))
+
+    def _free_to_tile(self, nest: Nest) -> list[str]:
+        """The long whole axes along which nothing is reduced or moved any more."""
+        g, own = self.graph, (x.op for x in self._contents if x not in nest.stand_ins)
+        used = {
+            getattr(op, name, None)
+            for op in own
+            if not isinstance(op, Position)
+            for name in ("axis", "places")
+        }
+        shared = frozenset.intersection(*(write.axes for write in nest.writes))
+        wholes = g.ordered(shared - g.long(shared) - used)
+        return [x for x in wholes if (constant_of(g.spans[x].extent) or 0) > LONGEST_SCANNED]
 
     def _for(
         self,
@@ -188,8 +216,9 @@ class Emitter:
         """Carry out some writes in a frame or in loops within it, after whatever else it is for."""
         walk, here = self._nest.walk, []
         for write in writes:
-            sums = (x.op.axis for x in self._nest.partial.get(write, ()) if hasattr(x.op, "axis"))  # type: ignore[union-attr]
-            axes = self.graph.ordered(self.graph.long(write.axes.union(sums)))
+            axes = self.graph.ordered(
+                self.graph.long(write.axes | self._nest.riders.get(write, set()))
+            )
             missing = [axis for axis in axes if not frame.find(axis)]
             if missing := sorted(missing, key=lambda axis: bool(walk and axis == walk.axis)):
                 frame.waiting.setdefault(missing[0], []).append(write)
@@ -216,6 +245,7 @@ class Emitter:
             return {value.op for value in reach(g, self._nest, values)}
 
         earlier = needs(op.operands)
+        partial = {x for write in self._nest.riders for x in sums_of(g, self._nest, write)}
         for value in self._contents:
             other, is_open = value.op, all(map(frame.find, g.long(axes_of(value))))
             if (
@@ -224,12 +254,13 @@ class Emitter:
                 and is_open
                 and self._home(value, frame) is frame
                 and not (value in frame.values or value in self._nest.stand_ins)
-                and not any(value in chain for chain in self._nest.partial.values())
+                and value not in partial
                 and other not in {*group, *earlier, *self._busy}
                 and (own := needs(other.operands)).isdisjoint([*group, *self._busy])
             ):
                 group.append(other)
                 earlier |= own
+        group.sort(key=lambda op: len(needs(op.operands)))  # The one that can start soonest.
         self._busy.update(group)
         waiting = frame.waiting.pop(op.axis, []) if not self._nest.walk else []
         writes = [x for x in waiting if needs(x.operands).isdisjoint(self._busy)]
@@ -438,8 +469,8 @@ class Emitter:
         return b.broadcast(b.value(load, tile), kind)
 
     def _write(self, write: Write, frame: _Frame) -> None:
-        b, chain = self.b, self._nest.partial.get(write, [])
-        value = None
+        b, value = self.b, None
+        chain = sums_of(self.graph, self._nest, write) if write in self._nest.riders else []
         for op in (x.op for x in reversed(chain) if x.op):
             first, *rest = op.operands
             operands = [value or self._value(first, frame), *(self._value(x, frame) for x in rest)]

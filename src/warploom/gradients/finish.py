@@ -9,7 +9,7 @@ from itertools import compress
 
 from warploom.gradients.graph import axes_of
 from warploom.ir import Block, Builder, Op, Program, Value, ops
-from warploom.ir.rewrite import blocks_in, rewrite
+from warploom.ir.rewrite import blocks_in, rewrite, substitute
 from warploom.passes.analysis.affine import Affine
 from warploom.passes.analysis.comparisons import plain_comparisons
 from warploom.passes.analysis.hidden_tiles import ALIGNMENT, VisibleRange, hiding_masks
@@ -82,6 +82,7 @@ def skip_hidden_tiles(program: Program, loops: Iterable[ops.For]) -> None:
         visible = _Visible(b, loop.axis, ranges, batch)
         visible.counter = loop.counter
         first, last = visible.of_all([*hiding_masks(body, dict.fromkeys(terms, 0))])
+        substitute(b.block, {loop.counter: loop.stop})  # In the test of whether indices wrap.
         used = {x for op in b.block.ops for x in op.operands} | {first, last}
         if any(x in used for op in body.ops for x in op.results):
             continue

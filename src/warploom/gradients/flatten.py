@@ -253,8 +253,11 @@ class Flattened:
 
     def _recur(self, loop: ops.For, counter: Value, axis: str) -> Sequence[Value]:
         """What only gathers terms becomes a sum. The rest is a recurrence for each set of axes."""
-        g, initial, sums = self.graph, self._all(loop.initial), self._loops.sums(loop)
+        g, sums = self.graph, self._loops.sums(loop)
         axes = [g.closed(axes_of(x) | self._scalar_axes()) for x in loop.carried]
+        initial = [
+            g.spread(x, y - {axis}) for x, y in zip(self._all(loop.initial), axes, strict=True)
+        ]
         carried = [g.constant(0, x.dtype) for x in loop.carried]
         groups: dict[Axes, list[int]] = {}
         for place in (place for place in range(len(carried)) if place not in sums):
@@ -267,8 +270,7 @@ class Flattened:
         g.location = loop.location
         results = {i: g.add(initial[i], g.reduce("add", updates[i], axis)) for i in sums}
         for places in groups.values():
-            first = tuple(g.spread(initial[i], axes[i] - {axis}) for i in places)
-            states, then = (tuple(row[i] for i in places) for row in (carried, updates))
+            first, states, then = (tuple(x[i] for i in places) for x in (initial, carried, updates))
             op = Recurrence(axis, first, states, then, loop.reverse)
             results |= zip(places, g.emit(op, *(x.type for x in first)), strict=True)
             assert states[0].op

@@ -138,7 +138,7 @@ class Graph(Builder):
         """Of temporaries and gradients."""
         self.temporaries: set[Value] = set()
         """Those that the forward kernel lacks."""
-        self._ranges = ranges
+        self._ranges, self._dimensions = ranges, dict[tuple[int, Value], Value]()
         self._known: dict[Hashable, tuple[Value, ...]] = {}
 
     def emit(self, op: Op, *types: Type) -> tuple[Value, ...]:
@@ -207,8 +207,15 @@ class Graph(Builder):
         return tuple(self.size(tensor, dimension) for dimension in range(tensor.tensor.rank))
 
     def everywhere(self, tensor: Value) -> list[Value]:
-        """The indices of all a tensor's elements, along new axes."""
-        return [self.position(self.new_axis("_each", Span("tiled", x))) for x in self.shape(tensor)]
+        """The indices of all a tensor's elements."""
+        return [self.along(*dimension) for dimension in enumerate(self.shape(tensor))]
+
+    def along(self, dimension: int, extent: Value) -> Value:
+        """The positions of an axis that copies and fills share, so that they can share a loop."""
+        if (dimension, extent) not in self._dimensions:
+            axis = self.new_axis(f"_dim{dimension}", Span("tiled", extent))
+            self._dimensions[dimension, extent] = self.position(axis)
+        return self._dimensions[dimension, extent]
 
     def temporary(self, hint: str, dtype: DType, shape: Sequence[Value], zeroed: bool) -> Value:
         made = self.value(ops.Temporary(tuple(shape), zeroed), temporary_type(dtype, shape))

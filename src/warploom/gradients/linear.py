@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 
 from warploom.gradients.graph import Axes, Graph, axes_of, narrowest, tile_of, uncast
-from warploom.ir import DType, Value, constant_of, ops
+from warploom.gradients.spellings import is_exponential
+from warploom.ir import Block, DType, Value, constant_of, ops
 from warploom.ir.dtypes import bfloat16, float32, float64
+from warploom.passes.analysis.hidden_tiles import hiding_masks
 
 
 def wide(dtype: DType) -> DType:
@@ -51,13 +53,42 @@ class Linear:
         if narrowest(a) is narrowest(b):
             return self.times(a, 2.0)
         (x, p), (y, q) = self.split(a), self.split(b)
-        return self.scaled(self.graph.add(x, y), p) if p is q else narrowest(self.graph.add(a, b))
+        if p is q:
+            return self.scaled(self.graph.add(x, y), p)
+        return self.graph.add(self._multiplied(x, p), self._multiplied(y, q))
+
+    def _multiplied(self, tile: Value, factor: Value) -> Value:
+        """A scalar goes into the smaller factor of a product."""
+        g = self.graph
+        match tile.op:
+            case ops.Apply("mul", operands) if constant_of(factor) != 1:
+                small, large = sorted(operands, key=lambda x: len(x.axes))
+                if small.axes != tile.axes:
+                    return g.mul(large, g.mul(small, factor))
+        return g.mul(tile, factor)
 
     def where(self, mask: Value, adjoint: Value, holds: bool = True) -> Value:
         """In a branch that is not taken, even a factor may be NaN."""
         g, one = self.graph, self.graph.constant(1.0, adjoint.dtype)
+        if holds and self._is_hidden(self.split(adjoint)[0], mask):
+            return adjoint
         tile, factor = (adjoint, one) if narrowest(mask) in self._branches else self.split(adjoint)
         return self.scaled(g.select(mask, *((tile, 0.0) if holds else (0.0, tile))), factor)
+
+    def _is_hidden(self, tile: Value, mask: Value) -> bool:
+        """Whether a mask of -inf has made one factor 0 already, and has no part in the other."""
+        if not isinstance(product := tile.op, ops.Apply) or product.function != "mul":
+            return False
+        g, axes = self.graph, axes_of(mask)
+        others, weights = (
+            {*g.upstream([x], lambda x: g.obtained_from(x) * (axes <= axes_of(x)))}
+            for x in product.arguments
+        )
+        steps = Block((), [op for op in g.block.ops if not weights.isdisjoint(op.results)])
+        hiding = hiding_masks(steps, {product.arguments[1]: 0})
+        return (
+            is_exponential(product.arguments[1]) and mask not in others and (mask, True) in hiding
+        )
 
     def cast(self, adjoint: Value, dtype: DType) -> Value:
         return self.graph.cast(adjoint, wide(dtype))

@@ -43,8 +43,8 @@ class Nest:
     """What it computes although a temporary is to hold it."""
     walk: ops.Scan | Recurrence | None = None
     """The op whose value at each position it writes."""
-    partial: dict[Write, list[Value]] = field(default_factory=dict)
-    """For each rider, the sums that cover only the open tiles, and what follows. Last first."""
+    riders: dict[Write, Axes] = field(default_factory=dict)
+    """The writes that add a part for each tile along some axes."""
     stand_ins: dict[Value, Value] = field(default_factory=dict)
 
 
@@ -117,7 +117,7 @@ class Planner:
             needed = {makers[x] for x in contents[nest] if x in makers} - {nest}
             return max((earliest(other) + 1 for other in needed), default=0)
 
-        final = max(map(earliest, self._nests))
+        final = max(map(earliest, self._nests), default=0)
         levels = {nest: final if nest in last else earliest(nest) for nest in self._nests}
         hosts: list[Nest] = []
         for nest in self._nests:
@@ -126,9 +126,10 @@ class Planner:
                 _join(mate, nest, contents)
             else:
                 hosts.append(nest)
-        hosts.sort(key=lambda nest: (-len(nest.axes), -len(nest.writes)))
-        for nest in reversed([x for x in hosts if x in last and self._rides]):
-            others = [x for x in hosts[: hosts.index(nest)] if levels[x] >= earliest(nest)]
+        hosts.sort(key=lambda x: (not self._sums_dots(x), -len(x.axes), -len(x.writes)))
+        for nest in reversed([x for x in hosts if x in last]):
+            others = [x for x in hosts if x is not nest and levels[x] >= earliest(nest)]
+            others = [x for x in others if x not in last or hosts.index(x) < hosts.index(nest)]
             if self._ride(nest, others, contents):
                 hosts.remove(nest)
         return sorted(hosts, key=levels.__getitem__)
@@ -230,40 +231,48 @@ class Planner:
         first, second = (_dots(contents[nest]) for nest in (a, b))
         return not (a.walk or b.walk) and (bool(first & second) or not (first or second))
 
+    def _sums_dots(self, nest: Nest) -> bool:
+        return any(_dots(sums_of(self.graph, nest, write)) for write in nest.writes)
+
+    def _summed(self, chain: Iterable[Value]) -> Axes:
+        return frozenset(filter(None, (loop_axis(self.graph, value.op) for value in chain)))
+
     def _ride(self, nest: Nest, hosts: list[Nest], contents: dict[Nest, set[Value]]) -> bool:
         """Move a nest's writes into the first host that has their terms."""
-        g, chains = self.graph, {write: self._sums(nest, write) for write in nest.writes}
-        summed = {frozenset(loop_axis(g, x.op) or "" for x in y) - {""} for y in chains.values()}
-        if len(summed) > 1 or not (axes := summed.pop()) or axes & {*nest.axes}:
+        g = self.graph
+        axes, *others = {self._summed(sums_of(g, nest, write)) for write in nest.writes}
+        if others or nest.riders or axes.intersection(nest.axes) or (axes and not self._rides):
             return False
-        domain, has_dots = axes.union(nest.axes), any(_dots(x) for x in chains.values())
-        for host in hosts:
+        domain, has_dots = axes.union(nest.axes), self._sums_dots(nest)
+        for host in (x for x in hosts if not x.walk and domain.issuperset(x.axes)):
             shared = [x for x in contents[nest] & contents[host] if domain <= axes_of(x)]
             has_loads = any(isinstance(x.op, ops.Load) for x in shared)
-            is_shared = _dots(shared) or (has_loads and not has_dots)
-            if is_shared and not host.walk and domain.issuperset(host.axes):
-                host.partial |= chains
+            is_light = bool(axes) and not has_dots and not self._sums_dots(host)
+            if _dots(shared) or (has_loads and is_light):
+                nest.riders |= dict.fromkeys(nest.writes, axes) if axes else {}
                 _join(host, nest, contents)
                 return True
-        if not has_dots and any(axes_of(g.spans[axis].extent) & axes for axis in g.spans):
-            nest.axes, nest.partial = g.ordered(domain), chains  # Or one block would walk a grid.
+        if not has_dots and any(axes_of(span.extent) & axes for span in g.spans.values()):
+            # Or one block would walk a whole grid.
+            nest.axes, nest.riders = g.ordered(domain), dict.fromkeys(nest.writes, axes)
         return False
 
-    def _sums(self, nest: Nest, write: Write) -> list[Value]:
-        """The last steps to a write's value, as far as they are linear in sums that need loops."""
-        chain, value = list[Value](), write.value
-        while write.adds and (op := value.op) and value not in nest.stand_ins:
-            is_sum = isinstance(op, ops.Dot) or (isinstance(op, ops.Reduce) and op.kind == "add")
-            if (is_sum and loop_axis(self.graph, op)) or isinstance(op, ops.Broadcast) or getattr(op, "function", "") == "mul":
-                chain.append(value)
-            else:
-                break
-            if isinstance(op, ops.Dot):
-                break
-            value = op.operands[0]
-        while chain and not loop_axis(self.graph, chain[-1].op):
-            chain.pop()
-        return chain
+
+def sums_of(graph: Graph, nest: Nest, write: Write) -> list[Value]:
+    """The steps back from a write's value, as far as they are linear in sums that need loops."""
+    chain, value = list[Value](), write.value
+    while write.adds and (op := value.op) and value not in nest.stand_ins:
+        is_sum = isinstance(op, ops.Dot) or (isinstance(op, ops.Reduce) and op.kind == "add")
+        is_scaling = isinstance(op, ops.Broadcast) or getattr(op, "function", "") == "mul"
+        if not (is_scaling or (is_sum and loop_axis(graph, op))):
+            break
+        chain.append(value)
+        if isinstance(op, ops.Dot):
+            break
+        value = op.operands[0]
+    while chain and not loop_axis(graph, chain[-1].op):
+        chain.pop()
+    return chain
 
 
 def _dots(values: Iterable[Value]) -> set[Value]:
@@ -273,6 +282,6 @@ def _dots(values: Iterable[Value]) -> set[Value]:
 def _join(host: Nest, nest: Nest, contents: dict[Nest, set[Value]]) -> None:
     host.writes += nest.writes
     host.own |= nest.own
-    host.partial |= nest.partial
+    host.riders |= nest.riders
     host.stand_ins = {x: y for x, y in host.stand_ins.items() if x not in nest.own}
     contents[host] |= contents[nest]

@@ -87,6 +87,8 @@ class Tapes:
         kinds = ops.Reduce | ops.Dot | Recurrence | Opaque
         if not origin or not any(isinstance(x.op, kinds) for x in g.upstream([value])):
             return None
+        if not any(axes_of(value) <= x.axes for x in self.memory.ops if isinstance(x, Write)):
+            return None
         dimensions = self.storage.dimensions(axes_of(value))
         return None if dimensions is None else Tape(value, origin, dimensions)
 

@@ -46,10 +46,21 @@ class Totals:
             self.before.append(fill(g, tensor))
         else:
             total = g.temporary(tensor.hint, wide(tensor.dtype), g.shape(tensor), zeroed=True)
+            factor, indices = self._take_factor(writes), g.everywhere(tensor)
             for write in writes:
                 write.tensor = total
-            indices = g.everywhere(tensor)
-            self.after.append(g.write(tensor, indices, g.load(total, indices)))
+            summed = g.load(total, indices)
+            self.after.append(g.write(tensor, indices, g.mul(summed, g.cast(factor, summed.dtype))))
+
+    def _take_factor(self, writes: list[Write]) -> Value:
+        """Remove the scalar that all terms are multiplied by, if it is known on the host."""
+        g, parts = self.graph, [self.lin.split(write.value) for write in writes]
+        factor = parts[0][1]
+        if any(own is not factor for _, own in parts) or not g.is_on_host(factor):
+            return g.constant(1.0, factor.dtype)
+        for write, (tile, _) in zip(writes, parts, strict=True):
+            write.value = g.spread(tile, write.axes)
+        return factor
 
     def _zero_around(self, tensor: Value, cover: Box) -> None:
         g, footprints = self.graph, self.footprints
@@ -62,9 +73,7 @@ class Totals:
             for start, stop in sides:
                 extent = g.sub(g.apply("min", stop, size), start)
                 indices = g.everywhere(tensor)
-                indices[number] = g.add(
-                    start, g.position(g.new_axis("_rest", Span("tiled", extent)))
-                )
+                indices[number] = g.add(start, g.along(number, extent))
                 zero = g.spread(g.constant(0, tensor.dtype), axes_of(*indices))
                 self.before.append(g.write(tensor, indices, zero))
 

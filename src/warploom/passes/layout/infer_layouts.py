@@ -345,7 +345,8 @@ class _Inference:
         outer, others = found[0].outer, self.body.find(ops.Access)
         runs = [aligned_width(x, self.ranges) for x in others if contiguous_axis(x) == outer]
         runs += [y.run for x in others if (y := dense_rows(x, self.ranges)) and y.outer == outer]
-        return blocked(rest, self.threads, [outer], min(x for x in runs if x > 1), self.reduced)
+        run = min((x for x in runs if x > 1), default=1)
+        return blocked(rest, self.threads, [outer], run, self.reduced)
 
     def in_runs(
         self, tile: Tile, accesses: list[ops.Access], axis: str, runs: dict[str, int]
