@@ -1,6 +1,6 @@
 """The bfloat16 products of public models' linear layers, forward and both gradients.
 
-The shapes are drawn. The cost model was fitted to all but those of `seed4`.
+The shapes are drawn. The cost model was fitted to all but those of `seed5`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import torch
 from benchmarks.harness import Case, Work
 from warploom import kernels
 
-SEEDS, COUNT, MOST_TOKENS = 5, 150, 16384
+SEEDS, COUNT, MOST_TOKENS = 6, 150, 16384
 MOST_ELEMENTS = 2**30
 """Of one matrix. Larger logits are computed in pieces."""
 
