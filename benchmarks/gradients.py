@@ -223,8 +223,8 @@ def window_softcap(
     )
 
 
-tiny = {"h": 2, "shared": 1, "n": 40, "d": 32, "window": 9, "cap": 2.0}
-add("window_softcap", window_softcap, tiny, h=32, shared=16, n=8192, d=128, window=4096, cap=50.0)
+small = {"h": 2, "shared": 1, "n": 40, "d": 32, "window": 9, "cap": 2.0}
+add("window_softcap", window_softcap, small, h=32, shared=16, n=8192, d=128, window=4096, cap=50.0)
 
 
 # Rows

@@ -140,7 +140,10 @@ def use_warploom(model: LlamaForCausalLM) -> LlamaForCausalLM:
     if model.config.hidden_act != "silu":
         raise wl.ArgumentError(f"hidden_act must be 'silu', not {model.config.hidden_act!r}")
     model.set_attn_implementation("sdpa")  # For its form of masks.
-    forwards = [(model, model_forward), (model.model.norm, norm_forward)]
+    forwards: list[tuple[nn.Module, Any]] = [
+        (model, model_forward),
+        (model.model.norm, norm_forward),
+    ]
     for layer in model.model.layers:
         forwards += [(layer.self_attn, attention_forward), (layer.mlp, mlp_forward)]
         forwards += [

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-import warploom as wl
 from warploom import kernels
 from warploom.pytorch import custom_op
 
@@ -25,22 +24,6 @@ add_rmsnorm = custom_op(
     "llama::add_rmsnorm",
     import_module("rmsnorm_residual").rmsnorm_residual,
     outputs={"summed": example.like, "normed": example.like},
-)
-
-
-@wl.kernel
-def linear_kernel(x: wl.Tensor, weight: wl.Tensor, y: wl.Tensor) -> None:
-    for m, n in wl.parallel(x.shape[0], weight.shape[0]):
-        acc = wl.zeros((m, n), wl.float32)
-        for k in wl.serial(x.shape[1]):
-            acc += wl.dot(x[m, k], weight[n, k], k)
-        y[m, n] = acc
-
-
-linear = custom_op(
-    "llama::linear",
-    linear_kernel,
-    outputs={"y": lambda x, weight: x.new_empty(x.shape[0], weight.shape[0])},
 )
 
 
@@ -88,7 +71,8 @@ def add_in_norm(model: Any) -> None:
 
 def replace_linear_layers(model: Any) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
-        return linear(x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
+        y: Tensor = kernels.gemm(x.flatten(0, -2), self.weight.T)
+        return y.unflatten(0, x.shape[:-1])
 
     for module in model.modules():
         if isinstance(module, torch.nn.Linear) and module.bias is None:
