@@ -30,8 +30,7 @@ except ModuleNotFoundError as error:
 from warploom.jit.pytorch import functional, recording
 from warploom.jit.pytorch.by_hand import BackwardKernel
 from warploom.jit.pytorch.derivatives import derive
-from warploom.jit.pytorch.forms import Form, settled
-from warploom.jit.pytorch.steps import share_memory
+from warploom.jit.pytorch.forms import Form, settled, share_memory
 from warploom.runtime import autograd
 
 __all__ = ["custom_op"]

@@ -177,6 +177,20 @@ def test_a_compiled_graph_without_gradients_writes_in_place(device):
     assert_close((result, y), (2 * wanted[0], wanted))
 
 
+@pytest.mark.parametrize("gradient", [False, True])
+def test_a_kernel_that_only_asserts_stays_in_a_graph(device, gradient):
+    @wl.kernel
+    def check(x: wl.Tensor) -> None:
+        for i in wl.parallel(x.shape[0]):
+            assert x[i] > 0, "not positive"
+
+    run = torch.compile(lambda x: check(x) or x * 2, fullgraph=True, backend=backend(device))
+    x = torch.ones(3, device=device, requires_grad=gradient)
+    assert run(x + 1).tolist() == [4] * 3
+    with pytest.raises(wl.RunError, match="not positive"):
+        run(x - 1)
+
+
 def test_dynamo_knows_that_an_output_has_gained_a_history():
     class Blocked(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 1)

@@ -18,7 +18,7 @@ from warploom.ir.dtypes import DTYPES, DType
 from warploom.jit.arguments import exact_key
 from warploom.jit.dispatch import Dispatcher
 from warploom.jit.pytorch import functional
-from warploom.jit.pytorch.steps import share_memory
+from warploom.jit.pytorch.forms import share_memory
 from warploom.runtime import labels
 from warploom.runtime.dynamo import uncompiled, untraced
 

@@ -80,3 +80,14 @@ def needs_gradient(tensor: torch.Tensor) -> bool:
     while not tensor.requires_grad and functorch.is_functorch_wrapped_tensor(tensor):
         tensor = functorch.get_unwrapped(tensor)
     return bool(tensor.requires_grad and torch.is_grad_enabled())
+
+
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors have one storage, beneath any wrappers of `torch.func`."""
+    return bool(torch._C._is_alias_of(_unwrapped(first), _unwrapped(second)))
+
+
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor

@@ -15,7 +15,7 @@ import torch
 
 from warploom.errors import ArgumentError
 from warploom.jit.dispatch import Dispatcher
-from warploom.jit.pytorch import operator
+from warploom.jit.pytorch import functions, operator
 from warploom.jit.pytorch.derivatives import Derivative, Derive, derive
 from warploom.jit.pytorch.forms import Form, needs_gradient
 from warploom.jit.pytorch.recording import SAME_OUTPUTS
@@ -38,7 +38,7 @@ def results(form: Form, args: Sequence[Any], derive: Derive = derive) -> Changes
         raise ArgumentError(message, hint="give each of them memory of its own")
     traced = bool(frameworks.tracer()) or any(map(frameworks.is_fake, tensors))
     step = Step(derive(form, form.wanted(tensors)), args, tensors, written, traced=traced)
-    return list(zip(outputs, step.apply(tensors, floats), strict=False))
+    return list(zip(outputs, functions.apply(step, tensors, floats), strict=False))
 
 
 def wants_gradient(args: Sequence[Any]) -> bool:

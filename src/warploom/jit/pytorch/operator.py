@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any, Literal
 
 import torch
+from torch._library.effects import EffectType
 
 from warploom.ir.dtypes import DTYPES, DType
 from warploom.jit.arguments import exact_key
@@ -31,7 +32,14 @@ LIBRARY.define(f"launch{_SCHEMA}", tags=[torch.Tag.pt2_compliant_tag])
 LIBRARY.define(
     f"launch.varying{_SCHEMA}", tags=[torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
 )
-OVERLOADS = torch.ops.warploom.launch.default, torch.ops.warploom.launch.varying
+# A kernel that only prints or asserts would be dropped as dead code.
+LIBRARY.define(
+    f"launch.reporting{_SCHEMA.replace('(a!)', '')}",
+    tags=[torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe],
+)
+_LAUNCH = torch.ops.warploom.launch
+OVERLOADS = _LAUNCH.default, _LAUNCH.varying, _LAUNCH.reporting
+torch.library._register_effectful_op(_LAUNCH.reporting, EffectType.ORDERED, lib=LIBRARY)
 _PROCESS = secrets.token_hex(8)
 
 
@@ -78,7 +86,8 @@ def launch(piece: Piece, args: Sequence[Any], writes: Collection[int]) -> None:
     # An exported graph may be saved, and run where a passing label means something else.
     is_passing = torch.compiler.is_exporting() and not labels.is_lasting(json.dumps(fields))
     call = json.dumps([*fields, _PROCESS] if is_passing else fields)
-    OVERLOADS["float" in slots](call, read, written, ints)
+    overload = _LAUNCH.varying if "float" in slots else _LAUNCH.default
+    (overload if written else _LAUNCH.reporting)(call, read, written, ints)
 
 
 def encoded(constant: object) -> Any:

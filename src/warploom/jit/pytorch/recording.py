@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from warploom.jit.arguments import Spec
 from warploom.jit.dispatch import WARM_PATH_MISSES, Dispatcher
 from warploom.jit.plans import PlanCache
+from warploom.jit.pytorch import functions
 from warploom.jit.pytorch.derivatives import Derive, Missing, derive
 from warploom.jit.pytorch.forms import Form
 from warploom.jit.pytorch.steps import Step
@@ -95,7 +96,7 @@ class Recorder:
             # Or a buffer that is used again would keep every earlier graph alive.
             if passed[number].requires_grad and number in writes.replaced:
                 passed[number].detach_()
-        results = step.apply(passed, floats)
+        results = functions.apply(step, passed, floats)
         for number, result in zip(fresh, results, strict=False):
             passed[number].copy_(result)
 
