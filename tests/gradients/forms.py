@@ -1,5 +1,7 @@
 """A small kernel for each form that has an adjoint, with the arguments to try it on."""
 
+from functools import partial
+
 import numpy as np
 
 import warploom as wl
@@ -261,13 +263,17 @@ def then(first, second):
     return a * b, b * x + y
 
 
+def compound(rate, a, b):
+    return a + b + rate * a * b
+
+
 @form("a x rate", normal(7, 3), normal(7, 3), normal(3), *(normal(7, 3) for _ in range(3)))
 def scans(a: T, x: T, rate: T, h: T, back: T, sums: T):
     t = wl.whole(x.shape[0])
     for c in wl.parallel(x.shape[1]):
-        r = rate[c]
+        combine = partial(compound, rate[c])
         _, h[t, c] = wl.scan(then, (a[t, c], x[t, c]), t, (1.0, 0.0))
-        back[t, c] = wl.scan(lambda p, q: p + q + r * p * q, x[t, c], t, 0.0, reverse=True)
+        back[t, c] = wl.scan(combine, x[t, c], t, 0.0, reverse=True)
         sums[t, c] = wl.cumsum(x[t, c], t) * wl.scan(wl.maximum, a[t, c], t, -wl.inf)
 
 

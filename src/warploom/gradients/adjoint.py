@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from warploom.errors import KernelError
 from warploom.gradients.collectives import through_combiner, through_extreme, through_take
-from warploom.gradients.derivatives import pull
+from warploom.gradients.derivatives import CLAMPING, pull
 from warploom.gradients.flatten import Flattened, cannot_differentiate
 from warploom.gradients.graph import (
     Boundary,
@@ -94,9 +94,9 @@ class Sweep:
             pending[:] = [x for x in pending if x not in due]
 
     def _merged(self, writes: list[Write]) -> list[Write]:
-        """Sums into the same elements become one. So does a gather from a row that is all summed."""
+        """Sums into the same elements become one, and take in a gather from their rows."""
         g, lin, found = self.graph, self.lin, list[Write]()
-        for write in sorted(writes[::-1], key=lambda x: -len(x.axes)):
+        for write in sorted(writes, key=lambda x: -len(x.axes)):
             g.location = write.location
             for host in (x for x in found if x.tensor is write.tensor):
                 if value := self._along(write, host):
@@ -210,6 +210,8 @@ class Sweep:
         match op:
             case ops.Apply(function, arguments):
                 operands = [self._folded(x) for x in arguments]
+                if op.location in self.flat.clamps:
+                    function = CLAMPING.get(function, function)
                 if function == "mul" and arguments[0] is arguments[1]:
                     arguments, adjoint = arguments[:1], lin.times(adjoint, 2.0)
                 for place, value in enumerate(arguments):

@@ -49,11 +49,11 @@ class Derivation:
         self.wanted = [self.parameters[name] for name in names]
         written = written_tensors(self.program.body)
         self.outputs = [x for x in self.parameters.values() if x in written and x.dtype.is_float]
-        self.flat = flat = Flattened(self.program)
+        self.flat = flat = Flattened(self.program, forward.clamps)
         self.graph, self.footprints = flat.graph, Footprints(flat.graph)
         self.memory = Memory(self.graph, self.footprints, self.wanted)
         self.storage = Storage(self.graph)
-        self.shifts = free_shifts(flat, self.memory.ops)
+        self.shifts = free_shifts(flat, self.memory)
         stand_in_outputs(flat, self.memory)
         self.tapes = Tapes(flat, self.memory, self.storage)
 
@@ -116,6 +116,7 @@ class Derivation:
 
         emitter = self._write(body, self._sweep(gradients), deterministic)
         body.ops[:0] = self._declarations(gradients)
+        body.ops.sort(key=lambda op: not isinstance(op, ops.Whole) or bool(op.stop))
         prune(body, (gradients[x] for x in self.wanted))
         copy_inputs(self._nest(program))
         add_contributions(self._nest(program), emitter.updates)

@@ -10,6 +10,8 @@ from warploom.gradients.linear import Linear
 from warploom.ir import Value
 
 _LN2 = math.log(2)
+CLAMPING = {"max": "raise", "min": "lower"}
+"""The halves of a clamp. A tie goes to the tile, and is not shared with the bound."""
 
 
 def pull(
@@ -57,6 +59,10 @@ def _local(
             loses = g.less(x, other) if function == "max" else g.less(other, x)
             share = g.select(g.equal(x, other), g.constant(0.5, x.dtype), 1.0)
             return lin.where(loses, lin.times(adjoint, share), holds=False)
+        case "raise" | "lower":
+            tile, bound = (other, x) if place else (x, other)
+            is_past = g.less(tile, bound) if function == "raise" else g.less(bound, tile)
+            return lin.where(is_past, adjoint, holds=bool(place))
         case "sqrt":
             return lin.times(over(y), 0.5)
         case "rsqrt":

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import replace
 
+from warploom.gradients.frames import Frame, LoopBuilder, Step, Values
 from warploom.gradients.graph import (
     Axes,
     Graph,
@@ -24,7 +24,6 @@ from warploom.gradients.nests import HostLoop, Nest, loop_axis, reach, sums_of
 from warploom.ir import (
     Axis,
     Block,
-    Builder,
     DType,
     Index,
     Op,
@@ -36,43 +35,15 @@ from warploom.ir import (
 )
 from warploom.ir.dtypes import float64, int32, int64
 
-Values = Sequence[Value]
-
-
-class _Open(NamedTuple):
-    """An axis within its loop. That of a `grid` or a `range` has no tile."""
-
-    counter: Value
-    tile: str | None
-
-
-@dataclass(eq=False)
-class _Frame:
-    """The body of a loop that is being written. It is added to its parent once it is whole."""
-
-    parent: _Frame | None
-    block: Block
-    axes: dict[str, _Open] = field(default_factory=dict)
-    is_parallel: bool = False
-    values: dict[Value, Value] = field(default_factory=dict)
-    waiting: dict[str, list[Write]] = field(default_factory=dict)
-    """The writes that need one more loop here, by its axis."""
-
-    def find(self, axis: str) -> _Open | None:
-        return self.axes.get(axis) or (self.parent and self.parent.find(axis))
-
-
-_Step = Callable[[_Frame, Values], Values]
-
 
 class Emitter:
     def __init__(self, graph: Graph, block: Block, taken: set[str]) -> None:
-        self.graph, self.b, self._taken = graph, Builder(block), taken
+        self.graph, self.b = graph, LoopBuilder(block, taken)
         self.updates: dict[ops.Store, ops.Load] = {}
         """The statements `t[indices] += v`."""
         self.sums: list[ops.For] = []
         """The serial loops that only add up."""
-        self._root = self._host = _Frame(None, block)
+        self._root = self._host = Frame(None, block)
         self._given: Axes = frozenset()
         self._parents = axes_of(*(span.extent for span in graph.spans.values()))
         self._nest, self._contents, self._busy = Nest([], []), list[Value](), set[Op]()
@@ -85,43 +56,18 @@ class Emitter:
                 self._repeat(step)
 
     def tensor(self, tensor: Value) -> Value:
-        if tensor in self.graph.temporaries and tensor not in self._root.values:
-            assert isinstance(op := tensor.op, ops.Temporary)
-            shape = tuple(self._value(size, self._root) for size in op.shape)
-            with self._at(self._root, op):
-                made = self._root.values[tensor] = self.b.value(
-                    replace(op, shape=shape), tensor.type
-                )
-            made.hint = tensor.hint
-        return self._root.values.get(tensor, tensor)
-
-    @contextmanager
-    def _at(self, frame: _Frame, op: Op | None = None) -> Iterator[None]:
-        location = self.b.location
-        self.b.location = op.location if op else location
-        with self.b.inside(frame.block):
-            yield
-        self.b.location = location
+        op, root = tensor.op, self._root
+        if tensor in self.graph.temporaries and tensor not in root.values:
+            assert isinstance(op, ops.Temporary)
+            shape = tuple(self._value(size, root) for size in op.shape)
+            with self.b.at(root, op):
+                root.values[tensor] = self.b.value(replace(op, shape=shape), tensor.type)
+            root.values[tensor].hint = tensor.hint
+        return root.values.get(tensor, tensor)
 
     # Loops
 
-    def _fresh(self, axis: str) -> str:
-        while axis in self._taken:
-            axis += "'"
-        self._taken.add(axis)
-        return axis
-
-    def _frame(self, parent: _Frame, axes: Sequence[str], scalar: bool) -> _Frame:
-        counters = tuple(Value(Tile(int64), axis.rstrip("'")) for axis in axes)
-        names = (None if scalar else self._fresh(axis) for axis in axes)
-        opened = {axis: _Open(*rest) for axis, *rest in zip(axes, counters, names, strict=True)}  # type: ignore[arg-type]
-        return _Frame(parent, Block(counters), opened)
-
-    def _step(self, opened: _Open) -> Value:
-        b = self.b
-        return b.value(ops.TileSize(opened.tile), Tile(int64)) if opened.tile else b.constant(1)
-
-    def _extent(self, axis: str, frame: _Frame) -> Value:
+    def _extent(self, axis: str, frame: Frame) -> Value:
         return self._value(self.graph.spans[axis].extent, frame)
 
     def _is_scalar(self, axis: str) -> bool:
@@ -133,7 +79,7 @@ class Emitter:
         return axis in self._parents or recurs or (has_dots and is_grid)
 
     def _repeat(self, loop: HostLoop) -> None:
-        def step(inner: _Frame, _: Values) -> Values:
+        def step(inner: Frame, _: Values) -> Values:
             self._host = inner
             self.run(loop.steps)
             return ()
@@ -152,26 +98,14 @@ class Emitter:
         grid = [axis for axis in nest.axes if self._is_scalar(axis) and axis in known]
         tiled = [x for x in nest.axes if not self._is_scalar(x)]
         tiled = [x for x in tiled if axes_of(extents[x]) <= given.union(grid)]
-
+        has_grid = bool(grid) or not known.issuperset(tiled)
         tiled += self._free_to_tile(nest)
-
-        def nested(frame: _Frame, loops: list[tuple[list[str], bool]]) -> None:
-            if not loops:
-                return self._place(frame, nest.writes, lambda: ())  # type: ignore[return-value]
-            inner = self._frame(frame, *loops[0])
-            inner.is_parallel = True
-            stops = tuple(self._extent(axis, frame) for axis in inner.axes)
-            nested(inner, loops[1:])
-            with self._at(frame):
-                b, opened = self.b, [*inner.axes.values()] or [_Open(Value(Tile(int64)), None)]
-                names, inner.block.arguments = (
-                    tuple(x) for x in [*zip(*opened, strict=True)][::-1]
-                )
-                starts, steps = (b.constant(0),) * len(names), tuple(map(self._step, opened))
-                b.emit(ops.Parallel(names, starts, stops or (b.constant(1),), steps, inner.block))
-
-        has_grid = bool(grid) or not tiled or not known.issuperset(extents.keys() & tiled)
-        nested(self._host, [(grid, True)] * has_grid + [(tiled, False)] * bool(tiled))
+        frame = self._host
+        with ExitStack() as loops:
+            for axes in [grid] * (has_grid or not tiled) + [tiled] * bool(tiled):
+                stops = {axis: self._extent(axis, frame) for axis in axes}
+                frame = loops.enter_context(self.b.parallel(frame, stops, scalar=axes is grid))
+            self._place(frame, nest.writes, lambda: ())
 
     def _free_to_tile(self, nest: Nest) -> list[str]:
         """The long whole axes along which nothing is reduced or moved any more."""
@@ -188,31 +122,19 @@ class Emitter:
 
     def _for(
         self,
-        frame: _Frame,
+        frame: Frame,
         axis: str,
         scalar: bool,
         initial: Values,
-        step: _Step,
+        step: Step,
         reverse: bool = False,
         bounds: Values = (),
     ) -> Values:
-        inner = self._frame(frame, [axis], scalar)
-        carried = tuple(Value(value.type, value.hint) for value in initial)
-        inner.block.arguments += carried
-        with self._at(frame):
+        with self.b.at(frame):
             start, stop = bounds or (self.b.constant(0), self._extent(axis, frame))
-        with self._at(inner):
-            updates = zip(step(inner, carried), carried, strict=True)
-            inner.block.yields = tuple(self.b.broadcast(new, old.tile) for new, old in updates)
-        with self._at(frame):
-            opened = inner.axes[axis]
-            loop = ops.For(
-                start, stop, self._step(opened), tuple(initial), inner.block, opened.tile
-            )
-            loop.reverse = reverse
-            return self.b.emit(loop, *(value.type for value in initial))
+        return self.b.loop(frame, axis, scalar, (start, stop), initial, step, reverse)
 
-    def _place(self, frame: _Frame, writes: list[Write], first: Callable[[], Values]) -> Values:
+    def _place(self, frame: Frame, writes: list[Write], first: Callable[[], Values]) -> Values:
         """Carry out some writes in a frame or in loops within it, after whatever else it is for."""
         walk, here = self._nest.walk, []
         for write in writes:
@@ -237,8 +159,8 @@ class Emitter:
                 self._reduce(frame, axis, [], frame.waiting.pop(axis))
         return results
 
-    def _reduce_with_others(self, op: ops.Reduce | ops.Dot, frame: _Frame) -> None:
-        """One loop serves all reductions and writes along the axis that need none of one another."""
+    def _reduce_with_others(self, op: ops.Reduce | ops.Dot, frame: Frame) -> None:
+        """One loop serves all reductions and writes along the axis that can share it."""
         g, group = self.graph, [op]
 
         def needs(values: Values) -> set[Op | None]:
@@ -270,7 +192,7 @@ class Emitter:
         self._busy.difference_update(group)
 
     def _reduce(
-        self, frame: _Frame, axis: str, group: list[ops.Reduce | ops.Dot], writes: list[Write]
+        self, frame: Frame, axis: str, group: list[ops.Reduce | ops.Dot], writes: list[Write]
     ) -> None:
         b, initial = self.b, list[Value]()
         for op in group:
@@ -279,10 +201,10 @@ class Emitter:
                 if isinstance(op, ops.Reduce)
                 else ops.Monoid.plain("add", op.result.dtype)
             )
-            with self._at(frame, op):
-                initial += b.identity(monoid, self._tile(op.results[0], frame))
+            with self.b.at(frame, op):
+                initial += b.identity(monoid, frame.tile(op.results[0]))
 
-        def step(inner: _Frame, carried: Values) -> Values:
+        def step(inner: Frame, carried: Values) -> Values:
             def updates() -> Values:
                 found: list[Value] = []
                 for op in group:
@@ -290,7 +212,7 @@ class Emitter:
                         op, [self._value(x, inner) for x in op.operands], inner
                     )
                     old = carried[len(found) :][: len(part)]
-                    with self._at(inner, op):
+                    with self.b.at(inner, op):
                         found += self._combine(op, old, part, inner)
                 return found
 
@@ -313,17 +235,17 @@ class Emitter:
         if isinstance(loop := frame.block.ops[-1], ops.For) and loop.axis:
             self.sums.append(loop)
 
-    def _combine(self, op: Op, a: Values, b: Values, frame: _Frame) -> Values:
+    def _combine(self, op: Op, a: Values, b: Values, frame: Frame) -> Values:
         if isinstance(op, ops.Reduce | ops.Scan):
             return self.b.combine(op.monoid, a, b, [self._value(x, frame) for x in op.captures])
         return [self.b.add(a[0], b[0])]
 
-    def _in_one_tile(self, op: Op, operands: Values, frame: _Frame) -> Values:
+    def _in_one_tile(self, op: Op, operands: Values, frame: Frame) -> Values:
         """An op on the tiles that are open, given its operands there."""
         b, twin, known = self.b, copy.copy(op), iter(operands)
         twin.map_operands(lambda _: next(known))
-        kinds = [self._tile(result, frame) for result in op.results]
-        with self._at(frame, op):
+        kinds = [frame.tile(result) for result in op.results]
+        with self.b.at(frame, op):
             if isinstance(twin, ops.Apply):
                 return [b.apply(twin.function, *operands, dtype=op.result.dtype)]
             if isinstance(twin, ops.Broadcast):
@@ -339,31 +261,32 @@ class Emitter:
             return b.emit(twin, *kinds)
 
     def _recur(
-        self, op: Recurrence, frame: _Frame, writes: list[Write], bounds: Values = ()
+        self, op: Recurrence, frame: Frame, writes: list[Write], bounds: Values = ()
     ) -> Values:
-        def step(inner: _Frame, carried: Values) -> Values:
+        def step(inner: Frame, carried: Values) -> Values:
             inner.values.update(zip(op.states, carried, strict=True))
             return self._place(inner, writes, lambda: [self._value(x, inner) for x in op.updates])
 
         initial = [self._value(value, frame) for value in op.initial]
-        with self._at(frame, op):
+        with self.b.at(frame, op):
             return self._for(frame, op.axis, True, initial, step, op.reverse, bounds)
 
-    def _walk_scan(self, op: ops.Scan, frame: _Frame, writes: list[Write]) -> None:
-        def step(inner: _Frame, carried: Values) -> Values:
-            operands, total = [self._value(x, inner) for x in op.operands], op.reduction()
-            total.define(*op.total_types)
-            total.location = op.location
+    def _walk_scan(self, op: ops.Scan, frame: Frame, writes: list[Write]) -> None:
+        total = op.reduction()
+        total.results, total.location = total.define(*op.total_types), op.location
+
+        def step(inner: Frame, carried: Values) -> Values:
+            operands = [self._value(x, inner) for x in op.operands]
             prefixes = self._combine(op, carried, self._in_one_tile(op, operands, inner), inner)
             inner.values.update(zip(op.results, prefixes, strict=True))
             self._place(inner, writes, lambda: ())
             return self._combine(op, carried, self._in_one_tile(total, operands, inner), inner)
 
-        with self._at(frame, op):
-            initial = self.b.identity(op.monoid, self._tile(Value(op.total_types[0]), frame))
+        with self.b.at(frame, op):
+            initial = self.b.identity(op.monoid, frame.tile(total.results[0]))
             self._for(frame, op.axis, False, initial, step, op.reverse)
 
-    def _afresh(self, op: State | ops.Scan | ops.Take, frame: _Frame) -> Values:
+    def _afresh(self, op: State | ops.Scan | ops.Take, frame: Frame) -> Values:
         """What no temporary can hold takes a loop of its own, for each position that needs it."""
         b, g, position = self.b, self.graph, self.graph.position(op.axis)
         own = self._value(op.index if isinstance(op, ops.Take) else position, frame)
@@ -371,7 +294,7 @@ class Emitter:
             whole = g.recurrences[op]
             later = b.add(own, 1), self._extent(op.axis, frame)
             return self._recur(whole, frame, [], later if whole.reverse else (b.constant(0), own))
-        kind = self._tile(op.results[0], frame)
+        kind = frame.tile(op.results[0])
         if isinstance(op, ops.Scan):
             tiles, total, comparison = op.tiles, op.reduction(), "le"
         else:
@@ -381,7 +304,7 @@ class Emitter:
             total = ops.Reduce("add", tiles, op.axis)
         monoid, backwards = total.monoid, getattr(op, "reverse", False)
 
-        def step(inner: _Frame, carried: Values) -> Values:
+        def step(inner: Frame, carried: Values) -> Values:
             name, pair = inner.axes[op.axis].tile or "", [self._value(position, inner), own]
             mask = b.apply(comparison, *(pair[::-1] if backwards else pair))
             like = Tile.of(kind.dtype, (*kind.axes, Axis(name)))
@@ -398,7 +321,7 @@ class Emitter:
 
     # Values
 
-    def _home(self, value: Value, frame: _Frame) -> _Frame:
+    def _home(self, value: Value, frame: Frame) -> Frame:
         axes = axes_of(value)
         while frame.parent and axes.isdisjoint(frame.axes):
             if frame.is_parallel and not self.graph.is_on_host(value, self._given):
@@ -406,21 +329,16 @@ class Emitter:
             frame = frame.parent
         return frame
 
-    def _tile(self, value: Value, frame: _Frame) -> Tile:
-        names = (at.tile if (at := frame.find(axis)) else axis for axis in axes_of(value))
-        return tile_of(value.dtype, filter(None, names))
-
-    def _known(self, value: Value, frame: _Frame) -> Value | None:
+    def _known(self, value: Value, frame: Frame) -> Value | None:
         if isinstance(value.type, Tensor):
             return self.tensor(value)
         return self._home(value, frame).values.get(value) if value.op else value
 
-    def _value(self, wanted: Value, frame: _Frame) -> Value:
+    def _value(self, wanted: Value, frame: Frame) -> Value:
         pending = [wanted]
         while not (found := self._known(wanted, frame)):
             value = pending[-1]
-            assert (op := value.op) or self._known(value, frame)
-            stand_in = self._nest.stand_ins.get(value)
+            op, stand_in = value.op, self._nest.stand_ins.get(value)
             if not op or self._known(value, frame):
                 pending.pop()
                 continue
@@ -430,15 +348,15 @@ class Emitter:
                 pending += [x for x, y in zip(needed, operands, strict=True) if not y][::-1]
                 continue
             home, given = self._home(value, frame), [*filter(None, operands)]
-            with self._at(home, op):
+            with self.b.at(home, op):
                 if stand_in:
-                    home.values[value] = self.b.broadcast(given[0], self._tile(value, home))
+                    home.values[value] = self.b.broadcast(given[0], home.tile(value))
                 else:
                     home.values.update(zip(op.results, self._make(op, given, home), strict=False))
             home.values[value].hint = home.values[value].hint or value.hint
         return found
 
-    def _make(self, op: Op, operands: Values, frame: _Frame) -> Values:
+    def _make(self, op: Op, operands: Values, frame: Frame) -> Values:
         b = self.b
         if isinstance(op, Position):
             at = frame.find(op.axis)
@@ -468,7 +386,7 @@ class Emitter:
         load = ops.Load(op.tensor, tuple(map(Index, indices)), op.mask, op.fill)
         return b.broadcast(b.value(load, tile), kind)
 
-    def _write(self, write: Write, frame: _Frame) -> None:
+    def _write(self, write: Write, frame: Frame) -> None:
         b, value = self.b, None
         chain = sums_of(self.graph, self._nest, write) if write in self._nest.riders else []
         for op in (x.op for x in reversed(chain) if x.op):
@@ -479,7 +397,7 @@ class Emitter:
         tensor, mask = self.tensor(write.tensor), write.mask and self._value(write.mask, frame)
         origins = [self._value(index, frame) for index in write.indices]
         indices, tile = tuple(map(Index, origins)), tile_of(tensor.dtype, axes_of(*origins))
-        with self._at(frame, write):
+        with self.b.at(frame, write):
             for axis in axes_of(mask) - axes_of(*origins) if mask else ():
                 assert mask
                 mask = b.equal(b.reduce("max", b.cast(mask, int32), axis), 1)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from warploom.errors import KernelError
+from warploom.errors import KernelError, Location
 from warploom.gradients.graph import (
     Axes,
     Boundary,
@@ -49,8 +49,8 @@ class Origin(NamedTuple):
 
 
 class Flattened:
-    def __init__(self, program: Program) -> None:
-        self.program, self.graph = program, Graph(ValueRanges(program))
+    def __init__(self, program: Program, clamps: Collection[Location]) -> None:
+        self.program, self.graph, self.clamps = program, Graph(ValueRanges(program)), clamps
         self.origins: dict[Value, Origin] = {}
         """For each read, sort and opaque result."""
         self.totals: dict[Value, Origin | None] = {}
@@ -76,8 +76,8 @@ class Flattened:
         return tuple(map(self._of, values))
 
     def _declare(self, op: ops.Whole, extent: Value) -> None:
-        kind = "tiled" if op.axis in self._loops.long_wholes else "whole"
-        self.graph.spans[op.axis] = Span(kind, extent, self.graph.constant(0))  # type: ignore[arg-type]
+        is_long, zero = op.axis in self._loops.long_wholes, self.graph.constant(0)
+        self.graph.spans[op.axis] = Span("tiled" if is_long else "whole", extent, zero)
 
     def _block(self, block: Block, arguments: Sequence[Value] = ()) -> tuple[Value, ...]:
         self._known.update(zip(block.arguments, arguments, strict=False))
@@ -217,20 +217,24 @@ class Flattened:
             if isinstance(loop, ops.Parallel)
             else [(loop.axis, loop.counter, loop.start, loop.stop, loop.step)]
         )
-        for axis, counter, *bounds in rows:
-            start, stop, step = self._all(bounds)
+        for axis, counter, first, last, stride in rows:
+            start, stop, step = self._all((first, last, stride))
             extent = narrowest(g.sub(stop, start))
-            extent = extent if axis else g.ceildiv(extent, constant_of(step) or step)  # type: ignore[arg-type]
+            extent = extent if axis else g.ceildiv(extent, step)
             if self._condition and not g.is_on_host(extent):
                 extent = g.select(self._condition, extent, 0)
             if axis:
-                g.spans[axis], self._known[bounds[2]] = Span("tiled", extent, start), extent
+                name, g.spans[axis], self._known[stride] = (
+                    axis,
+                    Span("tiled", extent, start),
+                    extent,
+                )
                 values.append(start)
             else:
                 span = Span("scalar", extent, start if constant_of(step) == 1 else None)
                 name = g.new_axis(self._loops.fresh(counter.hint or "i"), span)
                 values.append(g.add(start, g.mul(g.position(name), step)))
-            self._counters += (Counter(axis or name, loop, counter, *bounds, bool(axis)),)
+            self._counters += (Counter(name, loop, counter, first, last, stride, bool(axis)),)
         yield values
         self._counters, g.location = outer, loop.location
 

@@ -13,16 +13,16 @@ from warploom.language.meaning.polynomials import ONE, Atom, Polynomial
 
 
 class Run(NamedTuple):
-    """`count` indices along one dimension, from `first` on and `step` apart."""
+    """`length` indices along one dimension, from `first` on and `step` apart."""
 
     first: Polynomial
-    count: Polynomial
+    length: Polynomial
     step: int = 1
 
     @property
     def stop(self) -> Polynomial:
         """One past the last."""
-        return self.first + (self.count - ONE) * Polynomial.of(self.step) + ONE
+        return self.first + (self.length - ONE) * Polynomial.of(self.step) + ONE
 
     def misses(self, other: Run) -> bool:
         gap = (self.first - other.first).constant
@@ -75,7 +75,7 @@ class Footprints:
         atoms = (self._values[atom] for form in (rest, *digits) for atom in form.atoms)
         if not all(g.is_on_host(atom, given) for atom in atoms):
             return None
-        step = min((x.constant for x in digits if (x.constant or 0) > 0), default=1) or 1
+        step = min((n for x in digits if (n := x.constant or 0) > 0), default=1)
         count, left = ONE, len(axes_of(index) - given)
         while (extent_form := digits.pop(count * Polynomial.of(step), None)) is not None:
             count, left = count * extent_form, left - 1
@@ -112,12 +112,12 @@ def _joined(runs: list[Run]) -> Run | None:
         step = Polynomial.of(first.step)
         woven = {first._replace(first=first.first + Polynomial.of(i)) for i in range(len(runs))}
         if len(runs) == first.step and woven == set(runs):
-            return Run(first.first, first.count * step)
+            return Run(first.first, first.length * step)
         later, whole = {run.first: run for run in runs if run is not first and run.step == 1}, first
         for _ in runs[1:]:
             if not (following := later.pop(whole.stop, None)):
                 break
-            whole = Run(whole.first, whole.count + following.count)
+            whole = Run(whole.first, whole.length + following.length)
         else:
             if first.step == 1:
                 return whole

@@ -145,7 +145,7 @@ class Graph(Builder):
         if not isinstance(op, (*_SHARED, Position, ops.Take)) and type(op) is not ops.Load:
             return super().emit(op, *types)
         fields = (getattr(op, name) for name in op.field_names)
-        key = type(op), types, *(repr(x) if isinstance(x, float) else x for x in fields)
+        key: Hashable = type(op), types, *(repr(x) if isinstance(x, float) else x for x in fields)
         if key not in self._known:
             self._known[key] = super().emit(op, *types)
         return self._known[key]

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 from warploom.gradients.flatten import Flattened
 from warploom.gradients.graph import Graph, Opaque, Recurrence, Write, axes_of, narrowest, uncast
+from warploom.gradients.memory import Memory
 from warploom.gradients.spellings import is_exponential
 from warploom.ir import Op, Value, constant_of, ops
 from warploom.passes.analysis.formulas import BASES, Formula, Formulas, minus, number, plus, times
@@ -31,14 +32,14 @@ class _Change(NamedTuple):
 _UNKNOWN, _GUARD = _Change("unknown"), _Change("guard")
 
 
-def free_shifts(flat: Flattened, forward: Sequence[Op]) -> set[Value]:
+def free_shifts(flat: Flattened, memory: Memory) -> set[Value]:
     """The maxima and minima that change no result. It may give them stand-ins."""
     g, found = flat.graph, set()
-    for top in reversed([*_extremes(forward)]):
-        shift = _Shift(g, top)
-        if shift.cancels(forward):
+    for top in reversed([*_extremes(memory.ops)]):
+        if _Shift(g, top).cancels(memory.ops):
             found.add(top)
-            shift.normalise(flat)
+            if (shift := _Shift(g, top, guarded=True)).cancels(memory.ops):
+                shift.normalise(flat, memory)
     return found
 
 
@@ -53,10 +54,12 @@ def _extremes(among: Sequence[Op]) -> Iterator[Value]:
 
 
 class _Shift:
-    def __init__(self, graph: Graph, top: Value) -> None:
+    def __init__(self, graph: Graph, top: Value, guarded: bool = False) -> None:
+        """A `guarded` one keeps the factors of the shift from 0, so as to divide by them."""
         self.graph, self.top, self.formulas = graph, top, Formulas((), set())
         self.changes = {top: _Change("adds", number(1))}
         """Of the values that change."""
+        self._guarded, self._products = guarded, dict[Value, Value]()
 
     def cancels(self, forward: Sequence[Op]) -> bool:
         for op in forward:
@@ -89,7 +92,7 @@ class _Shift:
     def _varies(self, rate: Formula, axis: str) -> bool:
         return axis in axes_of(*self.formulas.values(rate))
 
-    def _applied(self, op: ops.Apply, kinds: list[str | None], rates: list[Formula]) -> _Change:
+    def _applied(self, op: ops.Apply, kinds: Sequence[str | None], rates: list[Formula]) -> _Change:
         given, numbers = set(kinds) - {None}, [constant_of(x) for x in op.arguments]
         adds, scales = given == {"adds"}, given == {"scales"}
         same = _Change("adds" if adds else "scales", max(rates))
@@ -99,7 +102,11 @@ class _Shift:
             case "mul" | "div" if scales:
                 return _Change("scales", plus(*rates) if op.function == "mul" else minus(*rates))
             case "mul" if adds and None in kinds:
-                factor = op.arguments[kinds.index(None)]
+                factor, shifted = op.arguments if kinds[1] else op.arguments[::-1]
+                if self._guarded and not constant_of(factor):
+                    g = self.graph
+                    factor = g.select(g.less(g.apply("abs", factor), 1 / _FAR), 1 / _FAR, factor)
+                    self._products[op.result] = g.mul(shifted, factor)
                 return _Change("adds", times(same.rate, self.formulas.of(factor)))
             case "div" if adds and not kinds[1]:
                 inverse = self.graph.apply("div", 1.0, op.arguments[1])
@@ -129,7 +136,7 @@ class _Shift:
                 return same if is_free and agree else _UNKNOWN
         return _UNKNOWN
 
-    def normalise(self, flat: Flattened) -> None:
+    def normalise(self, flat: Flattened, memory: Memory) -> None:
         """Make the shift the log-sum-exp, if rounding that loses no more than the products did."""
         g, top = self.graph, self.top
         reduced = next(x.op for x in g.upstream([top]) if isinstance(x.op, ops.Reduce))
@@ -144,8 +151,10 @@ class _Shift:
         if not total or not all(kept) or not _is_product(reduced.tile):
             return
         rate = self.changes[total].rate
-        if not axes_of(*self.formulas.values(rate)) <= axes_of(top):
+        factors = self.formulas.values(rate)
+        if axes_of(*factors) - axes_of(top) or not memory.active.isdisjoint(g.upstream(factors)):
             return
+        g.stand_ins |= self._products
         for value in self.changes:
             flat.totals.pop(value, None)
         g.location = reduced.location

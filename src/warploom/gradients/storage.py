@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from warploom.gradients.graph import Axes, Graph, Write, axes_of
+from warploom.gradients.graph import Axes, Graph, Position, Write, axes_of
 from warploom.ir import Value, constant_of, ops
 
 
@@ -35,9 +35,9 @@ class Storage:
         order = next((x for x in self._orders if axes.issubset(x)), None) or g.ordered(axes)
         for axis in filter(axes.__contains__, order):
             extent = g.spans[axis].extent
-            if g.is_on_host(extent):
-                is_size = isinstance(extent.op, ops.Size) or (constant_of(extent) or 0) > 0
-                found.append(Dimension(axis, extent if is_size else g.apply("max", extent, 0)))
+            if bound := _bound(g, extent, upper=True):
+                is_size = isinstance(bound.op, ops.Size) or (constant_of(bound) or 0) > 0
+                found.append(Dimension(axis, bound if is_size else g.apply("max", bound, 0)))
             elif place := self._place(axis):
                 write, number = place
                 found.append(Dimension(axis, g.size(write.tensor, number), absolute=True))
@@ -76,3 +76,23 @@ class Storage:
             return None
         shape = [x.size for x in dimensions]
         return self.graph.temporary(like.hint, like.dtype, shape, zeroed), self.indices(dimensions)
+
+
+def _bound(g: Graph, value: Value, upper: bool) -> Value | None:
+    """A limit of an integer at all its positions, if the host can work one out."""
+    if g.is_on_host(value):
+        return value
+    match value.op:
+        case ops.Broadcast(tile):
+            return _bound(g, tile, upper)
+        case Position(axis):
+            return _bound(g, g.spans[axis].extent, upper) if upper else g.constant(0)
+        case ops.Apply("add" | "sub" | "min" | "max" as function, (a, b)):
+            x, y = _bound(g, a, upper), _bound(g, b, upper != (function == "sub"))
+            if function == ("min" if upper else "max") and not (x and y):
+                return x or y
+            return g.apply(function, x, y) if x and y else None
+        case ops.Apply("mul" | "floordiv" as function, (a, b)) if number := constant_of(b):
+            limit = _bound(g, a, upper == (number > 0))
+            return limit and g.apply(function, limit, b)
+    return None

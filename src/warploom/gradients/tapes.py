@@ -117,9 +117,10 @@ class Tapes:
                     what = "a value along a ragged axis that cannot be computed again"
                     raise cannot_differentiate(what, value.op)
                 tapes[value] = Tape(value, self.flat.origins[value], dimensions)
-            elif tape := self._total(value):
-                if any(loop_axis(g, x.op) for x in g.upstream([value], g.obtained_from)):
-                    tapes[value] = tape
+            elif (tape := self._total(value)) and any(
+                loop_axis(g, x.op) for x in g.upstream([value], g.obtained_from)
+            ):
+                tapes[value] = tape
         return [*tapes.values()]
 
     def _has_no_other_source(self, value: Value) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from warploom.gradients.footprints import Box, Footprints, union
-from warploom.gradients.graph import Axes, Graph, Repeat, Span, Write, axes_of
+from warploom.gradients.graph import Axes, Graph, Repeat, Write, axes_of
 from warploom.gradients.linear import Linear, wide
 from warploom.gradients.storage import Storage
 from warploom.ir import DType, Value, ops
@@ -104,13 +104,13 @@ class Totals:
         """Terms that take a reduction are computed once, beside the other gradients."""
         g = self.graph
         sources = g.upstream([write.value], g.obtained_from)
-        if any(isinstance(x.op, ops.Dot | ops.Reduce) for x in sources):
-            if made := self.storage.temporary(write.value, given):
-                yield g.write(*made, write.value)
-                write.value = g.load(*made, axes=write.axes)
+        is_costly = any(isinstance(x.op, ops.Dot | ops.Reduce) for x in sources)
+        if is_costly and (made := self.storage.temporary(write.value, given)):
+            yield g.write(*made, write.value)
+            write.value = g.load(*made, axes=write.axes)
 
     def _in_fixed_point(self, write: Write) -> Steps:
-        """Find each element's greatest term, and add the terms up as multiples of a part of that."""
+        """Find each element's greatest term, and count the terms in small parts of that."""
         g, tensor, indices, dtype = self.graph, write.tensor, write.indices, write.value.dtype
         bits: DType = int64 if dtype == float64 else int32
         shape, each, given = g.shape(tensor), g.everywhere(tensor), write.axes

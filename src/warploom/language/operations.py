@@ -76,6 +76,7 @@ def abs(tile: Operand) -> Tile:
 
 def clamp(tile: Operand, min: Operand | None = None, max: Operand | None = None) -> Tile:
     """Each element, raised to `min` and then lowered to `max`. NaN goes through."""
+    active().clamps.add(active().builder.location)
     if min is not None:
         tile = maximum(tile, min)
         return tile if max is None else minimum(tile, max)

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, NoReturn
 
-from warploom.errors import KernelError
+from warploom.errors import KernelError, Location
 from warploom.ir import Block, Builder, Op, Program, Value, ops
 from warploom.language.aliases import Aliases
 
@@ -70,6 +70,7 @@ class Tracer:
         """The store and the load of each statement such as `t[indices] += v`."""
         self.spellings: list[tuple[Spelling, Spelling]] = []
         """For some expressions, the form that is compiled and the plain one."""
+        self.clamps: set[Location] = set()
 
     @contextmanager
     def activated(self) -> Iterator[None]:

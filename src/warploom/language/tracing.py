@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warploom import ir
-from warploom.errors import UNKNOWN, ArgumentError, KernelError, WarploomError
+from warploom.errors import UNKNOWN, ArgumentError, KernelError, Location, WarploomError
 from warploom.ir import Block, Fact, Op, Program, Value, ops, rewrite
 from warploom.ir.dtypes import float64, int64
 from warploom.language.expressions import MAX_NESTING
@@ -52,6 +52,8 @@ class Traced:
     """What identifies the kernel: no locations, and no checks or rewrites of the language's."""
     dependences: Dependences
     doubts: Sequence[Doubt]
+    clamps: Collection[Location]
+    """Where a maximum or a minimum is `wl.clamp`, whose gradient differs at the bound."""
 
 
 def trace(
@@ -94,7 +96,7 @@ def trace(
     dependences, doubts = settle(program, tracer.declarations.pins, tracer.updates)
     _drop_unused_numbers(program.body)
     pins = {(pin.value.hint, pin.number): size for pin, size in tracer.declarations.pins.items()}
-    return Traced(program, pins, reads.is_current, as_written, dependences, doubts)
+    return Traced(program, pins, reads.is_current, as_written, dependences, doubts, tracer.clamps)
 
 
 def _as_written(
