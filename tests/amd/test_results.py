@@ -25,7 +25,7 @@ each_chip = pytest.mark.parametrize("chip", MAIN_CHIPS)
 def verify(kernel, shape, dtype, chip, schedule=None):
     subject = load_subject(kernel, shape, dtype, schedule and schedule.to_json())
     built = subject.kernel.compile(*subject.arguments, target=chip)
-    verdicts = verify_run(subject, built, built.emulate)
+    verdicts = verify_run(subject, built, built.emulate).verdicts
     assert verdicts
     assert [verdict for verdict in verdicts if not verdict.passed or verdict.unwritten] == []
     return built

@@ -110,4 +110,4 @@ def test_an_unknown_route_is_refused():
 def test_the_library_is_right_on_the_gpu(name):
     subject = load_subject(name, "", "bfloat16", None)
     built = subject.kernel.compile(*subject.arguments, via="mlir")
-    assert {verdict.passed for verdict in verify_run(subject, built, built)} == {True}
+    assert {x.passed for x in verify_run(subject, built, built).verdicts} == {True}

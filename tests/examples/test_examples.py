@@ -100,7 +100,7 @@ def build(request):
 def verify(examples, name, shape, dtype, build):
     """As `warploom run` does, with poisoned outputs."""
     subject = load_subject(f"{examples / name}.py:{name}", shape, dtype, None)
-    verdicts = verify_run(subject, *build(subject.kernel, subject.arguments))
+    verdicts = verify_run(subject, *build(subject.kernel, subject.arguments)).verdicts
     assert verdicts
     assert [verdict for verdict in verdicts if not verdict.passed or verdict.unwritten] == []
 

@@ -21,6 +21,7 @@ from warploom.cli.options import (
     DEFAULT_DTYPE,
     DTypeOption,
     ForceOption,
+    GradOption,
     JsonOption,
     ScheduleOption,
     ShapeOption,
@@ -74,6 +75,7 @@ def command(
     shape: ShapeOption = "",
     dtype: DTypeOption = DEFAULT_DTYPE,
     schedule: ScheduleOption = None,
+    grad: GradOption = "",
     peers: PeersOption = "all",
     out: OutOption = None,
     force: ForceOption = False,
@@ -86,8 +88,8 @@ def command(
     """
     if one and (suite or kernel):
         raise typer.BadParameter("give either a KERNEL, or --suite and --kernel")
-    if not one and (shape or schedule or dtype != DEFAULT_DTYPE):
-        raise typer.BadParameter("--shape, --dtype and --schedule need a KERNEL")
+    if not one and (shape or schedule or grad or dtype != DEFAULT_DTYPE):
+        raise typer.BadParameter("--shape, --dtype, --schedule and --grad need a KERNEL")
     names = split_list(",".join(kernel or ()))
     destination = Destination("bench", force)
     if suite == PERSISTENT:
@@ -103,13 +105,13 @@ def command(
         destination.check({Path(out): None}, _mark(Path(out), bench.Row._fields))
     if one is None:
         batches = _library(bench.select(suite or "kernels", names), chosen)
-    elif one in LIBRARY and shape:
+    elif one in LIBRARY and shape and not grad:
         case = bench.Case.of(one, dtype, **read_shape(shape))
         batches = _library([case], chosen, read_schedule(schedule))
-    elif one in LIBRARY and not schedule and dtype == DEFAULT_DTYPE:
+    elif one in LIBRARY and not (schedule or grad) and dtype == DEFAULT_DTYPE:
         batches = _library(bench.select("kernels", [one]), chosen)
     else:
-        batches = _own(load_subject(one, shape, dtype, schedule))
+        batches = _own(load_subject(one, shape, dtype, schedule, grad))
 
     rows: list[bench.Row] = []
     for batch in batches:
@@ -153,7 +155,8 @@ def _library(
 
 def _own(subject: Subject) -> Iterator[list[bench.Row]]:
     card = runtime.get_device()
-    if subject.kernel.compute_reference is None:
+    subject = subject.ready()
+    if not subject.has_reference:
         output.note("verifying on the emulator, which is slow: a reference function is quicker")
     worst = max(verify_on_gpu(subject), key=lambda verdict: verdict.error, default=None)
     shape = ",".join(f"{name}={size}" for name, size in subject.sizes.items())

@@ -15,6 +15,7 @@ from warploom.cli.options import (
     DEFAULT_TARGET,
     DTypeOption,
     ForceOption,
+    GradOption,
     JsonOption,
     KernelArgument,
     ScheduleOption,
@@ -55,6 +56,7 @@ def command(
     shape: ShapeOption = "",
     dtype: DTypeOption = DEFAULT_DTYPE,
     schedule: ScheduleOption = None,
+    grad: GradOption = "",
     via: ViaOption = "llvm",
     stages: StagesOption = False,
     force: ForceOption = False,
@@ -68,7 +70,7 @@ def command(
         raise typer.BadParameter(f"unexpected argument {more_targets[0]!r}")
     names = split_list(",".join([*(target or ()), *(more_targets or ())])) or [DEFAULT_TARGET]
     chips = [get_target(name) for name in dict.fromkeys(names)]
-    subject = load_subject(kernel, shape, dtype, schedule)
+    subject = load_subject(kernel, shape, dtype, schedule, grad)
     builds = [subject.kernel.compile(*subject.arguments, target=chip, via=via) for chip in chips]
     for built in builds:
         if isinstance(built.binary, Cubin) and built.binary.stand_in:

@@ -12,6 +12,7 @@ from warploom.cli.options import (
     DirectoryOption,
     DTypeOption,
     ForceOption,
+    GradOption,
     JsonOption,
     KernelArgument,
     ScheduleOption,
@@ -29,6 +30,7 @@ def command(
     shape: ShapeOption = "",
     dtype: DTypeOption = DEFAULT_DTYPE,
     schedule: ScheduleOption = None,
+    grad: GradOption = "",
     via: ViaOption = "llvm",
     force: ForceOption = False,
     as_json: JsonOption = False,
@@ -37,7 +39,7 @@ def command(
 
     It needs no GPU.
     """
-    subject = load_subject(kernel, shape, dtype, schedule)
+    subject = load_subject(kernel, shape, dtype, schedule, grad)
     built = subject.kernel.compile(*subject.arguments, target=target, via=via)
     title = f"{subject} for {built.target.name}"
     found = explore(built, title)

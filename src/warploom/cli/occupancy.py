@@ -13,6 +13,7 @@ from warploom.cli.options import (
     DEFAULT_DTYPE,
     DEFAULT_TARGET,
     DTypeOption,
+    GradOption,
     JsonOption,
     ScheduleOption,
     ShapeOption,
@@ -62,6 +63,7 @@ def command(
     shape: ShapeOption = "",
     dtype: DTypeOption = DEFAULT_DTYPE,
     schedule: ScheduleOption = None,
+    grad: GradOption = "",
     as_json: JsonOption = False,
 ) -> None:
     """Show the blocks and warps that fit a multiprocessor, their limit, and the next step up.
@@ -71,6 +73,8 @@ def command(
     """
     if source is None and threads is None:
         raise typer.BadParameter("give a KERNEL, a cubin, or --threads")
+    if grad and (source is None or _is_binary(source)):
+        raise typer.BadParameter("--grad needs a KERNEL")
     if shared is not None and shared < 0:
         raise ArgumentError(f"a kernel cannot have {shared:,} bytes of shared memory")
     device = next(iter(runtime.devices()), None)
@@ -79,7 +83,7 @@ def command(
         chip = get_target(target or target_name)
     else:
         chip = device.target if device and not target else get_target(target or DEFAULT_TARGET)
-        subject = load_subject(source, shape, dtype, schedule) if source else None
+        subject = load_subject(source, shape, dtype, schedule, grad) if source else None
         plain = _Question(Resources("", barriers=1))
         questions = _from_kernel(subject, chip) if subject else [plain]
 

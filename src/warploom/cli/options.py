@@ -26,6 +26,15 @@ ScheduleOption = Annotated[
     str | None,
     typer.Option("--schedule", metavar="JSON|FILE", help="A schedule, or a file that holds one."),
 ]
+GradOption = Annotated[
+    str,
+    typer.Option(
+        "--grad",
+        metavar="NAMES",
+        show_default=False,
+        help="Take the backward kernel for these tensors, as in x,weight.",
+    ),
+]
 ViaOption = Annotated[
     Literal["llvm", "mlir"],
     typer.Option("--via", help="Write LLVM IR directly, or go through MLIR."),

@@ -14,6 +14,7 @@ from warploom.cli.options import (
     DEFAULT_TARGET,
     DTypeOption,
     ForceOption,
+    GradOption,
     JsonOption,
     KernelArgument,
     ScheduleOption,
@@ -44,6 +45,7 @@ def command(
     shape: ShapeOption = "",
     dtype: DTypeOption = DEFAULT_DTYPE,
     schedule: ScheduleOption = None,
+    grad: GradOption = "",
     target: TargetOption = None,
     via: ViaOption = "llvm",
     emulate: EmulateOption = False,
@@ -56,7 +58,8 @@ def command(
     """Run a kernel on the GPU, or else on the emulator, and verify what it writes.
 
     The right answer comes from the kernel's reference function, or without one from the
-    emulator's run of the unoptimised IR. The exit status is 1 if a result is wrong.
+    emulator's run of the unoptimised IR. A backward kernel is checked against central differences
+    of the forward kernel's reference. The exit status is 1 if a result is wrong.
     """
     demand = "--gpu" if gpu else "--trace" if trace else ""
     if emulate and demand:
@@ -68,11 +71,12 @@ def command(
     chosen = get_target(target) if target else None
     device = None if emulate else _device_for(chosen, demand)
     chip = chosen or (device.target if device else get_target(DEFAULT_TARGET))
-    subject = load_subject(kernel, shape, dtype, schedule)
+    subject = load_subject(kernel, shape, dtype, schedule, grad)
     built = subject.kernel.compile(*subject.arguments, target=chip, via=via)
     if not built.outputs:
         raise KernelError(f"{subject.name} writes to no tensor, so there is nothing to verify")
-    verdicts = verify_run(subject, built, built if device else built.emulate)
+    subject = subject.ready(emulate=not device)
+    verdicts, reference, caveat = verify_run(subject, built, built if device else built.emulate)
     summaries = []
     if trace:
         built.trace(*subject.arguments)  # The first launch of new code pays for cold caches.
@@ -82,7 +86,8 @@ def command(
             write_trace(recorded, out)
 
     passed = all(verdict.passed for verdict in verdicts)
-    reference = "reference function" if subject.kernel.compute_reference else "unoptimised IR"
+    if caveat:
+        output.note(caveat)
     if as_json:
         report: dict[str, object] = {
             "target": chip.name,

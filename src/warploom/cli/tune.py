@@ -16,6 +16,7 @@ from warploom.cli import output
 from warploom.cli.options import (
     DEFAULT_DTYPE,
     DTypeOption,
+    GradOption,
     JsonOption,
     KernelArgument,
     ScheduleOption,
@@ -50,6 +51,7 @@ def command(
     shape: ShapeOption = "",
     dtype: DTypeOption = DEFAULT_DTYPE,
     schedule: ScheduleOption = None,
+    grad: GradOption = "",
     max_candidates: CandidatesOption = MAX_CANDIDATES,
     seconds: SecondsOption = TUNING_SECONDS,
     workers: WorkersOption = None,
@@ -63,10 +65,12 @@ def command(
     """
     start = time.monotonic()
     Budget(max_candidates, seconds, workers)
-    subject = load_subject(kernel, shape, dtype, schedule)
+    subject = load_subject(kernel, shape, dtype, schedule, grad)
     with ExitStack() as stack:
         executor = stack.enter_context(cluster.connect(scheduler)) if scheduler else None
-        if subject.kernel.compute_reference and runtime.devices():
+        if executor or runtime.devices():
+            subject = subject.ready()
+        if subject.has_reference and runtime.devices():
             verify_on_gpu(subject)
         show, done = stack.enter_context(progress_bar(max_candidates)), count(1)
         tuning = subject.kernel.tune(

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warploom import runtime
+from warploom.cli.references import answers, differences
 from warploom.cli.subject import Subject
 from warploom.errors import ArgumentError, KernelError
 from warploom.ir import ops
@@ -22,8 +23,9 @@ from warploom.jit import Compiled
 from warploom.jit.checking import tensors_read
 from warploom.jit.stages import TRACED
 from warploom.kernels.accuracy import compare
-from warploom.language import signature
 from warploom.language.parameters import as_given
+from warploom.measure.checker import TOLERANCES
+from warploom.measure.differences import Differences
 from warploom.user_code import scripts
 
 
@@ -36,19 +38,35 @@ class Verdict(NamedTuple):
     """How many elements still held poison after the run."""
 
 
-def verify_run(subject: Subject, built: Compiled, run: Callable[..., None]) -> list[Verdict]:
+class Verification(NamedTuple):
+    verdicts: list[Verdict]
+    reference: str
+    """What the results were compared with."""
+    caveat: str = ""
+
+
+def verify_run(subject: Subject, built: Compiled, run: Callable[..., None]) -> Verification:
     """Call `run` with the subject's arguments, and compare each output with its reference."""
-    trial = _Trial(subject, built)
+    trial, kernel, caveat = _Trial(subject, built), subject.kernel, ""
+    if kernel._origin and not kernel.compute_reference:
+        slopes = differences(subject, kernel._origin.names, _tensors(subject))
+        if not isinstance(slopes, str):
+            results = trial.outputs_after(run)
+            verdicts = [trial.check_gradient(x, results[x], y) for x, y in slopes.items()]
+            return Verification(verdicts, "central differences of the reference function")
+        caveat = f"nothing checks that the gradients are derived rightly, as {slopes}"
     references = trial.references()
     results = trial.outputs_after(run)
-    return [trial.check(name, results[name], references[name]) for name in built.outputs]
+    verdicts = [trial.check(name, results[name], references[name]) for name in built.outputs]
+    reference = "reference function" if kernel.compute_reference else "unoptimised IR"
+    return Verification(verdicts, reference, caveat)
 
 
 def verify_on_gpu(subject: Subject) -> list[Verdict]:
     """Refuse a kernel that is wrong as it stands. Its arguments keep their contents."""
     built = subject.kernel.compile(*subject.arguments, target=runtime.get_device().target)
     before = [(x, x.copy()) for x in subject.arguments if hasattr(x, "flags") and x.flags.writeable]
-    verdicts = verify_run(subject, built, built)
+    verdicts = verify_run(subject, built, built).verdicts
     for array, contents in before:
         array[...] = contents
     for verdict in verdicts:
@@ -82,27 +100,9 @@ class _Trial:
         return self.outputs_after(lambda *arguments: self.built.emulate(*arguments, stage=TRACED))
 
     def references(self) -> dict[str, Array]:
-        compute = self.subject.kernel.compute_reference
-        if compute is None:
+        if self.subject.kernel.compute_reference is None:
             return {name: self.restored(name, array) for name, array in self.unoptimised.items()}
-        copies = [x.copy() if isinstance(x, np.ndarray) else x for x in self.subject.arguments]
-        with scripts.running(f"the reference function of {self.subject.name}"):
-            answer = compute(*copies)
-            answers = [np.asarray(x) for x in (answer if isinstance(answer, tuple) else [answer])]
-        if problem := self.misfit(answers):
-            hint = f"return an array for each tensor that is written: {', '.join(self.arrays)}"
-            raise KernelError(problem, scripts.place_of(compute), hint)
-        return dict(zip(self.arrays, answers, strict=True))
-
-    def misfit(self, answers: list[Array]) -> str | None:
-        if len(answers) != len(self.arrays):
-            return f"the reference gives {len(answers)} arrays for {len(self.arrays)} outputs"
-        for answer, (name, array) in zip(answers, self.arrays.items(), strict=True):
-            if not np.can_cast(answer.dtype, np.float64, "same_kind"):
-                return f"the reference for {name} is not an array of real numbers"
-            if answer.shape != array.shape:
-                return f"the reference for {name} has shape {answer.shape}, not {array.shape}"
-        return None
+        return answers(self.subject.kernel, self.subject.arguments, self.arrays)
 
     def untouched(self, name: str, result: Array) -> Array:
         """Where a result still holds its poison."""
@@ -125,9 +125,16 @@ class _Trial:
         comparison = compare(result, reference, from_fp8=any(x.a.dtype.is_narrow for x in dots))
         return Verdict(name, *comparison, int(unwritten.sum()))
 
+    def check_gradient(self, name: str, result: Array, slopes: Differences) -> Verdict:
+        """The coarsest float on the way sets the tolerance, and kernels often work in float32."""
+        dtypes = [x.dtype.name for x in _tensors(self.subject).values() if x.itemsize > 1]
+        tolerance = max(TOLERANCES.get(x, 0.0) for x in ("float32", result.dtype.name, *dtypes))
+        unwritten = int(self.untouched(name, result).sum())
+        return Verdict(name, *slopes.compare(result, tolerance), unwritten)
+
 
 def _tensors(subject: Subject) -> dict[str, Array]:
-    pairs = zip(signature(subject.kernel.function), subject.arguments, strict=False)
+    pairs = zip(subject.kernel.parameters, subject.arguments, strict=False)
     tensors = {
         parameter.name: given
         for parameter, given in pairs

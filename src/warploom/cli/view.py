@@ -15,6 +15,7 @@ from warploom.cli.options import (
     DEFAULT_DTYPE,
     DEFAULT_TARGET,
     DTypeOption,
+    GradOption,
     JsonOption,
     ScheduleOption,
     ShapeOption,
@@ -30,7 +31,7 @@ from warploom.pad.build import Build
 from warploom.pad.documents import Document, Shown, View
 from warploom.pad.request import ALL_KERNELS, MAX_SOURCE_BYTES, Request, language_of
 from warploom.toolchain.demangling import pick
-from warploom.user_code.inputs import read_shape
+from warploom.user_code.inputs import read_names, read_shape
 
 _SIGNS = {"added": ("+", "green"), "removed": ("-", "red"), "same": (" ", None)}
 
@@ -67,6 +68,7 @@ def command(
     shape: ShapeOption = "",
     dtype: DTypeOption = DEFAULT_DTYPE,
     schedule: ScheduleOption = None,
+    grad: GradOption = "",
     via: ViaOption = "llvm",
     as_json: JsonOption = False,
 ) -> None:
@@ -77,6 +79,8 @@ def command(
     is_compiled = language_of(file) == "cubin"
     if list_only and not is_compiled:
         raise typer.BadParameter("--list is for compiled files")
+    if grad and language_of(file) != "python":
+        raise typer.BadParameter("--grad is for Python files")
     if list_only:
         return list_kernels(Binary.open(file), target, kernel, as_json)
     lists = tuple(define or ()), tuple(include or ()), tuple(instance or ())
@@ -85,7 +89,7 @@ def command(
     chosen = read_schedule(schedule)
     sizes = tuple(read_shape(shape).items())
     request = Request("cuda", options=options, sizes=sizes, dtype=dtype, chip=target)
-    request = replace(request, kernel=kernel or ALL_KERNELS * is_compiled)
+    request = replace(request, kernel=kernel or ALL_KERNELS * is_compiled, grad=read_names(grad))
     if source:
         request = replace(request, located=(("", read_text(source, MAX_SOURCE_BYTES)),))
     request = replace(

@@ -54,7 +54,7 @@ class Compiled(Dispatcher):
         self.stages = Stages(source.function, variant.traced.program, code)
 
     def __repr__(self) -> str:
-        return f"<{self._source.function.__name__} compiled for {self.target.name}>"
+        return f"<{self._source.name} compiled for {self.target.name}>"
 
     @cached_property
     @untraced

@@ -146,7 +146,7 @@ class Variant:
     """A function as traced for tensors of certain types, and certain constants."""
 
     def __init__(self, source: Source, call: Call, types: dict[str, Tensor]) -> None:
-        self._trace, self._built = source.trace, source.built
+        self._trace, self._check, self._built = source.trace, source.check, source.built
         self.types, self.constants = types, call.constants
         arguments = {
             name: language.TensorArgument(types[name], value.shape) if name in types else value
@@ -182,6 +182,7 @@ class Variant:
 
     def check_call(self, call: Call) -> None:
         """Refuse arguments that no code for this variant could serve."""
+        self._check(self, call)
         call.check_outputs(self.outputs)
         host.check_sizes(self.traced.program, call.host_values)
         facts.check_rivals(call.views, self.traced.dependences.rivals)
@@ -312,6 +313,9 @@ class Source:
         plain = language.trace(self.function, values)
         traced, prepared = (plain, None) if pinned else open_lengths(self.function, values, plain)
         return Source.Trace(traced, prepared, traced is not plain)
+
+    def check(self, variant: Variant, call: Call) -> None:
+        """Where a derived kernel refuses what its program does not show to be wrong."""
 
     def variant(self, call: Call) -> Variant:
         """The trace that fits a call, whose arguments it checks."""

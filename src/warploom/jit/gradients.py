@@ -16,6 +16,7 @@ from warploom.jit.arguments import Call, bind
 from warploom.jit.checking import tensors_read
 from warploom.jit.compiler import Source, Variant
 from warploom.jit.kernels import Companions, Kernel
+from warploom.jit.size_ranges import SizeRanges
 from warploom.language import Parameter, TensorArgument
 from warploom.language.parameters import OptionalTensor
 from warploom.runtime.dynamo import untraced
@@ -24,7 +25,7 @@ from warploom.schedule import Schedule
 if TYPE_CHECKING:
     from warploom.gradients.derivation import Derivation
 
-__all__ = ["MOST_SAVED", "Pair", "backward_kernel", "training_pair"]
+__all__ = ["MOST_SAVED", "Origin", "Pair", "backward_kernel", "training_pair"]
 
 _GRADIENT = "grad_"
 _SAVED = tuple(OptionalTensor(name, "tensor", None) for name in SAVED)
@@ -103,9 +104,7 @@ class _Backward(_Derived):
         """Gradients by position are those of the float outputs, and then those that are wanted."""
         own, gradients = args[: self._first_gradient], args[self._first_gradient :]
         if gradients and len(args) != len(self.parameters):
-            call = Call(self.forward.parameters, args[: len(self.forward.parameters)], specs=True)
-            outputs = self.forward.variant(call).outputs
-            floats = [x for x in outputs if call.views[x].dtype.is_float and x not in self.names]
+            floats = [x for x in self._float_outputs(args) if x not in self.names]
             names = [_GRADIENT + name for name in (*floats, *self.names)]
             if len(gradients) > len(names) or kwargs.keys() & set(names[: len(gradients)]):
                 raise ArgumentError(
@@ -113,6 +112,14 @@ class _Backward(_Derived):
                 )
             args, kwargs = own, {**kwargs, **dict(zip(names, gradients, strict=False))}
         return bind(self.name, self.parameters, args, kwargs)
+
+    def _float_outputs(self, args: Sequence[Any]) -> list[str]:
+        """The arguments may have ranges, as those of `precompile` do."""
+        parameters = self.forward.parameters
+        values = {x.name: y for x, y in zip(parameters, args, strict=False)}
+        first = SizeRanges(values, [x.name for x in parameters if x.kind == "const"]).first()
+        call = Call(parameters, [*first.values()], specs=True)
+        return [x for x in self.forward.variant(call).outputs if call.views[x].dtype.is_float]
 
     def trace(self, arguments: Mapping[str, object], pinned: bool = False) -> Source.Trace:
         own = {
@@ -122,6 +129,9 @@ class _Backward(_Derived):
         traced, _, is_open = self.forward.trace(own, pinned)
         types = _types(arguments)
         self._check_gradients(traced.program, types)
+        self._check_shapes(
+            {x: y.shape for x, y in arguments.items() if isinstance(y, TensorArgument)}
+        )
         derived = self._derivation(traced).backward(types, self._saves, self._deterministic)
         return Source.Trace(derived, None, is_open)
 
@@ -135,14 +145,23 @@ class _Backward(_Derived):
             if name not in (*outputs, *self.names):
                 hint = f"name it in grad({name!r}) to have its gradient"
                 raise ArgumentError(f"{name} is no float output of {forward.name}", hint=hint)
-            if not kind.dtype.is_float or kind.rank != types[name].rank:
-                raise ArgumentError(f"{_GRADIENT}{name} must be floats in the shape of {name}")
+            if not kind.dtype.is_float:
+                raise ArgumentError(f"{_GRADIENT}{name} must hold floats, not {kind.dtype}")
         if outputs and given.keys().isdisjoint(outputs):
             wanted = " or ".join(_GRADIENT + name for name in outputs)
             raise ArgumentError(f"{self.name} got no value for {wanted}")
 
-    def variant(self, call: Call) -> Variant:
-        variant = super().variant(call)
+    def _check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        for gradient in (x.name for x in self.parameters[self._first_gradient :]):
+            name = gradient.removeprefix(_GRADIENT)
+            if gradient in shapes and shapes[gradient] != shapes[name]:
+                raise ArgumentError(
+                    f"{gradient} has shape {shapes[gradient]}, but {name} has {shapes[name]}",
+                    hint="a gradient has the shape of its tensor",
+                )
+
+    def check(self, variant: Variant, call: Call) -> None:
+        self._check_shapes({name: view.shape for name, view in call.views.items()})
         read = tensors_read(variant.traced.program).difference(self._outputs)
         own = {x.name: call.views[x.name] for x in self.forward.parameters if x.name in call.views}
         for name, kind in (
@@ -155,7 +174,6 @@ class _Backward(_Derived):
                     f"the gradient needs {name}, which shares memory with an output",
                     hint=f"pass a copy of {name} that was made before the forward call",
                 )
-        return variant
 
 
 def _check_names(kernel: str, names: Sequence[str], tensors: Sequence[str]) -> None:
@@ -169,8 +187,16 @@ def _check_names(kernel: str, names: Sequence[str], tensors: Sequence[str]) -> N
             raise ArgumentError(f"{name} is named twice")
 
 
-def backward_kernel(source: Source, names: Sequence[str], deterministic: bool) -> Kernel:
-    return _derived(source, "backward", tuple(names), bool(deterministic))
+class Origin(NamedTuple):
+    """What a backward kernel is derived from."""
+
+    forward: Kernel
+    names: tuple[str, ...]
+    """The tensors whose gradients it gives."""
+
+
+def backward_kernel(kernel: Kernel, names: Sequence[str], deterministic: bool) -> Kernel:
+    return _derived(kernel, "backward", tuple(names), bool(deterministic))
 
 
 class Pair(NamedTuple):
@@ -190,13 +216,13 @@ class Pair(NamedTuple):
 
 @untraced
 def training_pair(kernel: Kernel, names: Sequence[str], deterministic: bool = False) -> Pair:
-    source, names = kernel._source, tuple(names)
-    backward = _derived(source, "trained", names, bool(deterministic))
-    return Pair(_derived(source, "saving", names, False, kernel.schedule), backward)
+    names = tuple(names)
+    backward = _derived(kernel, "trained", names, bool(deterministic))
+    return Pair(_derived(kernel, "saving", names, False, kernel.schedule), backward)
 
 
 def _derived(
-    source: Source,
+    forward: Kernel,
     kind: str,
     names: tuple[str, ...],
     deterministic: bool,
@@ -205,12 +231,14 @@ def _derived(
     """The one kernel of its kind, so that all callers share its traces and plans."""
     if not all(isinstance(name, str) for name in names):
         raise ArgumentError("grad takes the names of parameters", hint='as in grad("x", "weight")')
+    source = forward._source
     if (key := (kind, names, deterministic, schedule)) not in source.derived:
         made: Source
         if kind == "saving":
             made = _SavingForward(source, names, _SAVED)
         else:
             made = _Backward(source, names, kind == "trained", deterministic)
-        source.derived.setdefault(key, Kernel(made, schedule or Schedule(), Companions()))
+        origin = Origin(forward, names) if kind == "backward" else None
+        source.derived.setdefault(key, Kernel(made, schedule or Schedule(), Companions(), origin))
     kernel: Kernel = source.derived[key]
     return kernel

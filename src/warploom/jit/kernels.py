@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
     from typing_extensions import ParamSpec
 
+    from warploom.jit.gradients import Origin
     from warploom.jit.tuning.search import Tuning
 
     Parameters = ParamSpec("Parameters", default=...)
@@ -60,11 +62,24 @@ class Kernel(Dispatcher, Generic[Parameters]):
     _follows_source = True
     __name__: str
 
-    def __init__(self, source: Source, schedule: Schedule, companions: Companions) -> None:
+    def __init__(
+        self,
+        source: Source,
+        schedule: Schedule,
+        companions: Companions,
+        origin: Origin | None = None,
+    ) -> None:
+        """Only a backward kernel has an `origin`."""
         super().__init__(source)
-        self._schedule, self._companions = schedule, companions
+        self._schedule, self._companions, self._origin = schedule, companions, origin
         functools.update_wrapper(self, source.function, updated=())
         self.__name__ = source.name
+        if origin:
+            self.__qualname__ = source.name
+            self.__doc__ = (
+                f"The gradients of {', '.join(origin.names)} in {origin.forward.__name__}."
+            )
+            self.__signature__ = _signature(source.parameters, len(origin.forward.parameters))
 
     if TYPE_CHECKING:
 
@@ -75,6 +90,7 @@ class Kernel(Dispatcher, Generic[Parameters]):
 
     @property
     def function(self) -> Function:
+        """For a backward kernel it is the forward function, with another name and parameters."""
         return self._source.function
 
     @property
@@ -87,8 +103,13 @@ class Kernel(Dispatcher, Generic[Parameters]):
 
     @property
     def make_inputs(self) -> Function | None:
-        """The function marked `@kernel.inputs`."""
-        return self._companions.make_inputs
+        """The function marked `@kernel.inputs`, or else one that follows from the forward's."""
+        origin, own = self._origin, self._companions.make_inputs
+        if own or not (origin and (make := origin.forward.make_inputs)):
+            return own
+        from warploom.jit.gradient_samples import backward_inputs
+
+        return backward_inputs(origin, self, make)
 
     @property
     def compute_reference(self) -> Function | None:
@@ -110,7 +131,7 @@ class Kernel(Dispatcher, Generic[Parameters]):
         """The same function under another schedule. This kernel is unchanged."""
         if not isinstance(schedule, Schedule):
             raise ScheduleError(f"with_schedule takes a Schedule, not {type(schedule).__name__}")
-        return Kernel(self._source, schedule, self._companions)
+        return Kernel(self._source, schedule, self._companions, self._origin)
 
     @untraced
     def grad(self, /, *names: str, deterministic: bool = False) -> Kernel:
@@ -122,10 +143,7 @@ class Kernel(Dispatcher, Generic[Parameters]):
         """
         from warploom.jit.gradients import backward_kernel
 
-        return backward_kernel(self._source, names, deterministic)
-
-    def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        return self._source.bind(args, kwargs)
+        return backward_kernel(self, names, deterministic)
 
     @untraced
     def compile(
@@ -224,6 +242,16 @@ class Kernel(Dispatcher, Generic[Parameters]):
         emulation.announce(why, stacklevel=4)
         with writing(writes_of(variant), call.arrays):
             emulation.emulate(program, call, code.target)
+
+
+def _signature(parameters: Sequence[Parameter], own: int) -> inspect.Signature:
+    """The gradients show as keywords, since their positions depend on what the kernel writes."""
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    listed = (
+        inspect.Parameter(name, kinds[place >= own], default=default)
+        for place, (name, _, default) in enumerate(parameters)
+    )
+    return inspect.Signature([*listed], __validate_parameters__=False)
 
 
 @untraced

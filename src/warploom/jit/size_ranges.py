@@ -71,6 +71,9 @@ class SizeRanges:
             for name, value in self._arguments.items()
         }
 
+    def first(self) -> dict[str, Any]:
+        return self.at(tuple(sizes[0] for sizes in self._ranges.values()))
+
     def outcomes(self, select: Callable[[dict[str, Any]], Outcome]) -> list[Outcome]:
         """All that `select` gives for any sizes in the ranges, each once."""
 

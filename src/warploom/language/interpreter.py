@@ -321,6 +321,11 @@ class Interpreter(Evaluator):
                 self.reads.whole(part)
             return self.call(inner, (*given, *arguments), named | keywords)
         if type(function).__module__.startswith("warploom.jit") and hasattr(function, "function"):
+            if function.__name__ != function.function.__name__:
+                refuse(
+                    f"{function.__name__} is a derived kernel, which another cannot call",
+                    "call it from Python, as a launch of its own",
+                )
             return self.call(function.function, arguments, keywords)
         if not callable(function):
             hint = f"convert with .astype(wl.{function})" if isinstance(function, DType) else ""

@@ -14,7 +14,7 @@ from warploom.pad.documents import View
 from warploom.pad.request import Request
 from warploom.pad.running import Argument, Launch
 from warploom.runtime.shaped import Size
-from warploom.user_code.inputs import read_shape
+from warploom.user_code.inputs import read_names, read_shape
 
 MAX_MESSAGE_BYTES = 32 * 2**20
 
@@ -85,6 +85,7 @@ class Message:
             self.get("chip", ""),
             self._located(),
             self.get("as_source", False),
+            read_names(self.get("grad", "")),
         )
 
     def view(self) -> View:

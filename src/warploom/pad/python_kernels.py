@@ -18,6 +18,7 @@ from warploom.errors import KernelError, WarploomError
 from warploom.explain.footprints import launch_footprints
 from warploom.files import run_as_module
 from warploom.jit import Compiled, Kernel
+from warploom.jit.gradient_samples import run_forward
 from warploom.listing.diagnostics import Diagnostic, from_error
 from warploom.listing.diff import compare
 from warploom.pad.request import Assembly, Explanation, Request, Translation
@@ -34,6 +35,13 @@ class Subject:
     kernel: Kernel
     arguments: tuple[Any, ...]
     built: Compiled
+    _is_ready: bool = False
+
+    def make_ready(self) -> None:
+        """Ready to run, for which a backward kernel needs the outputs of a forward call."""
+        if not self._is_ready:
+            run_forward(self.kernel, self.arguments)
+            self._is_ready = True
 
 
 _latest: dict[Request, Subject] = {}
@@ -98,6 +106,8 @@ def _compile(request: Request, found: Translation) -> Subject:
             request.kernel if request.kernel in kernels else next(runnable, found.kernels[0])
         )
         kernel = kernels[found.kernel]
+        if request.grad:
+            kernel = kernel.grad(*request.grad)
         if request.schedule.strip():
             kernel = kernel.with_schedule(Schedule.from_json(request.schedule))
         inputs = Inputs(found.kernel, kernel, dict(request.sizes))

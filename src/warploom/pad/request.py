@@ -50,6 +50,8 @@ class Request:
     """Sources that the user gave, each after the name that line information has for it, if any."""
     as_source: bool = False
     """Whether PTX is linked to its own lines, even if the file that it names is at hand."""
+    grad: tuple[str, ...] = ()
+    """For Python, the tensors whose backward kernel stands in for the kernel itself."""
 
     def __post_init__(self) -> None:
         if self.language not in LANGUAGES.values():

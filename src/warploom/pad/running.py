@@ -187,6 +187,7 @@ def _form_launch(
 def _python_launch(device: runtime.Device, cubin: bytes, request: Request) -> Iterator[_Ready]:
     """The arguments are those that the kernel's `inputs` function makes."""
     subject = python_kernels.compiled(request)
+    subject.make_ready()
     variant, call = subject.kernel.trace(*subject.arguments)
     if call.device is not None:
         raise ArgumentError("the pad runs a kernel on NumPy arrays, which it copies to the GPU")

@@ -15,6 +15,8 @@ from warploom.user_code.scripts import place_of
 class HasInputs(Protocol):
     """What is needed of a `Kernel`."""
 
+    __name__: str
+
     @property
     def function(self) -> Callable[..., Any]: ...
     @property
@@ -35,6 +37,11 @@ def read_shape(text: str) -> dict[str, int]:
     return sizes
 
 
+def read_names(text: str) -> tuple[str, ...]:
+    """Such as `x,weight`. Spaces may stand beside the commas, or for them."""
+    return tuple(text.replace(",", " ").split())
+
+
 def read_dtype(name: str) -> DType:
     if name not in DTYPES:
         raise ArgumentError(f"unknown dtype {name[:60]!r}", hint=f"use one of {', '.join(DTYPES)}")
@@ -46,6 +53,8 @@ class Inputs:
 
     def __init__(self, name: str, kernel: HasInputs, given: Mapping[str, int]) -> None:
         if kernel.make_inputs is None:
+            if kernel.__name__ != kernel.function.__name__:
+                name = kernel.function.__name__  # A backward kernel's follow from its forward's.
             raise KernelError(
                 f"{name} has no function that makes its arguments",
                 place_of(kernel.function),

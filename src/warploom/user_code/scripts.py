@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 import sys
 import sysconfig
@@ -56,7 +57,7 @@ def load_module(file: str) -> ModuleType:
 
 def place_of(function: object) -> Location:
     """Where a function is defined."""
-    code = getattr(function, "__code__", None)
+    code = getattr(inspect.unwrap(function) if callable(function) else None, "__code__", None)
     return Location(code.co_filename, code.co_firstlineno) if code else UNKNOWN
 
 
