@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,14 +13,16 @@ from warploom.gradients.statistics import MOST_SAVED, SAVED, Saving
 from warploom.ir import Program, Tensor
 from warploom.ir.rewrite import written_tensors
 from warploom.jit import facts
-from warploom.jit.arguments import Call, bind
+from warploom.jit.arguments import Call, bind, exact_key, spec
 from warploom.jit.checking import tensors_read
-from warploom.jit.compiler import Source, Variant
+from warploom.jit.compiler import MOST_VARIANTS, Source, Variant
 from warploom.jit.kernels import Companions, Kernel
+from warploom.jit.recent import remember
 from warploom.jit.size_ranges import SizeRanges
 from warploom.language import Parameter, TensorArgument
 from warploom.language.parameters import OptionalTensor
 from warploom.runtime.dynamo import untraced
+from warploom.runtime.frameworks import is_tensor
 from warploom.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -88,9 +91,10 @@ class _Backward(_Derived):
         if clash := next(
             (x for x in (*(_GRADIENT + x for x in names), *SAVED * saves) if x in own), None
         ):
-            raise ArgumentError(
-                f"{forward.name} has a parameter {clash} of its own", hint="rename it"
+            hint = (
+                "it is a backward kernel already" if isinstance(forward, _Derived) else "rename it"
             )
+            raise ArgumentError(f"{forward.name} has a parameter {clash} of its own", hint=hint)
         others = [x for x in tensors if x not in names and _GRADIENT + x not in own]
         given = [OptionalTensor(_GRADIENT + name, "tensor", None) for name in others]
         wanted = [Parameter(_GRADIENT + name, "tensor") for name in names]
@@ -99,13 +103,13 @@ class _Backward(_Derived):
         self._saves, self._deterministic = saves, deterministic
         self._first_gradient = len(own) + MOST_SAVED * saves
         self._outputs: tuple[str, ...] = ()
+        self._positions: dict[Hashable, list[str]] = {}
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         """Gradients by position are those of the float outputs, and then those that are wanted."""
         own, gradients = args[: self._first_gradient], args[self._first_gradient :]
         if gradients and len(args) != len(self.parameters):
-            floats = [x for x in self._float_outputs(args) if x not in self.names]
-            names = [_GRADIENT + name for name in (*floats, *self.names)]
+            names = self._by_position(args[: len(self.forward.parameters)])
             if len(gradients) > len(names) or kwargs.keys() & set(names[: len(gradients)]):
                 raise ArgumentError(
                     f"{self.name} takes the gradients {', '.join(names)}, once each"
@@ -113,10 +117,30 @@ class _Backward(_Derived):
             args, kwargs = own, {**kwargs, **dict(zip(names, gradients, strict=False))}
         return bind(self.name, self.parameters, args, kwargs)
 
-    def _float_outputs(self, args: Sequence[Any]) -> list[str]:
-        """The arguments may have ranges, as those of `precompile` do."""
+    def _by_position(self, own: Sequence[Any]) -> list[str]:
+        """The gradients' names. A warm call must not wait for the trace that tells them."""
+        key = tuple(
+            (type(x), getattr(x, "shape", None), getattr(x, "dtype", None))
+            if parameter.kind in ("tensor", "float")
+            else exact_key(x)
+            for parameter, x in zip(self.forward.parameters, own, strict=True)
+        )
+        with suppress(KeyError, TypeError):
+            return self._positions[key]
+        floats = [x for x in self._float_outputs(own) if x not in self.names]
+        names = [_GRADIENT + name for name in (*floats, *self.names)]
+        with self._lock, suppress(TypeError):  # A symbolic size has no hash.
+            remember(self._positions, key, names, MOST_VARIANTS)
+        return names
+
+    def _float_outputs(self, own: Sequence[Any]) -> list[str]:
+        """The arguments may have ranges, as in `precompile`, or be traced by PyTorch."""
+        if any(map(is_tensor, own)):
+            from warploom.jit.pytorch.forms import hint
+
+            own = [spec(map(hint, x.shape), x.dtype) if is_tensor(x) else hint(x) for x in own]
         parameters = self.forward.parameters
-        values = {x.name: y for x, y in zip(parameters, args, strict=False)}
+        values = {x.name: y for x, y in zip(parameters, own, strict=True)}
         first = SizeRanges(values, [x.name for x in parameters if x.kind == "const"]).first()
         call = Call(parameters, [*first.values()], specs=True)
         return [x for x in self.forward.variant(call).outputs if call.views[x].dtype.is_float]

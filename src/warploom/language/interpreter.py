@@ -311,6 +311,11 @@ class Interpreter(Evaluator):
             return self._inline(function, arguments, keywords)
         if isinstance(function, FunctionType) and _is_helper(function):
             return self._inline(self._helper(function), arguments, keywords)
+        if _is_backward(function):
+            refuse(
+                "a kernel cannot call a backward kernel that `grad` derives",
+                "call that from Python, after this kernel",
+            )
         if isinstance(function, MethodType) and _is_helper(function.__func__):
             return self.call(function.__func__, (function.__self__, *arguments), keywords)
         if isinstance(function, partial):
@@ -320,12 +325,7 @@ class Interpreter(Evaluator):
             for part in given, named:
                 self.reads.whole(part)
             return self.call(inner, (*given, *arguments), named | keywords)
-        if type(function).__module__.startswith("warploom.jit") and hasattr(function, "function"):
-            if function.__name__ != function.function.__name__:
-                refuse(
-                    f"{function.__name__} is a derived kernel, which another cannot call",
-                    "call it from Python, as a launch of its own",
-                )
+        if _is_kernel(function):
             return self.call(function.function, arguments, keywords)
         if not callable(function):
             hint = f"convert with .astype(wl.{function})" if isinstance(function, DType) else ""
@@ -395,6 +395,17 @@ class Interpreter(Evaluator):
 
 def _is_helper(function: object) -> bool:
     return isinstance(function, FunctionType) and is_users(function)
+
+
+def _is_kernel(thing: object) -> bool:
+    return type(thing).__module__.startswith("warploom.jit") and hasattr(thing, "function")
+
+
+def _is_backward(function: Any) -> bool:
+    """Whether it is `kernel.grad` or what that gives, whose `function` is the forward one."""
+    if isinstance(function, MethodType):
+        return _is_kernel(function.__self__) and function.__name__ == "grad"
+    return _is_kernel(function) and function._origin is not None
 
 
 def _is_inlined(function: object) -> bool:
