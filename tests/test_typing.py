@@ -36,7 +36,10 @@ gemm(a, a, a)
 scale(a, y=kernels.softmax(a), factor=2)
 fast = scale.with_schedule(wl.Schedule().tile(m=128).warps(8))
 fast(a, a, 2.0, negate=True)
-any_kernels: list[wl.Kernel] = [gemm, fast]
+scale.grad("x")(a, a, 2.0, grad_y=a, grad_x=a)
+backward = gemm.grad("a", "b", deterministic=True).with_schedule(wl.Schedule().warps(8))
+backward(a, a, a, a, a, a)
+any_kernels: list[wl.Kernel] = [gemm, fast, backward]
 built = gemm.compile(a, a, wl.spec((4, 4), "float32"), target="sm_90a")
 assert_type(built.binary, bytes)
 assert_type(built.stages["ptx"], str)
@@ -67,6 +70,7 @@ gemm(a, a)  # call-arg
 scale(a, a, "two")  # arg-type
 fast(a, a, 2.0, negated=True)  # call-arg
 gemm.with_schedule("fast")  # arg-type
+gemm.grad(["a"])  # arg-type
 wl.Schedule().warps("8")  # arg-type
 wl.softmax  # attr-defined
 
@@ -109,7 +113,7 @@ def test_mypy_flags_the_mistakes_and_nothing_else(readme, tmp_path):
     ("typed", "offered"),
     [
         ("wl.", {"kernel", "parallel", "bfloat16", "Schedule"}),
-        ("gemm.", {"compile", "with_schedule", "tune"}),
+        ("gemm.", {"compile", "with_schedule", "tune", "grad"}),
         ("wl.Schedule().warps(8).", {"tile", "stages"}),
         ("def f(x: wl.Tensor):\n    x.", {"shape", "dtype", "ndim"}),
         ("def f(x: wl.Tensor):\n    wl.exp(x[0]).", {"astype", "bitcast"}),

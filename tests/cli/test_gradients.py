@@ -103,9 +103,17 @@ def test_explore_and_view_show_the_forward_lines(warploom, user_file):
     file = kernel.removesuffix(":double")
     shown = warploom("view", file, "--grad", "x", "--stage", "ptx", "--json").json
     assert [x["name"] for x in shown["kernels"]] == ["double_grad"]
-    assert {x["source"] for x in shown["rows"] if x["text"].strip().startswith("st.")} == {9}
+    assert {x["source"] for x in shown["rows"] if "st.global" in x["text"]} == {9}
     named = warploom("view", file, "--kernel", "backward", "--stage", "ptx", "--json").json
     assert named["rows"] == shown["rows"]
+
+
+def test_view_lists_the_launches_as_they_run(warploom, user_file):
+    file = user_file({"2 * x[i]": "x[i] * x[0]"}).removesuffix(":double")
+    shown = warploom("view", file, "--grad", "x", "--json").json
+    names = [x["name"] for x in shown["kernels"]]
+    assert names == [f"double_grad_{number}" for number in range(max(len(names), 2))]
+    assert [x["text"][:-1] for x in shown["rows"] if x["text"].startswith("double_grad")] == names
 
 
 def test_a_file_alone_names_its_forward_kernel(warploom, user_file):

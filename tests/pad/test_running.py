@@ -88,6 +88,16 @@ def test_a_python_kernel_is_run_and_traced(client) -> None:
     assert len(reply["trace"]["blocks"]) == reply["trace"]["launches"][0]["blocks"] > 0
 
 
+@pytest.mark.gpu
+def test_a_backward_kernel_is_run_and_traced(client) -> None:
+    client.compile(GEMM, "python", target=client.next("gpu")["target"], dtype="bfloat16", grad="a")
+    client.send("run")
+    reply = client.next("ran", "not run")
+    assert [*reply["outputs"]] == ["grad_a"]
+    assert float(reply["outputs"]["grad_a"][0]) != 0
+    assert reply["trace"]["blocks"]
+
+
 def edit_and_run(client, change: Callable[[str], str], origin: dict, **launch: object) -> dict:
     client.send("edit")
     editable = client.next("editable")

@@ -134,7 +134,7 @@ class _Trial:
 
 
 def _tensors(subject: Subject) -> dict[str, Array]:
-    pairs = zip(subject.kernel.parameters, subject.arguments, strict=False)
+    pairs = zip(subject.kernel.parameters, subject.kernel._bind(subject.arguments, {}), strict=True)
     tensors = {
         parameter.name: given
         for parameter, given in pairs

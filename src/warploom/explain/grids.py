@@ -49,10 +49,10 @@ def _lasts(loop: ops.Parallel) -> bool:
 
 
 def _remedies(loop: ops.Parallel) -> Iterator[str]:
-    """The axes that start with an underscore are the compiler's own."""
+    """The axes that start with an underscore are the compiler's own. A schedule has no primes."""
     steps = zip(loop.axes, map(constant_of, loop.steps), strict=True)
     if tiled := [axis for axis, step in steps if axis and axis[0] != "_" and step != 1]:
-        yield f"smaller tiles ({', '.join(tiled)})"
+        yield f"smaller tiles ({', '.join(tiled)})".replace("'", "")
     if reduction := shared_reduction(loop):
-        yield f"a schedule that splits {reduction.loop.axis}"
+        yield f"a schedule that splits {reduction.loop.axis}".replace("'", "")
     yield "more parallel work in one call"

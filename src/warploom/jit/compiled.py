@@ -145,9 +145,6 @@ class Compiled(Dispatcher):
             grids.append((kernel, limits.blocks_to_start(op, self.target, grid, resident)))
         return grids
 
-    def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        return self._source.bind(args, kwargs)
-
     def _checked(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         call = Call(self._source.parameters, self._bind(args, kwargs))
         self._select(call, self.target)

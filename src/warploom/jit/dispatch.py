@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from warploom import runtime
 from warploom.jit import emulation
-from warploom.jit.arguments import Call, bind, exact_key
+from warploom.jit.arguments import Call, exact_key
 from warploom.jit.compiler import Code, Source, Variant
 from warploom.jit.plans import PlanCache, Prepared, Warm
 from warploom.language.parameters import OptionalTensor
@@ -105,7 +105,7 @@ class Dispatcher(ABC):
             cache.clear()
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        return bind(self._source.function.__name__, self._source.parameters, args, kwargs)
+        return self._source.bind(args, kwargs)
 
     def _call_with_checks(self, args: Sequence[Any]) -> None:
         if who := follower(self._arrays(args)):

@@ -214,9 +214,6 @@ class Kernel(Dispatcher, Generic[Parameters]):
         variant.check_tilings()
         return variant, call
 
-    def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        return self._source.bind(args, kwargs)
-
     def _select(self, call: Call, target: Target) -> tuple[Variant, Code]:
         variant = self._source.variant(call)
         if winner := self._winner(variant, call.sizes, call.device, target):

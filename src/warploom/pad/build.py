@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import itemgetter
+from typing import TypeVar
 
 from warploom import listing
 from warploom.errors import ArgumentError, Location, ToolError
@@ -11,10 +14,13 @@ from warploom.listing import Diagnostic, Listing
 from warploom.listing.declarations import Definition, definition_of, definitions
 from warploom.listing.diagnostics import from_error
 from warploom.listing.idle import idle_lines
+from warploom.listing.model import Function
 from warploom.listing.resources import Resources
 from warploom.listing.stripping import Stripped
 from warploom.pad import jobs
 from warploom.pad.request import Assembly, Request, Translation
+
+Part = TypeVar("Part", Function, Resources)
 
 
 @dataclass(eq=False)
@@ -95,9 +101,17 @@ class Build:
 
     def resources(self, symbol: str = "") -> list[Resources]:
         """Of one symbol; or, if it is not there, of every kernel."""
-        known = self.assembly.resources if self.assembly else []
+        known = self._in_order(self.assembly.resources if self.assembly else [])
         chosen = [each for each in known if each.symbol == symbol]
         return chosen or [each for each in known if each.is_kernel] or known
+
+    def _in_order(self, parts: Sequence[Part]) -> list[Part]:
+        """A Python kernel's launches as they run, each with its subroutines."""
+        launches, rank, ranked = [*self.translation.launches], -1, []
+        for part in parts:
+            rank = launches.index(part.symbol) if part.symbol in launches else rank
+            ranked.append((rank, part))
+        return [part for _, part in sorted(ranked, key=itemgetter(0))]
 
     def listing(self, stage: str, clean: bool = True) -> Listing:
         if (stage, clean) not in self._listings:
@@ -117,6 +131,7 @@ class Build:
             return self.stripped.listing(self.request.file)
         text = self.translation.texts[stage]
         result = listing.read(stage, text, clean, self._parameter_names)
+        result.functions = self._in_order(result.functions)
         if self.request.language == "ptx" and self.file == self.request.file:
             for line in result.lines:
                 linked = line.opcode and line.ptx_line
