@@ -93,7 +93,7 @@ def test_a_sum_over_the_batch_is_formed_in_float32():
 @wl.kernel
 def clamped(x: wl.Tensor, y: wl.Tensor, z: wl.Tensor) -> None:
     for i in wl.parallel(x.shape[0]):
-        y[i], z[i] = wl.clamp(x[i], 0, 1), wl.maximum(x[i], 0)
+        y[i], z[i] = wl.clamp(x[i], 0, 1), wl.maximum(x[i], 1)
 
 
 def test_kinks_are_as_in_pytorch():
@@ -101,7 +101,7 @@ def test_kinks_are_as_in_pytorch():
     on_tiles(clamped.grad("x"), x, x + 0, x + 0, grad_y=np.ones(4), grad_x=result)
     assert result.tolist() == [0, 1, 1, 0]
     on_tiles(clamped.grad("x"), x, x + 0, x + 0, grad_z=np.ones(4), grad_x=result)
-    assert result.tolist() == [0, 0.5, 1, 1]
+    assert result.tolist() == [0, 0, 0.5, 1]
 
 
 @wl.kernel
