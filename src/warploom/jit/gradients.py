@@ -119,7 +119,7 @@ class _Backward(_Derived):
 
     def _by_position(self, own: Sequence[Any]) -> list[str]:
         """The gradients' names. A warm call must not wait for the trace that tells them."""
-        key = tuple(
+        key: Hashable = tuple(
             (type(x), getattr(x, "shape", None), getattr(x, "dtype", None))
             if parameter.kind in ("tensor", "float")
             else exact_key(x)
