@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import warploom as wl
-from warploom import codegen
+from warploom import codegen, runtime
 from warploom.jit.manifest import manifest
+from warploom.jit.tuning.store import Entry, Record, Trial
 
 from ..tuning.conftest import in_process, runner, store  # noqa: F401
 
@@ -85,15 +86,28 @@ def test_precompile_takes_ranges_and_fills_the_disk_cache(backward, monkeypatch,
 
 
 @pytest.mark.usefixtures("runner", "in_process")
-def test_a_search_is_stored_apart_from_those_of_its_relatives(backward):
+def test_a_search_is_stored_and_resumed(backward):
     def search(kernel, *given):
         return kernel.tune(*given, max_candidates=2, workers=1, seconds=600)
 
     first = search(backward, *arguments())
     assert [trial.status for trial in first.trials] == ["ok", "ok"]
     assert search(wl.kernel(cube).grad("x"), *arguments()).resumed == 2
-    other = wl.kernel(cube).grad("w").tune(*arguments(), max_candidates=1, workers=1)
-    assert (other.resumed, first.path.parent.name) == (0, "cube_grad")
+    assert first.path.parent.name == "cube_grad"
+
+
+def test_a_winner_serves_its_own_gradients_however_they_are_derived(backward, driver, monkeypatch):
+    def warps(*names, **options):
+        wl.kernel(cube).grad(*names, **options)(*arguments(512))
+        return driver.launches[-1].threads // 32
+
+    variant, call = backward.trace(*arguments(512))
+    winner = Trial(wl.Schedule().warps(16), "ok", 1e-6, 2.0)
+    entry = Entry(variant, call.sizes, wl.Schedule(), runtime.get_device().name)
+    entry.save(Record("", winner=winner))
+    assert 16 not in (warps("w"), warps("x", "y"), warps("x", deterministic=True))
+    monkeypatch.setattr("warploom.gradients.derivation.tidy", lambda program: None)
+    assert warps("x") == 16
 
 
 @pytest.mark.parametrize("shape", [(41,), (40, 1)])

@@ -11,7 +11,7 @@ from warploom import language
 from warploom.errors import ArgumentError
 from warploom.gradients.statistics import MOST_SAVED, SAVED, Saving
 from warploom.ir import Program, Tensor
-from warploom.ir.rewrite import written_tensors
+from warploom.ir.rewrite import clone_program, written_tensors
 from warploom.jit import facts
 from warploom.jit.arguments import Call, bind, exact_key, spec
 from warploom.jit.checking import tensors_read
@@ -157,7 +157,14 @@ class _Backward(_Derived):
             {x: y.shape for x, y in arguments.items() if isinstance(y, TensorArgument)}
         )
         derived = self._derivation(traced).backward(types, self._saves, self._deterministic)
-        return Source.Trace(derived, None, is_open)
+        return Source.Trace(replace(derived, as_written=self._identity(traced)), None, is_open)
+
+    def _identity(self, forward: language.Traced) -> Program:
+        """What the user wrote and asked for, so that tuning records outlast a change of method."""
+        written = clone_program(forward.as_written)
+        options = ["saves"] * self._saves + ["deterministic"] * self._deterministic
+        written.name = " ".join([f"{self.name}({','.join(self.names)})", *options])
+        return written
 
     def _check_gradients(self, forward: Program, types: Mapping[str, Tensor]) -> None:
         written = written_tensors(forward.body)
