@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -103,7 +103,7 @@ class _Backward(_Derived):
         self._saves, self._deterministic = saves, deterministic
         self._first_gradient = len(own) + MOST_SAVED * saves
         self._outputs: tuple[str, ...] = ()
-        self._positions: dict[Hashable, list[str]] = {}
+        self._positions: dict[tuple[object, ...], list[str]] = {}
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         """Gradients by position are those of the float outputs, and then those that are wanted."""
@@ -119,7 +119,7 @@ class _Backward(_Derived):
 
     def _by_position(self, own: Sequence[Any]) -> list[str]:
         """The gradients' names. A warm call must not wait for the trace that tells them."""
-        key: Hashable = tuple(
+        key = tuple(
             (type(x), getattr(x, "shape", None), getattr(x, "dtype", None))
             if parameter.kind in ("tensor", "float")
             else exact_key(x)
