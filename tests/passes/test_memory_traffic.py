@@ -9,7 +9,7 @@ from warploom.emulator.tensors import Memory
 from warploom.ir import ops
 from warploom.passes.lower import look_ahead
 
-from .harness import BF16, normal, stages, wide
+from .harness import BF16, chosen, normal, stages, wide
 
 T, ANY = wl.Tensor, wl.Schedule()
 
@@ -100,9 +100,10 @@ def centred(x: T, y: T) -> None:
         y[m, n] = x[m, n] - wl.max(x[m, n], n)
 
 
-def prefetched(monkeypatch, kernel, *arguments, schedule):
+def prefetched(monkeypatch, kernel, *arguments, schedule, short=1):
     """The offsets that are fetched for later blocks, by tensor."""
     monkeypatch.setattr(look_ahead, "_AHEAD_BYTES", 1)
+    monkeypatch.setattr(look_ahead, "_SHORT_LAUNCH", short)
     program, found = stages(kernel, *arguments, schedule=schedule)["lower-to-threads"], set()
     assert [op.tensor.hint for op in program.body.find(ops.PrefetchGlobal)] == ["x"]
     check = Memory.check_inside
@@ -120,12 +121,38 @@ def test_a_cluster_fetches_each_line_of_a_later_row(monkeypatch):
     x = normal(3, 9001)
     found = prefetched(monkeypatch, centred, x, np.zeros_like(x), schedule=ANY.cluster(n=2))
     assert found == {row * 9001 + n for row in (1, 2) for n in range(0, 9001, 32)}
+    assert not prefetched(monkeypatch, centred, x, np.zeros_like(x), schedule=ANY, short=3)
 
 
 def test_a_halo_is_fetched_within_its_tensor(monkeypatch):
     x, schedule = normal(40, 3, 64), ANY.tile(h=32, w=4, c=64)
     found = prefetched(monkeypatch, smoothed, x, normal(64), np.zeros_like(x), schedule=schedule)
     assert found == set(range(31 * 3 * 64, x.size, 32))
+
+
+@wl.kernel
+def column_sums(x: T, y: T) -> None:
+    for n in wl.parallel(x.shape[1]):
+        total = wl.zeros(n)
+        for m in wl.serial(x.shape[0]):
+            total += wl.sum(x[m, n].astype(wl.float32), m)
+        y[n] = total
+
+
+@wl.kernel
+def transposed(x: T, y: T) -> None:
+    for m, n in wl.parallel(*x.shape):
+        y[n, m] = x[m, n]
+
+
+def test_misaligned_rows_are_long_where_they_are_summed_or_stored():
+    x = wl.spec((8191, 6001), "bfloat16")
+    for kernel, shape, sizes in (
+        (column_sums, (6001,), {"m": 16, "n": 256}),
+        (transposed, (6001, 8191), {"m": 128, "n": 64}),
+    ):
+        program = chosen(kernel, x, wl.spec(shape, "bfloat16"))
+        assert program.body.find(ops.Load)[0].tile.sizes == sizes
 
 
 @wl.kernel

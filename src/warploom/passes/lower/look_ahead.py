@@ -12,6 +12,7 @@ tile's box, whatever its layout, so most have one to ask for.
 from __future__ import annotations
 
 from collections import Counter
+from functools import partial, reduce
 from math import prod
 
 from warploom.ir import Axis, Op, Value, ops
@@ -22,8 +23,12 @@ from warploom.passes.lower.global_memory import stride_of
 from warploom.passes.lower.threads import Threads
 
 _AHEAD_BYTES = 2**22
-"""How far the prefetches lead the loads: what memory delivers in a few times its latency."""
-_ONE_WARP = False
+"""How far the prefetches lead the loads: what memory delivers in a few times its latency.
+
+With twice as much, a norm runs slower than with none. Stores count too, as they pass through L2.
+"""
+_SHORT_LAUNCH = 12
+"""A launch of up to so many leads has none, as much of it is in flight from the start."""
 _LINE_BYTES = 128
 _SMALL_SHARE = 4
 """A tile that is so many times smaller than another is one of weights, which are in L2."""
@@ -35,31 +40,30 @@ def look_ahead(b: Threads) -> None:
     launch = b.launch
     if not b.target.early_launch or launch.persistent or not _pauses(launch):
         return
+    (block, count), lanes = launch.body.arguments, b.target.lanes
     blocks = launch.spread[1] if launch.spread else 1
-    threads = blocks * launch.warps * b.target.lanes
+    # A stencil is short of instructions, so only one of its warps works out the places.
+    in_turn = bool(launch.register_tile) and blocks == 1
+    threads = lanes if in_turn else blocks * launch.warps * lanes
     boxes = {x: box for x in _own_loads(launch) if (box := _box(x))}
     boxes = {x: box for x, box in boxes.items() if prod(_lines(x, box)) <= _MOST_LINES * threads}
     if not boxes:
         return
-    size = sum(prod(box) * load.tile.dtype.bytes for load, box in boxes.items())
-    block, count = launch.body.arguments
-    distance = -(-_AHEAD_BYTES // size)
-    exists = b.less(b.get(block), b.sub(b.get(count), distance))
+    loaded = sum(prod(box) * load.tile.dtype.bytes for load, box in boxes.items())
+    stored = sum(x.tile.elements * x.tile.dtype.bytes for x in launch.body.find(ops.Store))
+    distance = -(-_AHEAD_BYTES // max(loaded, (loaded + stored) // 2))
+    tests = [b.less(b.get(block), b.sub(b.get(count), distance))]
+    tests.append(b.less(_SHORT_LAUNCH * distance, b.get(count)))
     thread = b.add(b.thread, b.mul(b.rank, threads // blocks)) if blocks > 1 else b.thread
-    if _ONE_WARP:
-        turn = b.remainder(block, launch.warps)
-        exists, thread, threads = (
-            b.apply("and", exists, b.equal(b.warp, turn)),
-            b.lane,
-            b.target.lanes,
-        )
-    with b.when(exists):
+    if in_turn:
+        tests.append(b.equal(b.warp, b.remainder(block, launch.warps)))
+    with b.when(reduce(partial(b.apply, "and"), tests)):
         known = {block: b.add(b.get(block), distance), count: b.get(count)}
         for op in dependencies(_origins(*boxes), launch.body.ops):
             b.block.ops.append(clone(op, known))
         for load, box in boxes.items():
-            b.location = load.location
-            _prefetch(b, load, box, [known.get(x, x) for x in _origins(load)], thread, threads)
+            b.location, origins = load.location, [known.get(x, x) for x in _origins(load)]
+            _prefetch(b, load, box, origins, b.lane if in_turn else thread, threads)
 
 
 def _pauses(launch: ops.Launch) -> bool:
@@ -67,9 +71,13 @@ def _pauses(launch: ops.Launch) -> bool:
     work = list(launch.body.walk())
     if any(isinstance(op, ops.For | ops.While | ops.Dot | ops.Roles) for op in work):
         return False
-    realigns = any(isinstance(op, ops.Load) and op.realigned for op in work)
-    exchanges = any(isinstance(op, ops.Reduce | ops.Scan | ops.Sort) for op in work)
-    return realigns or exchanges or bool(launch.register_tile)
+    return any(isinstance(op, ops.Window) or _exchanges(op) for op in work)
+
+
+def _exchanges(op: Op) -> bool:
+    if not isinstance(op, ops.Reduce | ops.Scan | ops.Sort) or not op.tile.tile.layout:
+        return False
+    return any(digit.axis == op.axis for digit in op.tile.tile.layout.digits)
 
 
 def _origins(*loads: ops.Load) -> list[Value]:

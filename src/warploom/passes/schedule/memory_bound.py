@@ -54,6 +54,9 @@ class MemoryBound(LoopTraits):
 
         near = set(map(nearest_axis, self.main))
         nearest = [axis for axis in self.free if axis in near]
+        if self.realigns:  # A store's head and tail cost most, so its rows grow first.
+            stored = {nearest_axis(x) for x in self.main if isinstance(x, ops.Store)}
+            nearest.sort(key=lambda axis: axis not in stored)
         room = self.elements_per_thread(len(nearest)) * warps * lanes
         room = self.spread_thin(room, warps * lanes)
         # A walk down columns leaves room for many rows, and makes more blocks. Rows that need
@@ -62,7 +65,8 @@ class MemoryBound(LoopTraits):
         walks_down = (
             any(axis not in near or axis in self.fixed for axis in walked) and not info.wholes
         )
-        widest = 4 * lanes if walks_down else 8 * lanes if self.reads_neighbours() else room
+        strip = (8 if self.realigns else 4) * lanes
+        widest = strip if walks_down else 8 * lanes if self.reads_neighbours() else room
         if self.realigns and len(self.free) > 1 and not info.serial:
             widest = min(widest, room // warps)  # A warp to a row, so few are idle at its end.
         if info.largest(self.sizes) <= room:

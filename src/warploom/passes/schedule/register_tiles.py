@@ -30,7 +30,6 @@ _MOST_REGISTERS = 80
 """For a result at each position, and for what a thread loads beyond its first vector's needs."""
 _CROWDED = 128
 """A window that needs up to twice as many registers takes half a vector, and so fewer weights."""
-_RESIDENT = 0
 _LONGEST_RUN = 8
 _GAIN = 0.88
 """A tile doubles only if that leaves at most this share of the bytes for each position."""
@@ -142,7 +141,7 @@ class _RegisterTiles:
         if info.serial and not self.walks_pairs:
             return None  # Bytes in flight decide how fast a walk through memory is.
         runs = self.doubled(first := self.first)
-        if is_crowded := self.sliding and _CROWDED < self.registers(runs) <= 2 * _CROWDED:
+        if self.sliding and _CROWDED < self.registers(runs) <= 2 * _CROWDED:
             channels = (x for x in self.long if x not in self.sliding)
             halves = {x: first[x] // 2 for x in channels if first.get(x, 1) >= _LONGEST_RUN}
             self.first = first = first | halves
@@ -155,8 +154,7 @@ class _RegisterTiles:
             return None
         tiles = {axis: sizes.get(axis, 1) for axis in info.parallel + info.serial} | self.fixed
         held = {axis: run for axis, run in runs.items() if run > 1}
-        resident = _RESIDENT if is_crowded else 0
-        return Choice(tiles, self.warps, resident=resident, register_tile=held) if held else None
+        return Choice(tiles, self.warps, register_tile=held) if held else None
 
     def nearest(self, access: ops.Access) -> str | None:
         """The long axis along which an access runs through memory, over any short one."""
