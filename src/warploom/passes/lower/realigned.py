@@ -31,6 +31,7 @@ from warploom.passes.analysis.affine import Affine
 from warploom.passes.analysis.comparisons import conjuncts
 from warploom.passes.analysis.misalignment import WORD_BYTES, Bound, bounds_of, segments_of
 from warploom.passes.lower import registers
+from warploom.passes.lower.coalesce import chosen
 from warploom.passes.lower.global_memory import offsets
 from warploom.passes.lower.threads import Threads, held
 
@@ -401,9 +402,7 @@ class _Row:
             start = b.apply("and", cut, -width)
             number = b.quotient(start, access.lanes * width)
             vector = [
-                _chosen(
-                    b, [registers.along(b, x, _VECTORS, k) for k in range(access.count)], number
-                )
+                chosen(b, [registers.along(b, x, _VECTORS, k) for k in range(access.count)], number)
                 for x in words
             ]
             elements, within = self.spread(vector, b.quotient(start, width))
@@ -417,7 +416,7 @@ class _Row:
         share = max(access.width // access.lanes, 1)
         first = b.mul(access.place, share)
         parts = [access.from_place(word, place) for word in vector]
-        word = _chosen(b, parts, b.quotient(first, access.per_word))
+        word = chosen(b, parts, b.quotient(first, access.per_word))
         bits = b.mul(b.remainder(first, access.per_word), access.dtype.bits)
         kind = Tile(access.dtype, (Axis(_ELEMENTS, access.per_word),))
         elements = _repacked(b, b.apply("shr", word, b.cast(bits, uint32)), kind)
@@ -481,13 +480,6 @@ def _cycled(b: Threads, words: Value, first: int, count: int) -> Value:
     """So many of some vectors' words, from the `first` on, where the first follows the last."""
     numbers = np.arange(count) + first % words.tile.elements
     return registers.pick(b, [words] * 3, numbers, Tile(words.dtype, (Axis(_VECTORS, count),)))
-
-
-def _chosen(b: Threads, values: Sequence[Value], number: Value) -> Value:
-    found = values[0]
-    for place, value in enumerate(values[1:], 1):
-        found = b.select(b.equal(number, place), value, found)
-    return found
 
 
 def _either(
