@@ -52,8 +52,8 @@ from warploom.passes.simplify.cse import tidy
 _TYPICAL_SIDE = 128
 _LEAST_REUSE = 8
 """A loop must read a tensor so many times over for a copy to pay."""
-_LEAST_REUSE_OF_FLOATS, _FEWEST_FLOATS = 16, 1 << 21
-"""The same for multiply-adds, which gain about a tenth."""
+_LEAST_REUSE_OF_FLOATS, _FEWEST_FLOATS = 12, 1 << 21
+"""The same for multiply-adds, which gain less than a tenth."""
 _LEAST_REUSE_TO_ALIGN = 2
 """The same where the copy is what lets TMA fetch the tensor at all."""
 _LEAST_BYTES_TO_ALIGN = 2 << 20
@@ -177,7 +177,9 @@ class _Copier:
         """The axis along which an operand's copy should be contiguous, if it should have one."""
         along = contiguous_axis(load)
         if self.products.unit == "scalar" and along == dot.axis and operand is load.result:
-            return self.rows_for_multiply_adds(load)
+            along_sums = (x for x in self.products.loads if contiguous_axis(x) == dot.axis)
+            sides = {x: self.rows_for_multiply_adds(x) for x in along_sums}
+            return sides.get(load) if all(sides.values()) else None  # One alone gains nothing.
         if not along or load.tile.dtype.bytes > 1 or load.fill or load not in self.products.moving:
             return None
         is_reused = self.reads(load) >= _LEAST_REUSE * prod(self.shape(load.tensor)) > 0

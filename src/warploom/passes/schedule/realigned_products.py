@@ -13,12 +13,13 @@ from warploom.passes.schedule.choice import Choice, power_of_two_from
 from warploom.passes.schedule.cost_model import CostModel
 
 _STEP_BYTES = 16 << 10
-_ROW_BYTES = 512
+_ROW_BYTES = 256
 """Each row of a step costs an address, a shift and a further vector, so rows are long."""
 _FEWEST_COLUMNS = 16
-_SUMS = 4096
+_SUMS = 8192
+"""A tile with over half of these loads half as much in a step."""
 _RESIDENT = 4
-_CROWDING_SUMS = 1024
+_CROWDING_SUMS = 2048
 """A tile with more has the registers of one block fewer."""
 _MOST_PARTS = 32
 _SUMMING_STEPS = 2
@@ -41,11 +42,12 @@ def for_realigned(products: Products) -> Choice:
     depths = {dot.axis: 1 for dot in dots}
     each = sum(loaded_bytes(load, sizes | info.wholes | depths) for load in loads)
     assert products.instruction
-    depth = max(power_of_two_from(_STEP_BYTES // each + 1) // 2, products.instruction.k)
+    sums = products.accumulators * sizes[rows] * sizes[columns]
+    step = _STEP_BYTES // (1 + (2 * sums > _SUMS))
+    depth = max(power_of_two_from(step // each + 1) // 2, products.instruction.k)
     sizes |= dict.fromkeys(depths, depth)
-    is_crowded = products.accumulators * sizes[rows] * sizes[columns] > _CROWDING_SUMS
     tiles = {axis: sizes[axis] for axis in info.parallel + info.serial}
-    return Choice(tiles, GROUP_WARPS, stages=2, resident=_RESIDENT - is_crowded)
+    return Choice(tiles, GROUP_WARPS, stages=2, resident=_RESIDENT - (sums > _CROWDING_SUMS))
 
 
 def realigned_parts(model: CostModel, choice: Choice) -> int:
