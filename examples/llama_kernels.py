@@ -32,7 +32,7 @@ def rotate(x: wl.Tensor, cos: wl.Tensor, sin: wl.Tensor, y: wl.Tensor) -> None:
 def rope(
     q: wl.Tensor, k: wl.Tensor, cos: wl.Tensor, sin: wl.Tensor, q_out: wl.Tensor, k_out: wl.Tensor
 ) -> None:
-    """Queries and keys are (batch, length, heads, size), here and in `attention`."""
+    """Queries and keys are (batch, length, heads, size)."""
     rotate(q, cos, sin, q_out)
     rotate(k, cos, sin, k_out)
 
@@ -47,12 +47,14 @@ def attention(
     scale: float,
     causal: bool,
 ) -> None:
-    """`visible` is (batch, queries, keys). A query that sees no key gives zeros."""
-    group = q.shape[2] // k.shape[2]
-    n, d = wl.whole(k.shape[1]), wl.whole(q.shape[3])
-    e = wl.whole(v.shape[3])
-    for b, h, m in wl.parallel(q.shape[0], q.shape[2], q.shape[1]):
-        s = wl.dot(q[b, m, h, d], k[b, n, h // group, d], d) * scale
+    """On (batch, heads, length, size), with any strides. `visible` is (batch, queries, keys).
+
+    A query that sees no key gives zeros.
+    """
+    group = q.shape[1] // k.shape[1]
+    n, d, e = wl.whole(k.shape[2]), wl.whole(q.shape[3]), wl.whole(v.shape[3])
+    for b, h, m in wl.parallel(q.shape[0], q.shape[1], q.shape[2]):
+        s = wl.dot(q[b, h, m, d], k[b, h // group, n, d], d) * scale
         if causal:
             s = wl.where(n <= m, s, -wl.inf)
         if visible is not None:
@@ -60,8 +62,8 @@ def attention(
         top = wl.max(s, n)
         p = wl.exp(s - wl.where(top == -wl.inf, 0.0, top))
         total = wl.sum(p, n)
-        mixed = wl.dot(p.astype(v.dtype), v[b, n, h // group, e], n)
-        out[b, m, h, e] = mixed / wl.where(total == 0, 1.0, total)
+        mixed = wl.dot(p.astype(v.dtype), v[b, h // group, n, e], n)
+        out[b, h, m, e] = mixed / wl.where(total == 0, 1.0, total)
 
 
 @wl.kernel

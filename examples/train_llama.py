@@ -49,7 +49,8 @@ WARM_UP_STEPS = 10
 
 
 def like(x: Tensor) -> Tensor:
-    return x.new_empty(x.shape)
+    """With the same strides, so that joining the heads after attention takes no copy."""
+    return torch.empty_like(x)
 
 
 rmsnorm = custom_op("llama::rmsnorm", kernels.rmsnorm, outputs={"y": like})
@@ -95,16 +96,17 @@ def attention_forward(
     projections = self.q_proj, self.k_proj, self.v_proj
     q, k, v = (each(hidden_states).view(batch, length, -1, self.head_dim) for each in projections)
     q, k = rope(q, k, *(table.expand(batch, -1, -1) for table in position_embeddings))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     if past_key_values is not None:
-        cached = past_key_values.update(k.transpose(1, 2), v.transpose(1, 2), self.layer_idx)
-        k, v = (x.transpose(1, 2) for x in cached)
+        k, v = past_key_values.update(k, v, self.layer_idx)
     visible = None
     if attention_mask is not None:
         if attention_mask.dtype != torch.bool or attention_mask.shape[1] != 1:
             raise wl.ArgumentError("a 4-D attention_mask must be of bools, and serve all the heads")
         visible = attention_mask[:, 0].expand(batch, length, -1)
     causal = visible is None and length > 1 and is_causal is not False
-    return self.o_proj(attention(q, k, v, visible, self.scaling, causal).flatten(2)), None
+    mixed = attention(q, k, v, visible, self.scaling, causal)
+    return self.o_proj(mixed.transpose(1, 2).flatten(2)), None
 
 
 def token_losses(head: nn.Module, x: Tensor, labels: Tensor) -> Tensor:

@@ -52,8 +52,8 @@ def described(outcome: Outcome) -> str:
         "losses " + " ".join(f"{loss:.4f}" for loss in outcome.losses),
     ]
     if outcome.kernels:
-        seconds, counts, _ = zip(*outcome.kernels, strict=True)
-        shown = [(sum(seconds), sum(counts), "all kernels"), *outcome.kernels[:KERNELS_SHOWN]]
+        shown = outcome.kernels[:KERNELS_SHOWN]
+        lines += ["a launch that starts early also counts its wait for the one before"]
         lines += [f"{1e3 * spent:8.2f} ms {count:5} x {name[:120]}" for spent, count, name in shown]
     return "\n".join(lines)
 

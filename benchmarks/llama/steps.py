@@ -20,7 +20,7 @@ from benchmarks.llama import Job, Outcome
 from benchmarks.llama.ways import CHANGES, example
 
 UNTIMED_STEPS = 3
-COMPILE_PROCESSES = 4
+COMPILE_PROCESSES = 8
 
 
 @cache
