@@ -31,6 +31,7 @@ from warploom.jit.pytorch import functional, recording
 from warploom.jit.pytorch.by_hand import BackwardKernel
 from warploom.jit.pytorch.derivatives import derive
 from warploom.jit.pytorch.forms import Form, settled, share_memory
+from warploom.jit.pytorch.operator import is_graph_view
 from warploom.runtime import autograd
 
 __all__ = ["custom_op"]
@@ -88,10 +89,12 @@ class _Definition(torch.library.CustomOpDef):  # type: ignore[misc]
 
     @traced_as(_call_in_graph)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The dispatcher would fix a float's value, and has no way to `torch.func.grad`."""
-        varying = torch.SymFloat in map(type, (*args, *kwargs.values()) if kwargs else args)
-        if varying or torch._C._are_functorch_transforms_active():
-            mapped = self._vmap_fn and not functional.wants_gradient([*args, *kwargs.values()])
+        """The dispatcher would fix a float, misplace a written view, and refuse `func.grad`."""
+        given = (*args, *kwargs.values()) if kwargs else args
+        varying = torch.SymFloat in map(type, given)
+        viewed = self._written and any(map(is_graph_view, given))
+        if varying or viewed or torch._C._are_functorch_transforms_active():
+            mapped = self._vmap_fn and not functional.wants_gradient(given)
             has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, self._qualname)
             autocast = has("AutocastCUDA") or has("AutocastCPU")
             if not (self._backward_fn or mapped or autocast):

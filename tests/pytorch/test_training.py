@@ -166,15 +166,19 @@ def test_one_compiled_graph_trains_at_every_size(device):
     assert counter.frame_count == 1
 
 
-def test_a_compiled_graph_without_gradients_writes_in_place(device):
+def test_a_compiled_graph_writes_views_of_an_input_wherever_that_starts(device):
     def step(x, w, y):
         accumulate(x[0], y[1], 3.0)
-        return kernels.vecadd(x[0], w, out=y[0]) * 2
+        scale_into(x[:1], w, y[2:], 2.0)
+        return kernels.vecadd(x[0], w, out=y[0])
 
-    x, w, y = torch.randn(3, 2, 8, device=device)
-    wanted = torch.stack([x[0] + w[0], y[1] + 3 * x[0].sin()])
-    result = torch.compile(step, fullgraph=True, backend=backend(device))(x, w[0], y)
-    assert_close((result, y), (2 * wanted[0], wanted))
+    run = torch.compile(step, fullgraph=True, backend="inductor")
+    (x, w), memory = torch.randn(2, 3, 8, device=device), torch.randn(12, 8, device=device)
+    for start in (3, 0, 6):
+        wanted, y = memory.clone(), memory[start : start + 3]
+        rows = x[0] + w[0], y[1] + 3 * x[0].sin(), 2 * x[0] * w[0]
+        wanted[start : start + 3] = torch.stack(rows)
+        assert_close((run(x, w[0], y), memory), (rows[0], wanted))
 
 
 @pytest.mark.parametrize("gradient", [False, True])

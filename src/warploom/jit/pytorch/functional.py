@@ -103,7 +103,7 @@ def _differentiate(overload: Any, keys: Any, call: str, *lists: list[Any]) -> No
         copy(results_inside_an_operator(call, piece.current(), args))
         return
     with torch._C._AutoDispatchBelowAutograd():
-        overload.redispatch(keys & torch._C._after_autograd_keyset, call, *lists)
+        overload.redispatch(keys & torch._C._after_autograd_keyset, *operator.rebased(call, *lists))
 
 
 for _overload in operator.OVERLOADS:

@@ -13,7 +13,9 @@ from functools import cache
 from typing import Any, Literal
 
 import torch
+from torch._higher_order_ops.auto_functionalize import get_base
 from torch._library.effects import EffectType
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from warploom.ir.dtypes import DTYPES, DType
 from warploom.jit.arguments import exact_key
@@ -85,9 +87,30 @@ def launch(piece: Piece, args: Sequence[Any], writes: Collection[int]) -> None:
     fields = [piece.kernel._label, piece.part, piece.wanted, slots]
     # An exported graph may be saved, and run where a passing label means something else.
     is_passing = torch.compiler.is_exporting() and not labels.is_lasting(json.dumps(fields))
-    call = json.dumps([*fields, _PROCESS] if is_passing else fields)
+    call = json.dumps([*fields, _PROCESS if is_passing else "", []])
     overload = _LAUNCH.varying if "float" in slots else _LAUNCH.default
-    (overload if written else _LAUNCH.reporting)(call, read, written, ints)
+    (overload if written else _LAUNCH.reporting)(*rebased(call, read, written, ints))
+
+
+def is_graph_view(value: object) -> bool:
+    """Whether a value is a view of another tensor, in a graph that is being functionalised."""
+    return isinstance(value, FunctionalTensor) and get_base(value) is not None
+
+
+def rebased(call: str, read: list[Any], written: list[Any], ints: list[Any]) -> tuple[Any, ...]:
+    """The operator's arguments, with bases for the views that it writes, which it makes itself.
+
+    Inductor would count a base's own offset twice, and write outside it.
+    """
+    if not any(map(is_graph_view, written)):
+        return call, read, written, ints
+    fields, written, ints = json.loads(call), written.copy(), ints.copy()
+    for number, view in enumerate(written):
+        if is_graph_view(view) and (base := get_base(view)).dtype == view.dtype:
+            fields[-1].append((number, view.ndim))
+            ints += view.storage_offset() - base.storage_offset(), *view.shape, *view.stride()
+            written[number] = base
+    return json.dumps(fields), read, written, ints
 
 
 def encoded(constant: object) -> Any:
@@ -121,22 +144,29 @@ def _decoded(slot: Any) -> Any:
 
 
 @cache
-def _parsed(call: str) -> tuple[Piece, list[Any], list[int], list[int]]:
-    """The piece, its constants, and the places of the operator's arguments and of the floats."""
-    label, part, wanted, slots, *process = json.loads(call)
-    if process and process != [_PROCESS]:
+def _parsed(call: str) -> tuple[Piece, list[Any], list[int], list[int], list[list[int]]]:
+    """The piece, its constants, the places of the arguments and of the floats, and the views."""
+    label, part, wanted, slots, process, views = json.loads(call)
+    if process not in ("", _PROCESS):
         raise labels.absent(label)
     kinds = ("read", "float"), ("written",), ("int",)
     places = [place for kind in kinds for place, slot in enumerate(slots) if slot in kind]
     floats = [place for place, slot in enumerate(slots) if slot == "float"]
-    return Piece(labels.kept(label), part, tuple(wanted)), [*map(_decoded, slots)], places, floats
+    piece = Piece(labels.kept(label), part, tuple(wanted))
+    return piece, [*map(_decoded, slots)], places, floats, views[::-1]
 
 
 def unpacked(call: str, *lists: list[Any]) -> tuple[Piece, list[Any]]:
     """What `launch` was given."""
-    piece, constants, places, floats = _parsed(call)
-    args = constants.copy()
-    for place, value in zip(places, lists[0] + lists[1] + lists[2], strict=True):
+    piece, constants, places, floats, views = _parsed(call)
+    args, given = constants.copy(), lists[0] + lists[1] + lists[2]
+    for number, rank in views:
+        offset, *layout = given[-1 - 2 * rank :]
+        del given[-1 - 2 * rank :]
+        base = lists[1][number]
+        view = base.as_strided(layout[:rank], layout[rank:], base.storage_offset() + offset)
+        given[len(lists[0]) + number] = view
+    for place, value in zip(places, given, strict=True):
         args[place] = value
     for place in floats:
         args[place] = args[place].item()
