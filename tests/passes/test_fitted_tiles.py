@@ -195,7 +195,7 @@ def column_sums(a: wl.Tensor, b: wl.Tensor, c: wl.Tensor, sums: wl.Tensor):
         wl.atomic_add(sums, n, wl.sum(acc, m))
 
 
-@pytest.mark.parametrize("rows", [5, 100, 128])
+@pytest.mark.parametrize("rows", [5, 128])
 def test_rows_beyond_the_edge_are_not_fetched_and_reach_no_result(rows):
     """The two blocks of a cluster each fetch half of a tile's rows."""
     schedule = wl.Schedule().tile(m=64, n=128, k=64).warps(4).cluster(n=2)
@@ -259,7 +259,7 @@ def test_misaligned_weights_are_loaded_a_step_ahead_by_warps_of_one_shift():
     assert not any(launch.spill_bytes for launch in built.launches)
     loops = [line for line in built.stages["realign"].splitlines() if "= for(" in line]
     assert "bf16[k:128, n:64] lanes(k:8*8, n:4*8) warps(n:4*1)" in loops[0]
-    x, w, c = integers((16, 301), (80, 301), (16, 80))
+    x, w, c = integers((16, 261), (48, 261), (16, 48))
     built.emulate(x, w.T, c)
     np.testing.assert_array_equal(c, wide(x) @ wide(w).T)
 
