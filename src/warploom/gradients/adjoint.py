@@ -83,6 +83,9 @@ class Sweep:
         g, indices = self.graph, self.graph.everywhere(like)
         self._open[-1].steps.append([g.write(target, indices, g.load(source, indices))])
 
+    def _changes_gradient(self, op: Read | Write) -> bool:
+        return op.result in self.memory.active if isinstance(op, Read) else self._clears(op)
+
     def _clears(self, op: Op) -> bool:
         return isinstance(op, Write) and not op.adds and self.memory.finds_active(op)
 
@@ -132,8 +135,7 @@ class Sweep:
         if op in memory.active:
             adjoint = g.load(buffer, op.indices, op.mask, self._given_axes())
             adjoint = g.cast(adjoint, wide(op.value.dtype))
-            earlier = (x for x in memory.before(op) if isinstance(x, Read))
-            if self._clears(op) or any(x.result in memory.active for x in earlier):
+            if any(map(self._changes_gradient, (op, *memory.before(op)))):
                 adjoint = self._snapshot(adjoint, op)
             self._add(op.value, self.lin.total(adjoint, op.axes, axes_of(op.value)))
         if self._clears(op):

@@ -145,7 +145,11 @@ class Graph(Builder):
         if not isinstance(op, (*_SHARED, Position, ops.Take)) and type(op) is not ops.Load:
             return super().emit(op, *types)
         fields = (getattr(op, name) for name in op.field_names)
-        key: Hashable = type(op), types, *(repr(x) if isinstance(x, float) else x for x in fields)
+        key: Hashable = (
+            type(op),
+            types,
+            tuple(repr(x) if isinstance(x, float) else x for x in fields),
+        )
         if key not in self._known:
             self._known[key] = super().emit(op, *types)
         return self._known[key]
@@ -250,7 +254,7 @@ class Graph(Builder):
     def sources(self, op: Op) -> list[Value]:
         """All that it takes to carry out an op."""
         if isinstance(op, State):
-            op = self.recurrences[op]
+            op = self.recurrences.get(op, op)  # It may not be complete yet.
         own = [op.axis] if hasattr(op, "axis") else op.axes if isinstance(op, Write) else ()
         return op.operands + [self.spans[axis].extent for axis in self.ordered(own)]
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from warploom.gradients.footprints import Footprints
-from warploom.gradients.graph import Boundary, Graph, Read, Recurrence, Write
+from warploom.gradients.graph import Boundary, Graph, Position, Read, Recurrence, Write
 from warploom.ir import Op, Tile, Value, ops
 
 Access = Read | Write
@@ -52,6 +52,24 @@ class Memory:
     def is_overwritten(self, op: Access) -> bool:
         own = self.accesses[op.tensor]
         return any(isinstance(x, Write) for x in self._meeting(op, own[own.index(op) + 1 :]))
+
+    def outputs(self) -> Iterator[Write]:
+        """The plain stores whose values are still in a parameter when the kernel ends."""
+        for op in self.ops:
+            is_plain = isinstance(op, Write) and not (op.adds or op.mask or op in self.repeats)
+            if is_plain and isinstance(op, Write) and not (op.tensor.op or self.is_overwritten(op)):
+                yield op
+
+    def whole_outputs(self) -> Iterator[Write]:
+        """Those that drop no position, and round no more than the inputs were rounded."""
+        g = self.graph
+        for op in self.outputs():
+            spans = (g.spans[x.op.axis] if isinstance(x.op, Position) else None for x in op.indices)
+            loads = (x for x in g.upstream([op.value]) if isinstance(x.op, ops.Load))
+            bits = max((x.dtype.bits for x in loads if x.dtype.is_float), default=0)
+            is_inside = [span and span.extent for span in spans] == [*g.shape(op.tensor)]
+            if is_inside and op.tensor.dtype.bits >= max(bits, 16):
+                yield op
 
     def finds_active(self, op: Access) -> bool:
         """Whether the elements that an access finds may change with the wanted tensors."""

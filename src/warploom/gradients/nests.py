@@ -99,6 +99,9 @@ class Planner:
         g, write = self.graph, writes[0]
         order = [axis for x in (*write.indices, write.value) for axis in g.ordered(axes_of(x))]
         axes = g.long(write.axes) - self._given - {walked}
+        dots = _dots(g.upstream([write.value], g.obtained_from))
+        batch = axes.intersection(*(axes_of(x) for dot in dots if dot.op for x in dot.op.operands))
+        order = g.ordered(batch) * bool(dots) + order  # So that neighbours share operands in L2.
         self._nests.append(nest := Nest([x for x in dict.fromkeys(order) if x in axes], writes))
         return nest
 

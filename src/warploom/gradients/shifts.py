@@ -106,7 +106,7 @@ class _Shift:
                 if self._guarded and not constant_of(factor):
                     g = self.graph
                     factor = g.select(g.less(g.apply("abs", factor), 1 / _FAR), 1 / _FAR, factor)
-                    self._products[op.result] = g.mul(shifted, factor)
+                    self._products[op.result] = _distributed(g, shifted, factor)
                 return _Change("adds", times(same.rate, self.formulas.of(factor)))
             case "div" if adds and not kinds[1]:
                 inverse = self.graph.apply("div", 1.0, op.arguments[1])
@@ -137,7 +137,7 @@ class _Shift:
         return _UNKNOWN
 
     def normalise(self, flat: Flattened, memory: Memory) -> None:
-        """Make the shift the log-sum-exp, if rounding that loses no more than the products did."""
+        """Make the shift the log-sum-exp, unless rounding that might change the weights."""
         g, top = self.graph, self.top
         reduced = next(x.op for x in g.upstream([top]) if isinstance(x.op, ops.Reduce))
         totals = (
@@ -148,7 +148,9 @@ class _Shift:
         )
         total = next(totals, None)
         kept = [flat.totals.get(x) for x in (top, total) if x]
-        if not total or not all(kept) or not _is_product(reduced.tile):
+        if not total or not all(kept):
+            return
+        if not _is_product(reduced.tile) and not _is_stored(total, memory):
             return
         rate = self.changes[total].rate
         factors = self.formulas.values(rate)
@@ -174,6 +176,14 @@ class _Shift:
                     g.stand_ins[value] = g.spread(known[0], axes_of(value))
 
 
+def _distributed(g: Graph, shifted: Value, factor: Value) -> Value:
+    """With the scores scaled first, their row's shift need not be in registers so soon."""
+    match shifted.op:
+        case ops.Apply("sub", (scores, shift)):
+            return g.sub(g.mul(scores, factor), g.mul(shift, factor))
+    return g.mul(shifted, factor)
+
+
 def _has_limit(change: _Change, numbers: Sequence[float | None]) -> bool:
     """Whether one of some operands is a number that the change would leave alone."""
     return any(
@@ -190,4 +200,13 @@ def _is_product(scores: Value) -> bool:
             return all(abs(constant_of(x) or 0) == inf or _is_product(x) for x in choices)
         case ops.Apply("mul" | "div" | "tanh" | "fasttanh", operands):
             return any(_is_product(narrowest(x)) for x in operands)
+    return False
+
+
+def _is_stored(total: Value, memory: Memory) -> bool:
+    """Whether an output holds the terms of a total, each divided by it."""
+    for write in memory.whole_outputs():
+        match uncast(write.value).op:
+            case ops.Apply("div", (terms, divisor)) if divisor is total and total.op:
+                return terms is total.op.operands[0]
     return False

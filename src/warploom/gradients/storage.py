@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from warploom.gradients.graph import Axes, Graph, Position, Write, axes_of
+from warploom.gradients.graph import Axes, Graph, Position, Write, axes_of, uncast
 from warploom.ir import Value, constant_of, ops
 
 
@@ -22,6 +22,8 @@ class Storage:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._writes = graph.block.find(Write)
+        dots = graph.block.find(ops.Dot)
+        self._batch = {x for op in dots for x in axes_of(op.a) & axes_of(op.b) - {op.axis}}
         loads = ([index.origin for index in op.indices] for op in graph.block.find(ops.Load))
         accesses = [*(op.indices for op in self._writes), *loads]
         self._orders = [
@@ -33,6 +35,8 @@ class Storage:
         """None where the host cannot know how much memory it takes."""
         g, found, implied = self.graph, [], set[str]()
         order = next((x for x in self._orders if axes.issubset(x)), None) or g.ordered(axes)
+        if order and order[-1] not in axes:  # A value for each row, which dots want side by side.
+            order = sorted(order, key=lambda axis: axis not in self._batch)
         for axis in filter(axes.__contains__, order):
             extent = g.spans[axis].extent
             if bound := _bound(g, extent, upper=True):
@@ -75,7 +79,9 @@ class Storage:
         if dimensions is None:
             return None
         shape = [x.size for x in dimensions]
-        return self.graph.temporary(like.hint, like.dtype, shape, zeroed), self.indices(dimensions)
+        return self.graph.temporary(
+            like.hint or uncast(like).hint, like.dtype, shape, zeroed
+        ), self.indices(dimensions)
 
 
 def _bound(g: Graph, value: Value, upper: bool) -> Value | None:

@@ -2,7 +2,7 @@
 
 | A value | Comes from |
 |---|---|
-| That an output holds, and that took a dot | That output |
+| That an output holds, and that took a dot or is a softmax's weights | That output |
 | A small total, such as a row's maximum | A *statistic* that the forward kernel saved, if it may |
 | The result of a loop, or what was later overwritten | A *tape*, filled by a replay of the kernel |
 | Any other | The inputs, computed again |
@@ -15,7 +15,16 @@ from typing import NamedTuple
 
 from warploom.errors import KernelError
 from warploom.gradients.flatten import Counter, Flattened, Origin, cannot_differentiate
-from warploom.gradients.graph import Graph, Opaque, Read, Recurrence, Write, axes_of, narrowest
+from warploom.gradients.graph import (
+    Graph,
+    Opaque,
+    Read,
+    Recurrence,
+    Write,
+    axes_of,
+    narrowest,
+    uncast,
+)
 from warploom.gradients.memory import Memory, indices_of
 from warploom.gradients.nests import loop_axis
 from warploom.gradients.statistics import is_plain
@@ -36,10 +45,14 @@ class Tape(NamedTuple):
 def stand_in_outputs(flat: Flattened, memory: Memory) -> None:
     g, uses = flat.graph, users(Block((), memory.ops))
     live = set(g.upstream(x for op in memory.ops if isinstance(op, Write) for x in op.operands))
-    for write in (op for op in memory.ops if isinstance(op, Write) and not op.tensor.op):
-        is_whole = not (write.adds or write.mask or write in memory.repeats)
-        if not is_whole or memory.is_overwritten(write) or write.tensor.dtype.bits < 16:
-            continue
+    for write in memory.whole_outputs():
+        g.location, quotient = write.location, uncast(write.value)
+        match quotient.op:
+            case ops.Apply("div", (weights, total)) if total in g.stand_ins:
+                if constant_of(g.stand_ins[total]) == 1 and weights.axes == write.value.axes:
+                    held = g.cast(g.load(write.tensor, write.indices), quotient.dtype)
+                    g.stand_ins |= {weights: held, quotient: held}
+    for write in (op for op in memory.outputs() if op.tensor.dtype.bits >= 16):
         g.location = write.location
         value, held = write.value, g.load(write.tensor, write.indices)
         while (op := value.op) and value.dtype.is_float and value.type == held.type:
