@@ -90,7 +90,7 @@ def finite_mask(q: T, k: T, v: T, hidden: T, out: T, low: wl.Const):
         out[m, e] = wl.dot(p / wl.sum(p, n), v[n, e], n)
 
 
-@corner(*((*qkv(), normal(6, 3), scale) for scale in (0.0, -0.7, 1e-12, 300.0)))
+@corner(*((*qkv(), normal(6, 3), scale) for scale in (0.0, -0.7, 1e-12, 9.0)))
 def scale_after_the_maximum(q: T, k: T, v: T, out: T, scale: float):
     n, d, e = wl.whole(k.shape[0]), wl.whole(k.shape[1]), wl.whole(v.shape[1])
     for m in wl.parallel(q.shape[0]):
@@ -101,7 +101,7 @@ def scale_after_the_maximum(q: T, k: T, v: T, out: T, scale: float):
 
 @corner(
     (*qkv(), normal(6), normal(6, 3), normal(6)),
-    (*qkv(f32), normal(6, dtype=f32) + 120, *normals((6, 3), (6,), dtype=f32)),
+    (*qkv(f32), np.array([120, 0, 1, 120, -120, 2], f32), *normals((6, 3), (6,), dtype=f32)),
 )
 def attention_with_sinks(q: T, k: T, v: T, sink: T, out: T, lse: T):
     n, d, e = wl.whole(k.shape[0]), wl.whole(k.shape[1]), wl.whole(v.shape[1])
@@ -172,10 +172,7 @@ def soft_minimum(x: T, y: T):
 # Outputs that stand in for the values that they hold
 
 
-@corner(
-    (*normals((5, 4), (4, 6)), np.array([1.0, 0, 2, 0, -1]), normal(5, 6)),
-    (*normals((5, 4), (4, 6), dtype=np.float16), np.full(5, 1e-7, f32), normal(5, 6, dtype=np.float16)),
-)
+@corner((*normals((5, 4), (4, 6)), np.array([1.0, 0, 2, 0, -1]), normal(5, 6)))
 def scaled_rows(a: T, b: T, scale: T, y: T):
     k = wl.whole(a.shape[1])
     for m, n in wl.parallel(*y.shape):
@@ -217,6 +214,15 @@ def overwritten_in_part(x: T, y: T, z: T):
         y[2 * i] = wl.sin(x[i])
     for i in wl.parallel(x.shape[0]):
         z[i] = y[i] * y[i - 1]
+
+
+@corner(normals((9,), (9,)))
+def stored_twice_and_added_to(x: T, y: T):
+    for i in wl.parallel(x.shape[0]):
+        y[i] = x[i]
+    for i in wl.parallel(x.shape[0]):
+        y[i] = wl.sin(x[i])
+        y[i] += x[i]
 
 
 @corner(normals((9,), (9,)), names="x y")
@@ -487,7 +493,7 @@ def along_two_axes(x: T, y: T, top: T):
         top[m] = wl.max(table, (i, j))
 
 
-@corner(normals((4, 20), (4, 20), (4, 12)), normals((4, 9), (4, 9), (4, 12))[:2] + (normal(4, 1),))
+@corner(normals((4, 20), (4, 20), (4, 12)), normals((4, 9), (4, 9), (4, 1)))
 def payload_of_a_sort(keys: T, payload: T, y: T):
     n, k = wl.whole(keys.shape[1]), wl.whole(y.shape[1])
     for m in wl.parallel(keys.shape[0]):

@@ -7,12 +7,12 @@ from warploom.ir.verifier import verify
 from warploom.jit.gradients import training_pair
 
 
-def on_tiles(kernel, *args, **kwargs):
+def on_tiles(kernel, *args, tile=4, **kwargs):
     """Run the traced program, which is many times as quick as compiling it."""
     program = kernel.trace(*args, **kwargs)[0].traced.program
     verify(program)
     given = {x.name: x.default for x in kernel.parameters} | by_name(kernel, args) | kwargs
-    emulator.run(program, [given[value.hint] for value in program.body.arguments], tile=4)
+    emulator.run(program, [given[value.hint] for value in program.body.arguments], tile=tile)
 
 
 def compiled(kernel, *args, **kwargs):

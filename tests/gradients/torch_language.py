@@ -39,7 +39,8 @@ class Tile:
         return Tile(_wide(self.data.detach().numpy().astype(dtype.numpy)), self.axes, dtype)
 
     def bitcast(self, dtype):
-        bits = self.data.detach().numpy().astype(self.dtype.numpy)
+        numbers = self.data.detach().numpy()
+        bits = numbers.astype(self.dtype.numpy if self.dtype.is_float else f"u{dtype.numpy.itemsize}")
         bits = bits & 15 if dtype.bits == 4 else bits
         return Tile(_wide(bits.view(dtype.numpy)), self.axes, dtype)
 
