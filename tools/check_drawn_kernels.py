@@ -2,6 +2,8 @@
 
     python tools/check_drawn_kernels.py 20000            seeds 0 to 19,999, on every core
     python tools/check_drawn_kernels.py 412:413 --full   one seed, with its kernel and traceback
+    python tools/check_drawn_kernels.py 2000 --gradients their gradients, against autograd's
+    python tools/check_drawn_kernels.py 2000 --smooth    those of kernels that are drawn for that
 
 A finding is a wrong result, a race or other fault, a crash, a refusal of a valid kernel, or a case
 that outlasts `--limit`. The exit status is 1 if there is any.
@@ -28,6 +30,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.properties.cases import FAMILIES, draw_case
 from tests.properties.checks import check_call, under_some_schedule
 
+_SAID = {
+    "schedule refused": "right once their schedule was refused",
+    "overlap refused": "refused for overlapping arguments",
+    "no gradient": "without a gradient",
+    "gradient refused": "whose gradient was refused",
+}
+
 
 class Result(NamedTuple):
     seed: int
@@ -40,7 +49,17 @@ def seed_range(text: str) -> range:
     return range(*map(int, text.split(":", 1)))
 
 
-def check(seed: int, limit: float, full: bool) -> Result:
+def outcome_of(seed: int, kind: str) -> str:
+    if kind == "results":
+        return under_some_schedule(draw_case(seed), check_call)
+    from tests.properties import gradient_checks  # It needs PyTorch.
+
+    if kind == "smooth":
+        return gradient_checks.check_smooth_gradient(seed)
+    return gradient_checks.check_drawn_gradient(seed)
+
+
+def check(seed: int, kind: str, limit: float, full: bool) -> Result:
     def give_up(*_: object) -> None:
         raise TimeoutError(f"not done after {limit:g} s of CPU time")
 
@@ -48,7 +67,7 @@ def check(seed: int, limit: float, full: bool) -> Result:
     signal.signal(signal.SIGPROF, give_up)
     signal.setitimer(signal.ITIMER_PROF, limit)
     try:
-        outcome, finding = under_some_schedule(draw_case(seed), check_call), ""
+        outcome, finding = outcome_of(seed, kind), ""
     except Exception as error:
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
         outcome, finding = "found", traceback.format_exc() if full else summary
@@ -66,6 +85,10 @@ def main() -> int:
     parser.add_argument("--family", action="append", help="only the seeds of this family")
     parser.add_argument("--limit", type=float, default=30, help="seconds of CPU time for a case")
     parser.add_argument("--full", action="store_true", help="show each finding's kernel")
+    kinds = parser.add_mutually_exclusive_group()
+    for kind in "gradients", "smooth":
+        kinds.add_argument(f"--{kind}", dest="kind", action="store_const", const=kind)
+    parser.set_defaults(kind="results")
     options = parser.parse_args()
     names = [family.__name__ for family in FAMILIES]
     if unknown := set(options.family or ()) - set(names):
@@ -78,21 +101,20 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as cache:
         os.environ |= {"WARPLOOM_CACHE_DIR": cache, "OPENBLAS_NUM_THREADS": "1"}
         with ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
-            job = partial(check, limit=options.limit, full=options.full)
+            job = partial(check, kind=options.kind, limit=options.limit, full=options.full)
             for result in pool.map(job, seeds, chunksize=5):
                 outcomes[result.outcome] += 1
                 seconds += result.seconds
                 if result.finding:
                     family = names[result.seed % len(names)]
+                    family = "smooth" if options.kind == "smooth" else family
                     print(f"seed {result.seed} ({family}): {result.finding}", flush=True)
                 if outcomes.total() % 1000 == 0:
                     print(f"{outcomes.total():,} done", file=sys.stderr, flush=True)
     findings = outcomes.pop("found", 0)
-    print(
-        f"{len(seeds):,} kernels in {seconds:.0f} s of CPU time: {outcomes['right']:,} right, "
-        f"{outcomes['schedule refused']:,} right once their schedule was refused, "
-        f"{outcomes['overlap refused']:,} refused for overlapping arguments, {findings:,} findings"
-    )
+    counts = (f"{count:,} {_SAID.get(outcome, outcome)}" for outcome, count in outcomes.most_common())
+    summary = ", ".join([*counts, f"{findings:,} findings"])
+    print(f"{len(seeds):,} kernels in {seconds:.0f} s of CPU time: {summary}")
     return int(findings > 0)
 
 

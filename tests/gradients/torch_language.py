@@ -170,8 +170,17 @@ def _loop(*extents):
     return [axes[0] if len(axes) == 1 else axes] * all(len(axis.data) for axis in axes)
 
 
+class _Counter(int):
+    def astype(self, dtype):
+        return _tile(self).astype(dtype)
+
+
+def _range(*bounds):
+    return [*map(_Counter, range(*bounds))]
+
+
 def _grid(*extents):
-    rows = itertools.product(*(Axis(extent).data.tolist() for extent in extents))
+    rows = itertools.product(*(_range(x.start, x.stop) for x in map(Axis, extents)))
     return [row[0] if len(row) == 1 else row for row in rows]
 
 
@@ -301,6 +310,7 @@ def run(function, arguments):
     arrays = {name: x for name, x in arguments.items() if isinstance(x, np.ndarray)}
     tensors = {name: Tensor(_wide(x), DTYPES[x.dtype.name]) for name, x in arrays.items()}
     leaves = {name: x.contents.requires_grad_() for name, x in tensors.items() if x.dtype.is_float}
-    with mock.patch.multiple(wl, **_LANGUAGE), torch.enable_grad():
+    counters = mock.patch.dict(function.__globals__, range=_range)
+    with mock.patch.multiple(wl, **_LANGUAGE), counters, torch.enable_grad():
         function(**arguments | tensors)
     return leaves, {name: x.contents for name, x in tensors.items() if x.is_written}

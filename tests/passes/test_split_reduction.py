@@ -309,3 +309,21 @@ def test_shares_merge_alike_in_every_run(schedule):
         for _ in range(3):
             case.check(run)
         assert runs[0] == runs[1] == runs[2]
+
+
+@wl.kernel
+def normalised_columns(w: wl.Tensor, y: wl.Tensor) -> None:
+    d = wl.whole(w.shape[1])
+    for _ in wl.grid(1):
+        total = wl.zeros(d)
+        for v in wl.serial(w.shape[0]):
+            total += wl.sum(w[v, d], v)
+        y[d] = total - wl.max(total, d)
+
+
+def test_parts_too_many_for_one_block_are_merged_in_a_loop_of_their_own():
+    w, y = np.arange(70 * 1024, dtype=np.float32).reshape(70, 1024) % 11, np.zeros(1024, np.float32)
+    built = normalised_columns.with_schedule(S.split(v=64)).compile(w, y, target="sm_90a")
+    built.emulate(w, y)
+    assert len(built.launches) == 3
+    assert (y == w.sum(0) - w.sum(0).max()).all()

@@ -42,7 +42,7 @@ def _emulate(schedule, target, seed, kernel, *args, **kwargs) -> None:
 
 def _tiled_axes(kernel, args, kwargs) -> list[str]:
     body = kernel.trace(*args, **kwargs)[0].traced.program.body
-    return [op.axis for op in body.find(ops.TileSize)]
+    return [op.axis.rstrip("'") for op in body.find(ops.TileSize)]
 
 
 def _check(expected: Expected, case, run, **options) -> Outcome:

@@ -128,7 +128,10 @@ def _promote(launch: ops.Launch, target: Target) -> None:
                 op.tile.tile, op.result.tile
             ):
                 buffer = buffers.get(op.tile) or _stored(builder, op.tile, _unstacked_axis(op))
-                return builder.value(ops.Read(buffer), op.result.type)
+                read = builder.value(ops.Read(buffer), op.result.type)
+                if op.result in buffers:
+                    buffers[read] = buffers[op.result]
+                return read
             case ops.Reduce() | ops.Scan():
                 if (parts := _parts(op)) > 1:
                     kinds = [_buffer_for_parts(x.tile, op.axis, parts) for x in op.tiles]

@@ -13,6 +13,7 @@ into equal parts, some of which may be empty. They are merged in a fixed order, 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import prod
 
 from warploom.errors import ScheduleError
 from warploom.ir import (
@@ -47,6 +48,9 @@ from warploom.passes.schedule import defaults
 from warploom.passes.schedule.choice import UNROLLED_PARTS
 from warploom.passes.simplify.axes import axis_names, fresh_axis, rename_axes, start_at
 from warploom.passes.simplify.cse import drop_unused, tidy
+
+_MOST_MERGED = 2**15
+"""Elements of the parts that one block loads."""
 
 
 def split_reduction(program: Program, context: Context) -> None:
@@ -100,19 +104,32 @@ class _Splitter:
     def __init__(
         self, program: Program, loop: ops.Parallel, reduction: Reduction, ranges: ValueRanges
     ) -> None:
-        self.loop, self.ranges = loop, ranges
+        self.program, self.loop, self.ranges = program, loop, ranges
         self.reduction, self.total = reduction, reduction.loop
         self.host = Builder(Block(), self.total.location)
         self.taken = axis_names(program)
         self.contiguous = set(map(contiguous_axis, loop.body.find(ops.Store)))
 
     def split(self, block: Block, parts: int) -> None:
-        stores = [self.temporary(result, parts) for result in self.total.results]
+        """Where one block would merge too much, the totals first get a loop of their own."""
+        first = 1 if parts * self.merged_together() > _MOST_MERGED else parts
+        stores = [self.temporary(result, first) for result in self.total.results]
         self.reduction.guard_shifts()
-        self.host.block.ops.append(self.sharing(stores, parts))
-        self.finish(stores, parts)
+        self.host.block.ops.append(sharing := self.sharing(stores, first))
+        self.finish(stores, first)
         place = block.ops.index(self.loop)
         block.ops[place:place] = self.host.block.ops
+        if first < parts and (reduction := shared_reduction(sharing, set())):
+            ranges = ValueRanges(self.program)
+            _Splitter(self.program, sharing, reduction, ranges).split(block, parts)
+
+    def merged_together(self) -> int:
+        """The positions of the totals' whole axes along which something after them works."""
+        body = self.loop.body.ops
+        later = (op for each in body[body.index(self.total) + 1 :] for op in each.walk())
+        joined = {getattr(op, "axis", None) for op in later}
+        axes = {axis for result in self.total.results for axis in self.wholes(result)}
+        return prod(self.ranges.wholes[axis] for axis in axes & joined) if axes & joined else 0
 
     def wholes(self, value: Value) -> list[str]:
         """Its whole axes. One that is contiguous in the output comes last."""

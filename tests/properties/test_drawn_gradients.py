@@ -1,0 +1,51 @@
+"""The derived kernels of drawn kernels give autograd's gradients, under drawn schedules.
+
+`WARPLOOM_SEEDS=412:413` runs only seed 412.
+"""
+
+import os
+
+import pytest
+
+from warploom.gradients import adjoint
+
+pytest.importorskip("torch")
+
+from .gradient_checks import check_drawn_gradient, check_smooth_gradient
+
+_CHOSEN = os.environ.get("WARPLOOM_SEEDS")
+WITH_A_CONVERTED_OPERAND = 60
+
+
+def seeds(*usual):
+    return range(*map(int, _CHOSEN.split(":"))) if _CHOSEN else usual
+
+
+def expect_right(outcome):
+    assert outcome == "right" or _CHOSEN
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("seed", seeds(*USUAL, WITH_A_CONVERTED_OPERAND))
+def test_a_kernel_of_the_usual_families(seed):
+    expect_right(check_drawn_gradient(seed))
+
+
+@pytest.mark.parametrize("seed", seeds(*range(16)))
+def test_a_smooth_kernel_as_traced(seed):
+    expect_right(check_smooth_gradient(seed, compiles=False))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("seed", seeds(*range(16, 20)))
+def test_a_smooth_kernel_after_all_passes(seed):
+    expect_right(check_smooth_gradient(seed))
+
+
+def test_a_wrong_derivative_is_caught(monkeypatch):
+    def pull(lin, function, *others, right=adjoint.pull):
+        return right(lin, function.replace("sin", "cos"), *others)
+
+    monkeypatch.setattr(adjoint, "pull", pull)
+    with pytest.raises(AssertionError, match="are wrong"):
+        check_smooth_gradient(0, compiles=False)
