@@ -112,7 +112,9 @@ def main() -> int:
                 if outcomes.total() % 1000 == 0:
                     print(f"{outcomes.total():,} done", file=sys.stderr, flush=True)
     findings = outcomes.pop("found", 0)
-    counts = (f"{count:,} {_SAID.get(outcome, outcome)}" for outcome, count in outcomes.most_common())
+    counts = (
+        f"{count:,} {_SAID.get(outcome, outcome)}" for outcome, count in outcomes.most_common()
+    )
     summary = ", ".join([*counts, f"{findings:,} findings"])
     print(f"{len(seeds):,} kernels in {seconds:.0f} s of CPU time: {summary}")
     return int(findings > 0)

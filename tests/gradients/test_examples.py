@@ -135,6 +135,11 @@ def test_no_kernel_is_left_out(examples):  # noqa: F811
         return {x.function for x in values if isinstance(x, wl.Kernel)}
 
     scripts = [x.stem for x in examples.glob("*.py") if "@wl.kernel" in x.read_text()]
-    library = [f"{kernels.__name__}.{x.stem}" for x in Path(kernels.__file__).parent.glob("[a-z]*.py")]
-    tested = [*map(kernel_at, (*EXAMPLES, *OTHERS, *WITHOUT_FLOAT_OUTPUTS)), *map(KERNELS.get, LIBRARY)]
+    library = [
+        f"{kernels.__name__}.{x.stem}" for x in Path(kernels.__file__).parent.glob("[a-z]*.py")
+    ]
+    tested = [
+        *map(kernel_at, (*EXAMPLES, *OTHERS, *WITHOUT_FLOAT_OUTPUTS)),
+        *map(KERNELS.get, LIBRARY),
+    ]
     assert functions([*scripts, *library]) == {kernel.function for kernel in tested}

@@ -40,7 +40,9 @@ class Tile:
 
     def bitcast(self, dtype):
         numbers = self.data.detach().numpy()
-        bits = numbers.astype(self.dtype.numpy if self.dtype.is_float else f"u{dtype.numpy.itemsize}")
+        bits = numbers.astype(
+            self.dtype.numpy if self.dtype.is_float else f"u{dtype.numpy.itemsize}"
+        )
         bits = bits & 15 if dtype.bits == 4 else bits
         return Tile(_wide(bits.view(dtype.numpy)), self.axes, dtype)
 
@@ -113,11 +115,11 @@ def _elementwise(function, floats=False):
     return apply
 
 
-for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():
+for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]:
     _apply = _elementwise(getattr(operator, f"__{_name}__"), floats=_name == "truediv")
     setattr(Tile, f"__{_name}__", _apply)
     setattr(Tile, f"__r{_name}__", lambda self, other, apply=_apply: apply(other, self))
-for _name in "lt le gt ge eq ne neg abs invert".split():
+for _name in ["lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert"]:
     setattr(Tile, f"__{_name}__", _elementwise(getattr(operator, f"__{_name}__")))
 
 
@@ -193,7 +195,9 @@ def _reduction(function):
     def reduce(tile, axis):
         axes, (data, *_) = _broadcast(tile, *axis)
         places = [_place(axes, x) for x in axis]
-        return Tile(function(data, places[0] if len(places) == 1 else places), _without(axes, *axis))
+        return Tile(
+            function(data, places[0] if len(places) == 1 else places), _without(axes, *axis)
+        )
 
     return reduce
 
@@ -264,8 +268,8 @@ def _random_bits(seed, index):
     return Tile(_wide(philox.random_bits(*(x.numpy() for x in data))), axes, wl.uint32)
 
 
-_SMOOTH = "exp exp2 expm1 log log2 log1p sqrt rsqrt sigmoid erf sin cos atan2 tanh".split()
-_KINKED = "maximum minimum abs isnan floor ceil round".split()
+_SMOOTH = ["exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sigmoid", "erf", "sin", "cos", "atan2", "tanh"]
+_KINKED = ["maximum", "minimum", "abs", "isnan", "floor", "ceil", "round"]
 _LANGUAGE = {
     **{name: _elementwise(getattr(torch, name), floats=True) for name in _SMOOTH},
     **{name: _elementwise(getattr(torch, name)) for name in _KINKED},

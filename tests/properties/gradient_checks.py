@@ -51,7 +51,9 @@ def _check(expected: Expected, case, run, **options) -> Outcome:
     try:
         expected.check(run, saves=saves, deterministic=deterministic, **options)
     except Exception as error:
-        if isinstance(error, ArgumentError | KernelError) and any(x in error.message for x in _REFUSED):
+        if isinstance(error, ArgumentError | KernelError) and any(
+            x in error.message for x in _REFUSED
+        ):
             return "gradient refused"
         error.add_note(f"\nwith {saves=} and {deterministic=}, for {case}")
         raise
@@ -76,7 +78,9 @@ def check_drawn_gradient(seed: int) -> Outcome:
     expected = Expected(kernel, arguments, inputs)
     run = partial(_emulate, case.schedule, case.target, seed)
     tolerance = max(expected.tolerance, 2e-3 if "tf32" in drawing.source() else 0)
-    tolerance = max(tolerance, *(TOLERANCES[x] for x in TOLERANCES if f"wl.{x}" in drawing.source()), 0)
+    tolerance = max(
+        tolerance, *(TOLERANCES[x] for x in TOLERANCES if f"wl.{x}" in drawing.source()), 0
+    )
     return _check(expected, case, run, tolerance=tolerance, given=expected.given)
 
 
