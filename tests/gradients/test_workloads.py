@@ -14,18 +14,18 @@ pytestmark = pytest.mark.filterwarnings("ignore:kernels run on the")
 
 WITHOUT_FLOAT_OUTPUTS = {"binary_search", "quantise_int8", "sample_argmax"}
 SMALLER = {
-    "attention_backward": dict(h=1, n=40, d=16),
-    "csr_spmm": dict(n=40),
-    "decode_gqa": dict(length=50, size=16),
-    "embedding_bag": dict(bags=20),
-    "fp8_paged_decode": dict(batch=1, longest=32),
-    "paged_decode": dict(longest=48, size=16),
-    "power_law_spmv": dict(n=40),
-    "prefill_head_size": dict(length=70),
-    "segment_softmax": dict(nodes=20),
-    "sort_rows": dict(n=8),
-    "varlen_prefill": dict(lengths=(7, 40, 1), size=16),
-    "window_softcap": dict(length=75, window=20, size=16),
+    "attention_backward": {"h": 1, "n": 40, "d": 16},
+    "csr_spmm": {"n": 40},
+    "decode_gqa": {"length": 50, "size": 16},
+    "embedding_bag": {"bags": 20},
+    "fp8_paged_decode": {"batch": 1, "longest": 32},
+    "paged_decode": {"longest": 48, "size": 16},
+    "power_law_spmv": {"n": 40},
+    "prefill_head_size": {"length": 70},
+    "segment_softmax": {"nodes": 20},
+    "sort_rows": {"n": 8},
+    "varlen_prefill": {"lengths": (7, 40, 1), "size": 16},
+    "window_softcap": {"length": 75, "window": 20, "size": 16},
 }
 TOLERANCES = {"fp8_attention": 0.08}
 """Its forward kernel rounds the weights to fp8, which the float64 run does not."""

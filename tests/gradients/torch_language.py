@@ -1,4 +1,4 @@
-"""Runs a kernel's own Python on PyTorch's tensors in float64, so that autograd can differentiate it.
+"""Runs a kernel's own Python on PyTorch's tensors in float64, for autograd to differentiate.
 
 It shares nothing with the compiler. Each loop over an axis is one tile, and no float is rounded.
 """
@@ -115,7 +115,8 @@ def _elementwise(function, floats=False):
     return apply
 
 
-for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]:
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow"
+for _name in (*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift"):
     _apply = _elementwise(getattr(operator, f"__{_name}__"), floats=_name == "truediv")
     setattr(Tile, f"__{_name}__", _apply)
     setattr(Tile, f"__r{_name}__", lambda self, other, apply=_apply: apply(other, self))
@@ -268,7 +269,8 @@ def _random_bits(seed, index):
     return Tile(_wide(philox.random_bits(*(x.numpy() for x in data))), axes, wl.uint32)
 
 
-_SMOOTH = ["exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sigmoid", "erf", "sin", "cos", "atan2", "tanh"]
+_SMOOTH = "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sigmoid", "erf"
+_SMOOTH += "sin", "cos", "atan2", "tanh"
 _KINKED = ["maximum", "minimum", "abs", "isnan", "floor", "ceil", "round"]
 _LANGUAGE = {
     **{name: _elementwise(getattr(torch, name), floats=True) for name in _SMOOTH},
