@@ -4,6 +4,7 @@ import gc
 import weakref
 from contextlib import contextmanager
 from functools import partial, wraps
+from typing import NamedTuple
 
 import pytest
 
@@ -193,6 +194,23 @@ def test_a_kernel_that_only_asserts_stays_in_a_graph(device, gradient):
     assert run(x + 1).tolist() == [4] * 3
     with pytest.raises(wl.RunError, match="not positive"):
         run(x - 1)
+
+
+class Line(NamedTuple):
+    slope: int
+    finish: object
+
+
+def test_a_compiled_graph_follows_a_constant():
+    @wl.kernel
+    def along(x: wl.Tensor, y: wl.Tensor, line: wl.Const) -> None:
+        for i in wl.parallel(x.shape[0]):
+            y[i] = line.slope * line.finish(x[i])
+
+    run = torch.compile(lambda *given: along(*given), fullgraph=True, backend="eager")
+    for line, wanted in ((Line(2, wl.abs), 8), (Line(3, wl.abs), 12), (Line(3, wl.sqrt), 6)):
+        run(torch.full((3,), 4.0), y := torch.empty(3), line)
+        assert y.tolist() == [wanted] * 3
 
 
 def test_dynamo_knows_that_an_output_has_gained_a_history():

@@ -18,12 +18,12 @@ from warploom.ir.dtypes import DTYPES, DType
 from warploom.jit.arguments import exact_key
 from warploom.jit.dispatch import Dispatcher
 from warploom.jit.pytorch import functional
-from warploom.jit.pytorch.forms import share_memory
+from warploom.jit.pytorch.forms import settled, share_memory
 from warploom.runtime import labels
 from warploom.runtime.dynamo import uncompiled, untraced
 
 _PLAIN = torch.Tensor, bool, int, float, str, torch.dtype
-_DTYPE, _CONSTANT = "warploom dtype", "warploom constant"
+_DTYPE, _CONSTANT, _NAMED = "warploom dtype", "warploom constant", "warploom named tuple"
 
 
 def call(kernel: Dispatcher, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -77,7 +77,9 @@ def _packed(value: Any) -> Any:
         return tuple([_packed(x) for x in value])
     if isinstance(value, DType):
         return _DTYPE, value.name
-    if isinstance(value, (FunctionType, Enum, tuple)):
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return _NAMED, (_label_of(type(value)), _packed(tuple(value)))
+    if isinstance(value, (FunctionType, Enum)):
         return _CONSTANT, _label_of(value)
     return _outside_the_graph(value)
 
@@ -97,6 +99,8 @@ def _unpacked(value: Any) -> Any:
     if type(value) is not tuple:
         return value
     mark = value[0] if len(value) == 2 and type(value[0]) is str else ""
+    if mark == _NAMED:
+        return labels.kept(value[1][0])._make(map(settled, _unpacked(value[1][1])))
     if mark in (_DTYPE, _CONSTANT):
         return DTYPES[value[1]] if mark == _DTYPE else labels.kept(value[1])
     return tuple(map(_unpacked, value))
