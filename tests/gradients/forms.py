@@ -320,6 +320,23 @@ def long_rows(x: T, top: T, y: T):
         y[m, n] = wl.sin(wl.cumsum(x[m, n], n))
 
 
+@form("x", normal(9), normal(9))
+def neighbours_in_one_block(x: T, y: T):
+    for _ in wl.grid(1):
+        for i in wl.serial(x.shape[0]):
+            y[i] += x[i] * x[i]
+            y[i - 1] += wl.sin(x[i])
+
+
+@form("x", normal(9), normal(9))
+def replaced_and_added_to(x: T, y: T):
+    for i in wl.parallel(x.shape[0]):
+        y[i] = x[i]
+    for i in wl.parallel(x.shape[0]):
+        y[i] = wl.sin(x[i])
+        y[i] += x[i]
+
+
 @form("x w", normal(6, 5), normal(5), normal(6, 5), 0.0)
 def branches(x: T, w: T, y: T, scale: float):
     n = wl.whole(x.shape[1])

@@ -127,3 +127,15 @@ def test_what_has_no_gradient_is_refused_at_its_line(kernel, message, line):
     with pytest.raises(wl.KernelError, match=message) as caught:
         kernel.grad("x")(*(normal(4) for _ in range(4)))
     assert line in caught.value.location.excerpt()
+
+
+@wl.kernel
+def looking_ahead(x: wl.Tensor, y: wl.Tensor) -> None:
+    n = wl.whole(x.shape[0])
+    for _ in wl.grid(1):
+        y[n] = wl.where(y[n + 1] > 0, 2 * x[n], x[n])
+
+
+def test_a_run_finds_a_value_that_was_overwritten():
+    with pytest.raises(wl.RunError, match="old contents of y"):
+        looking_ahead.grad("x")(*(normal(4) for _ in range(4)))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from math import nan
 
 from warploom import passes
 from warploom.errors import UNKNOWN, ArgumentError
@@ -13,13 +12,13 @@ from warploom.gradients.emit import Emitter
 from warploom.gradients.finish import prune, skip_hidden_tiles
 from warploom.gradients.flatten import Flattened
 from warploom.gradients.footprints import Footprints
-from warploom.gradients.graph import Read, Write, axes_of
 from warploom.gradients.memory import Memory
 from warploom.gradients.nests import Planner, nests_in
+from warploom.gradients.replay import Replay, Tape, record
 from warploom.gradients.shifts import free_shifts
 from warploom.gradients.statistics import MOST_SAVED, SAVED, Saving, Statistic
 from warploom.gradients.storage import Storage
-from warploom.gradients.tapes import Tape, Tapes, record, stand_in_outputs
+from warploom.gradients.tapes import Tapes, stand_in_outputs
 from warploom.gradients.totals import Totals, writes_in
 from warploom.ir import Block, Fact, Op, Program, Tensor, Value, constant_of, ops
 from warploom.ir.rewrite import clone_program, written_tensors
@@ -98,7 +97,9 @@ class Derivation:
         for tape, tensor in zip(tapes, saved, strict=True):
             record(body, tape, tensor)
         body.arguments += tuple(saved)
-        return self._traced(self.program)
+        axes = {op.axis for op in body.find(ops.TileSize)}
+        doubts = [doubt for doubt in self.forward.doubts if doubt.axis in axes]
+        return replace(self._traced(self.program), doubts=doubts)
 
     def backward(self, types: Types, saves: bool, deterministic: bool) -> Traced:
         saved: list[Value] = []
@@ -114,10 +115,11 @@ class Derivation:
             value.type = replace(value.tensor, overlap=marks.overlap, shifted=marks.shifted)
         program = Program(f"{self.program.name}_grad", body, self.program.location)
 
-        emitter = self._write(body, self._sweep(gradients), deterministic)
+        replay = Replay(self.flat, self.memory)
+        emitter = self._write(body, self._sweep(gradients), replay, deterministic)
         body.ops[:0] = self._declarations(gradients)
         body.ops.sort(key=lambda op: not isinstance(op, ops.Whole) or bool(op.stop))
-        prune(body, (gradients[x] for x in self.wanted))
+        prune(body, (gradients[x] for x in self.wanted), replay.checks)
         copy_inputs(self._nest(program))
         add_contributions(self._nest(program), emitter.updates)
         skip_hidden_tiles(program, emitter.sums)
@@ -125,11 +127,11 @@ class Derivation:
         tidy(program)
         return replace(self._traced(program), doubts=())
 
-    def _write(self, body: Block, sweep: Sweep, deterministic: bool) -> Emitter:
+    def _write(self, body: Block, sweep: Sweep, replay: Replay, deterministic: bool) -> Emitter:
         g, steps = self.graph, sweep.root.steps
         if sweep.refusals:
             raise sweep.refusals[0]
-        self.reads = {x.hint for x in self.tapes.inputs(writes_in(steps))}
+        self.tapes.inputs(writes_in(steps))  # It refuses what cannot be had again.
         tapes = {}
         for tape in self.tapes.replayed(writes_in(steps)):
             shape, is_partial = (
@@ -150,8 +152,7 @@ class Derivation:
                 totals.start(tensor, sums.pop(tensor), cover)
             steps = totals.in_a_fixed_order(steps)
         planner = Planner(g, self.storage, rides=not deterministic)
-        scratch, restoring = self._scratch()
-        first = Planner(g, self.storage, rides=False).plan(restoring)
+        first = Planner(g, self.storage, rides=False).plan(replay.steps)
         planned = planner.plan(steps)
         riders = {write for nest in nests_in(planned) for write in nest.riders}
         for tensor, writes in sums.items():
@@ -162,31 +163,14 @@ class Derivation:
         taken = {op.axis for op in forward.walk() if isinstance(op, ops.TileSize | ops.Whole)}
         emitter = Emitter(g, body, taken | {x for x in g.spans if g.spans[x].kind == "whole"})
         emitter.run(first)
-        for op in forward.find(ops.Access):
-            op.tensor = emitter.tensor(scratch.get(op.tensor, op.tensor))
+        replay.redirect(
+            {x: emitter.tensor(x) for x in (*replay.copies.values(), *replay.marks.values())}
+        )
         for tensor, tape in tapes.items():
             record(forward, tape, emitter.tensor(tensor))
         body.ops += forward.ops
         emitter.run([*before, *planned, *after])
         return emitter
-
-    def _scratch(self) -> tuple[dict[Value, Value], list[list[Write]]]:
-        """What the replay writes in place of each output, and the writes that prepare those.
-
-        They start as the outputs are now, with NaN wherever the old contents are gone.
-        """
-        g, scratch, copies, marks = self.graph, {}, [], []
-        for tensor in written_tensors(self.program.body) & {*self.parameters.values()}:
-            scratch[tensor] = g.temporary(tensor.hint, tensor.dtype, g.shape(tensor), zeroed=False)
-        for tensor, accesses in self.memory.accesses.items():
-            if tensor in scratch and any(isinstance(x, Read) for x in accesses):
-                indices = g.everywhere(tensor)
-                copies.append([g.write(scratch[tensor], indices, g.load(tensor, indices))])
-                for op in accesses if tensor.dtype.is_float else ():
-                    if isinstance(op, Write) and self.tapes.can_mark(op):
-                        lost = g.spread(g.constant(nan, tensor.dtype), axes_of(*op.indices))
-                        marks.append([g.write(scratch[tensor], op.indices, lost, op.mask)])
-        return scratch, copies + marks
 
     def _declarations(self, gradients: Mapping[Value, Value]) -> list[Op]:
         declared = {op.axis for op in self.program.body.find(ops.Whole)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import compress
 
@@ -16,7 +16,7 @@ from warploom.passes.analysis.hidden_tiles import ALIGNMENT, VisibleRange, hidin
 from warploom.passes.analysis.value_ranges import ValueRanges
 
 
-def prune(body: Block, outputs: Iterable[Value]) -> None:
+def prune(body: Block, outputs: Iterable[Value], checks: Mapping[Value, Op]) -> None:
     """Keep only what leads to some tensors, also by way of others and of carried values."""
     leads: defaultdict[Value | Op | str, list[Value | Op | str]] = defaultdict(list)
     for op in body.walk():
@@ -41,8 +41,10 @@ def prune(body: Block, outputs: Iterable[Value]) -> None:
             leads[op.tensor].append(op)
         elif isinstance(op, ops.Whole):
             leads[op.axis].append(op)
-    checks = [op for op in body.find(ops.SameSize) if not (op.source.op or op.tensor.op)]
-    pending: list[Value | Op | str] = [*outputs, *checks]
+    for value, check in checks.items():
+        leads[value].append(check)
+    sizes = [op for op in body.find(ops.SameSize) if not (op.source.op or op.tensor.op)]
+    pending: list[Value | Op | str] = [*outputs, *sizes]
     live = set(pending)
     while pending:
         fresh = set(leads[pending.pop()]) - live

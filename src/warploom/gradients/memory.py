@@ -21,7 +21,7 @@ class Memory:
     """A snapshot of the forward kernel. `wanted` are the tensors whose gradients are asked for."""
 
     def __init__(self, graph: Graph, footprints: Footprints, wanted: Collection[Value]) -> None:
-        self.graph, self._footprints, self.wanted = graph, footprints, wanted
+        self.graph, self.footprints, self.wanted = graph, footprints, wanted
         self.ops = [*graph.block.ops]
         self.accesses: defaultdict[Value, list[Access]] = defaultdict(list)
         self.repeats: dict[Op, Op] = {}
@@ -41,7 +41,7 @@ class Memory:
     def _meeting(self, op: Access, others: list[Access]) -> Iterator[Access]:
         around = self.repeats.get(op)
         again = [x for x in self.accesses[op.tensor] if around and self.repeats.get(x) is around]
-        meets = self._footprints.may_meet
+        meets = self.footprints.may_meet
         return (x for x in (*others, *again) if meets(indices_of(x), indices_of(op)))
 
     def before(self, op: Access) -> Iterator[Access]:

@@ -129,9 +129,13 @@ class Planner:
                 _join(mate, nest, contents)
             else:
                 hosts.append(nest)
-        hosts.sort(key=lambda x: (not self._sums_dots(x), -len(x.axes), -len(x.writes)))
+        # Sums of dots along different axes would all need atomics in a loop that has all of those.
+        summing = [x for x in hosts if x.axes and self._sums_dots(x)]
+        first = summing if len(summing) > 1 else []
+        hosts.sort(key=lambda x: (x not in first, -len(x.axes), -len(x.writes)))
         for nest in reversed([x for x in hosts if x in last]):
-            others = [x for x in hosts if x is not nest and levels[x] >= earliest(nest)]
+            least = max((levels[makers[x]] + 1 for x in contents[nest] if x in makers), default=0)
+            others = [x for x in hosts if x is not nest and levels[x] >= least]
             others = [x for x in others if x not in last or hosts.index(x) < hosts.index(nest)]
             if self._ride(nest, others, contents):
                 hosts.remove(nest)
@@ -164,8 +168,7 @@ class Planner:
                 pending.append((nest.stand_ins[value], loops))
                 continue
             axis = loop_axis(g, value.op)
-            is_new = axis and not (isinstance(value.op, State) and {axis} in loops)
-            inner = (*loops, frozenset([axis])) if axis and is_new else loops
+            inner = (*loops, frozenset([axis])) if axis and {axis} not in loops[1:] else loops
             pending += [(x, inner) for x in g.computed_from(value)]
 
     def _consider(self, value: Value, nest: Nest, is_repeated: bool, beside_dots: bool) -> None:

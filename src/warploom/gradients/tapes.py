@@ -11,10 +11,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
-from warploom.errors import KernelError
-from warploom.gradients.flatten import Counter, Flattened, Origin, cannot_differentiate
+from warploom.gradients.flatten import Counter, Flattened, cannot_differentiate
 from warploom.gradients.graph import (
     Graph,
     Opaque,
@@ -25,21 +23,16 @@ from warploom.gradients.graph import (
     narrowest,
     uncast,
 )
-from warploom.gradients.memory import Memory, indices_of
+from warploom.gradients.memory import Memory
 from warploom.gradients.nests import loop_axis
+from warploom.gradients.replay import Tape, check_survives
 from warploom.gradients.statistics import is_plain
-from warploom.gradients.storage import Dimension, Storage
-from warploom.ir import Axis, Block, Builder, Index, Op, Tensor, Tile, Value, constant_of, ops
-from warploom.ir.rewrite import blocks_in, users
+from warploom.gradients.storage import Storage
+from warploom.ir import Block, Op, Tensor, Value, constant_of, ops
+from warploom.ir.rewrite import users
 
 _TOLERANT = ("add", "sub", "mul", "div", "exp", "exp2", "tanh", "fasttanh", "sigmoid")
 """The derivative of each of these is still finite, and about right, with its result rounded."""
-
-
-class Tape(NamedTuple):
-    value: Value
-    origin: Origin
-    dimensions: list[Dimension]
 
 
 def stand_in_outputs(flat: Flattened, memory: Memory) -> None:
@@ -151,7 +144,7 @@ class Tapes:
         def replayed(value: Value) -> list[Value]:
             if not isinstance(op := value.op, Read):
                 return g.computed_from(value)
-            self._check_survives(op)
+            check_survives(memory, op)
             earlier = (x for x in memory.before(op) if isinstance(x, Write))
             return [*g.sources(op), *(y for x in earlier for y in g.sources(x))]
 
@@ -166,50 +159,3 @@ class Tapes:
             if isinstance(op, ops.Load) and isinstance(op.tensor.type, Tensor) and not op.tensor.op:
                 found.add(op.tensor)
         return found
-
-    def _check_survives(self, read: Read) -> None:
-        """Other losses only the data can show, and the replay meets NaN there."""
-        own = self.memory.accesses[read.tensor]
-        earlier, later = own[: own.index(read)], own[own.index(read) + 1 :]
-        if read.tensor.op or any(isinstance(x, Write) for x in earlier):
-            return
-        for write in (x for x in later if isinstance(x, Write)):
-            is_marked = read.tensor.dtype.is_float and self.can_mark(write)
-            if indices_of(write) == indices_of(read) or (
-                self.memory.is_overwritten(read) and not is_marked
-            ):
-                raise KernelError(
-                    f"the gradient needs the old contents of {read.tensor.hint}, "
-                    "which the kernel overwrites",
-                    read.location,
-                    "write the new values to another tensor",
-                )
-
-    def can_mark(self, write: Write) -> bool:
-        """Whether the elements that a write reaches are known before the replay."""
-        g = self.graph
-        places = [x for x in g.sources(write) if x is not write.value]
-        return not any(isinstance(x.op, Read | Opaque) for x in g.upstream(places))
-
-
-def record(body: Block, tape: Tape, tensor: Value) -> None:
-    """Make the traced kernel store a value, as soon as it has it."""
-    value, counters = tape.origin
-    block = next(x for x in blocks_in(body) if value in x.arguments or value.op in x.ops)
-    b = Builder(Block(), (value.op or counters[-1].loop).location)
-    by_axis, origins = {counter.axis: counter for counter in counters}, []
-    for axis, _, absolute in tape.dimensions:
-        counter = by_axis.get(axis)
-        index = b.constant(0)
-        if counter:
-            index = counter.value if absolute else b.sub(counter.value, counter.start)
-            index = index if counter.is_tiled else b.floordiv(index, counter.step)
-        is_tile = not counter or counter.is_tiled
-        origins.append(Index(index, ((axis, 1),) if is_tile else ()))
-    # Of the iterations that have the same value, only the first stores it.
-    others = (x for x in counters if x.axis not in axes_of(tape.value))
-    mask = b.all_of(b.equal(x.value, x.start) for x in others if isinstance(x.loop, ops.Parallel))
-    tile = Tile.of(value.dtype, (Axis(axis) for x in origins for axis, _ in x.steps))
-    b.emit(ops.Store(tensor, tuple(origins), b.broadcast(value, tile), mask))
-    place = block.ops.index(value.op) + 1 if value.op else 0
-    block.ops[place:place] = b.block.ops

@@ -45,7 +45,7 @@ def add_contributions(nest: Nest, statements: Mapping[ops.Store, ops.Load]) -> b
                 continue
             if tensor not in owners:
                 owners[tensor] = _has_owners(tensor, sites)
-            shared = not owners[tensor] or _repeats_within_a_tile(site)
+            shared = not owners[tensor] or _repeats_within_a_tile(site, sites)
             if not (update := _parsed(store, statements[store], shared)):
                 continue
             if (is_half(tensor.dtype) or tensor.dtype.is_narrow) and (
@@ -72,8 +72,17 @@ def _has_owners(tensor: Value, sites: list[Site]) -> bool:
     )
 
 
-def _repeats_within_a_tile(site: Site) -> bool:
-    return bool(undecided([site], site.axes, given=set(site.loops) - set(site.axes)))
+def _repeats_within_a_tile(site: Site, sites: list[Site]) -> bool:
+    """Whether two positions may name one element, here or in another write along a serial axis."""
+    given = set(site.loops) - set(site.axes)
+    others = (x for x in sites if x.writes and x.op.tensor is site.op.tensor)
+    return bool(undecided([site], site.axes, given)) or any(
+        undecided(
+            [site, other], (x for x in site.axes if x.walk == "serial" and x in other.axes), given
+        )
+        for other in others
+        if other.indices != site.indices
+    )
 
 
 def _repeats_in_a_loop(site: Site) -> bool:

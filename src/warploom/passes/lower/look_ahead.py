@@ -32,6 +32,8 @@ _SHORT_LAUNCH = 12
 _LINE_BYTES = 128
 _SMALL_SHARE = 4
 """A tile that is so many times smaller than another is one of weights, which are in L2."""
+_MOST_HALO = 2
+"""A stencil that loads so many times what it stores finds most of that in L2 already."""
 _MOST_LINES = 16
 """For each thread and load."""
 
@@ -51,6 +53,8 @@ def look_ahead(b: Threads) -> None:
         return
     loaded = sum(prod(box) * load.tile.dtype.bytes for load, box in boxes.items())
     stored = sum(x.tile.elements * x.tile.dtype.bytes for x in launch.body.find(ops.Store))
+    if in_turn and loaded > _MOST_HALO * stored:
+        return
     distance = -(-_AHEAD_BYTES // max(loaded, (loaded + stored) // 2))
     tests = [b.less(b.get(block), b.sub(b.get(count), distance))]
     tests.append(b.less(_SHORT_LAUNCH * distance, b.get(count)))
