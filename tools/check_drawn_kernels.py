@@ -4,6 +4,7 @@
     python tools/check_drawn_kernels.py 412:413 --full   one seed, with its kernel and traceback
     python tools/check_drawn_kernels.py 2000 --gradients their gradients, against autograd's
     python tools/check_drawn_kernels.py 2000 --smooth    those of kernels that are drawn for that
+    python tools/check_drawn_kernels.py 2000 --attention those of variants of attention
 
 A finding is a wrong result, a race or other fault, a crash, a refusal of a valid kernel, or a case
 that outlasts `--limit`. The exit status is 1 if there is any.
@@ -27,9 +28,12 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from tests.properties.attention_kernels import AttentionKernel
 from tests.properties.cases import FAMILIES, draw_case
 from tests.properties.checks import check_call, under_some_schedule
+from tests.properties.smooth_kernels import SmoothKernel
 
+_SOURCES = {"smooth": SmoothKernel, "attention": AttentionKernel}
 _SAID = {
     "schedule refused": "right once their schedule was refused",
     "overlap refused": "refused for overlapping arguments",
@@ -54,9 +58,9 @@ def outcome_of(seed: int, kind: str) -> str:
         return under_some_schedule(draw_case(seed), check_call)
     from tests.properties import gradient_checks  # It needs PyTorch.
 
-    if kind == "smooth":
-        return gradient_checks.check_smooth_gradient(seed)
-    return gradient_checks.check_drawn_gradient(seed)
+    if kind == "gradients":
+        return gradient_checks.check_drawn_gradient(seed)
+    return gradient_checks.check_smooth_gradient(seed, kind=_SOURCES[kind])
 
 
 def check(seed: int, kind: str, limit: float, full: bool) -> Result:
@@ -86,7 +90,7 @@ def main() -> int:
     parser.add_argument("--limit", type=float, default=30, help="seconds of CPU time for a case")
     parser.add_argument("--full", action="store_true", help="show each finding's kernel")
     kinds = parser.add_mutually_exclusive_group()
-    for kind in "gradients", "smooth":
+    for kind in "gradients", *_SOURCES:
         kinds.add_argument(f"--{kind}", dest="kind", action="store_const", const=kind)
     parser.set_defaults(kind="results")
     options = parser.parse_args()
@@ -107,7 +111,7 @@ def main() -> int:
                 seconds += result.seconds
                 if result.finding:
                     family = names[result.seed % len(names)]
-                    family = "smooth" if options.kind == "smooth" else family
+                    family = options.kind if options.kind in _SOURCES else family
                     print(f"seed {result.seed} ({family}): {result.finding}", flush=True)
                 if outcomes.total() % 1000 == 0:
                     print(f"{outcomes.total():,} done", file=sys.stderr, flush=True)

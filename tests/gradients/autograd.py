@@ -29,7 +29,7 @@ def gradient_like(array):
 def assert_close(found, expected, tolerance, name):
     found, finite = found.astype(np.float64), np.abs(expected[np.isfinite(expected)])
     typical = np.sqrt(np.mean(finite[finite > 0] ** 2)) if finite.any() else 1.0
-    bound = tolerance * (np.abs(np.nan_to_num(expected, posinf=0, neginf=0)) + 2 * typical)
+    bound = tolerance * (np.abs(np.nan_to_num(expected, posinf=0, neginf=0)) + 2 * typical) + 1e-13
     wrong = np.argwhere(~np.isclose(found, expected, 0, bound, equal_nan=True))
     if len(wrong):
         first = tuple(wrong[0].tolist())

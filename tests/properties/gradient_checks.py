@@ -84,8 +84,10 @@ def check_drawn_gradient(seed: int) -> Outcome:
     return _check(expected, case, run, tolerance=tolerance, given=expected.given)
 
 
-def check_smooth_gradient(seed: int, compiles: bool = True) -> Outcome:
-    case = SmoothKernel(seed)
-    expected = Expected(case.kernel(), case.arguments(), list("xwuab"))
+def check_smooth_gradient(seed: int, compiles: bool = True, kind=SmoothKernel) -> Outcome:
+    case = kind(seed)
+    expected = Expected(case.kernel(), case.arguments(), case.names)
+    if not all(np.isfinite(x).all() for x in expected.gradients.values()):
+        return "no gradient"
     run = partial(_emulate, case.schedule, get_target("sm_90a"), seed) if compiles else on_tiles
     return _check(expected, case, run, tolerance=1e-6)

@@ -19,19 +19,11 @@ _BINARY = "({} + {})", "({} - {})", "({} * {})", "({} * {})", "({} / (2 + wl.sin
 _THEN = "lambda f, g: (f[0] * g[0], g[0] * f[1] + g[1])"
 
 
-class SmoothKernel:
+class DrawnSource:
+    """A kernel that takes some `tensors` and a `count`. `names` are to get gradients."""
+
     def __init__(self, seed: int) -> None:
-        self.seed, self.random = seed, random.Random(seed)
-        self.sizes = {"m": self.pick(1, 3, 6), "n": self.pick(2, 5, 8, 19), "k": self.pick(1, 3, 4)}
-        self.lines, self.depth, self.counters = [], 1, []
-        self.line("n, k = wl.whole(x.shape[1]), wl.whole(a.shape[1])")
-        self.line("t = wl.temporary(x.shape, wl.float64, fill=0.5)")
-        self.written = {"t"}
-        for _ in range(self.pick(1, 1, 2)):
-            self.rows()
-        tiles = {"m": self.pick(1, 2, 4, 16)} if self.pick(0, 1) else {}
-        self.schedule = wl.Schedule().tile(**tiles).warps(self.pick(1, 2, 4, 4))
-        self.schedule = self.schedule.persistent(self.pick(False, False, True))
+        self.seed, self.random, self.lines, self.depth = seed, random.Random(seed), [], 1
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -45,6 +37,37 @@ class SmoothKernel:
         self.depth += 1
         yield
         self.depth -= 1
+
+    def source(self) -> str:
+        parameters = "".join(f"{name}: wl.Tensor, " for name in self.tensors)
+        return "\n".join([f"def drawn({parameters}count: int):", *self.lines, ""])
+
+    def __str__(self) -> str:
+        count = self.arguments()[-1]
+        return f"seed {self.seed}: {self.sizes}, count {count}, {self.schedule}\n{self.source()}"
+
+    def kernel(self) -> wl.Kernel:
+        file, source, namespace = f"<smooth-{self.seed}>", self.source(), {"wl": wl}
+        linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+        exec(compile(source, file, "exec"), namespace)
+        return wl.kernel(namespace["drawn"])
+
+
+class SmoothKernel(DrawnSource):
+    tensors, names = (*_SHAPES, "ids"), [*"xwuab"]
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self.sizes = {"m": self.pick(1, 3, 6), "n": self.pick(2, 5, 8, 19), "k": self.pick(1, 3, 4)}
+        self.counters = []
+        self.line("n, k = wl.whole(x.shape[1]), wl.whole(a.shape[1])")
+        self.line("t = wl.temporary(x.shape, wl.float64, fill=0.5)")
+        self.written = {"t"}
+        for _ in range(self.pick(1, 1, 2)):
+            self.rows()
+        tiles = {"m": self.pick(1, 2, 4, 16)} if self.pick(0, 1) else {}
+        self.schedule = wl.Schedule().tile(**tiles).warps(self.pick(1, 2, 4, 4))
+        self.schedule = self.schedule.persistent(self.pick(False, False, True))
 
     # Expressions. They have `m`, and one more axis or none.
 
@@ -168,22 +191,6 @@ class SmoothKernel:
         if self.pick(False, True):
             with self.block("else"):
                 self.statements(nesting)
-
-    # The whole
-
-    def source(self) -> str:
-        parameters = "".join(f"{name}: wl.Tensor, " for name in (*_SHAPES, "ids"))
-        return "\n".join([f"def drawn({parameters}count: int):", *self.lines, ""])
-
-    def __str__(self) -> str:
-        count = self.arguments()[-1]
-        return f"seed {self.seed}: {self.sizes}, count {count}, {self.schedule}\n{self.source()}"
-
-    def kernel(self) -> wl.Kernel:
-        file, source, namespace = f"<smooth-{self.seed}>", self.source(), {"wl": wl}
-        linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-        exec(compile(source, file, "exec"), namespace)
-        return wl.kernel(namespace["drawn"])
 
     def arguments(self) -> list:
         data = np.random.default_rng(self.seed)

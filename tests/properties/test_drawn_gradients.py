@@ -11,6 +11,7 @@ from warploom.gradients import adjoint
 
 pytest.importorskip("torch")
 
+from .attention_kernels import AttentionKernel
 from .gradient_checks import check_drawn_gradient, check_smooth_gradient
 
 _CHOSEN = os.environ.get("WARPLOOM_SEEDS")
@@ -42,6 +43,11 @@ def test_a_smooth_kernel_as_traced(seed):
 @pytest.mark.parametrize("seed", seeds(*range(18, 22)))
 def test_a_smooth_kernel_after_all_passes(seed):
     expect_right(check_smooth_gradient(seed))
+
+
+@pytest.mark.parametrize("seed", seeds(*range(12)))
+def test_a_variant_of_attention_as_traced(seed):
+    expect_right(check_smooth_gradient(seed, compiles=False, kind=AttentionKernel))
 
 
 def test_a_wrong_derivative_is_caught(monkeypatch):
