@@ -172,6 +172,20 @@ def workloads(rows: Sequence[bench.Row]) -> str:
     return table(["Case", "Shape", "µs", "Rate", "Fastest peer", "Speed"], "llrrlr", lines)
 
 
+def gradients(rows: Sequence[bench.Row]) -> str:
+    """Every peer has its speed, since the hand-written kernel is one."""
+    lines = []
+    for ours in (row for row in rows if not row.peer):
+        peers = (row for row in rows if row.peer and row.kernel == ours.kernel)
+        speeds = {PEERS.get(x.contender, x.contender): x.median_us / ours.median_us for x in peers}
+        against = (
+            f"{x:.3f} {name}" if x >= 1 else f"**{x:.3f}** {name}" for name, x in speeds.items()
+        )
+        rate = f"{ours.rate:,.0f} {ours.unit}"
+        lines.append([f"`{ours.kernel}`", f"{ours.median_us:,.1f}", rate, "; ".join(against)])
+    return table(["Case", "µs", "Rate", "Speed against each peer"], "lrrl", lines)
+
+
 def spread(matches: Sequence[Match]) -> list[str]:
     speeds, worst = [x.speedup for x in matches], min(matches, key=lambda match: match.speedup)
     counts = (str(count) for count in (len(speeds), sum(speed < 0.9 for speed in speeds)))
@@ -235,6 +249,7 @@ def main() -> None:
         "fp8 and 4-bit weights": workloads(suites["low_precision"]),
         "The workloads in sum": workloads_in_sum(suites["workloads"] + suites["low_precision"]),
         "Workloads": workloads(suites["workloads"]),
+        "Gradients": gradients(suites["gradients"]),
         "Linear layers": layers(suites["layers"]),
     }
     new = rewritten(text, tables(rows) | others | h100_tables(results_in(directory / "h100")))

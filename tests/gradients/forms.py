@@ -312,6 +312,16 @@ def reorderings(x: T, places: T, y: T, top: T):
         top[m, k] = wl.topk(row, n, k)[0] * wl.take(row, n, 4)
 
 
+@form("x", normal(3, 4, 4), normal(3, 4))
+def diagonals(x: T, y: T):
+    i, j = wl.whole(4), wl.whole(4)
+    for m in wl.parallel(x.shape[0]):
+        square, total = wl.sin(x[m, i, j]), x[m, i, 0]
+        for step in range(3):
+            total = wl.sin(total) + wl.take(square * total, j, step)
+        y[m, i] = total * wl.take(square, j, i)
+
+
 @form("x", normal(2, 1100), normal(2, 3), normal(2, 1100))
 def long_rows(x: T, top: T, y: T):
     n, k = wl.whole(x.shape[1]), wl.whole(3)

@@ -153,7 +153,8 @@ def through_take(
     g, kept = lin.graph, axes_of(tile)
     new = axes_of(index) - (kept - {axis})
     axes, (core, factor) = kept - {axis} | new, lin.split(adjoint)
-    if inverse := _inverse(g, narrowest(index), axis):
+    is_renaming = axes_of(narrowest(index)) == new and all(g.spans[x].kind != "scalar" for x in new)
+    if is_renaming and (inverse := _inverse(g, narrowest(index), axis)):
         (source,) = axes_of(narrowest(index))
         moved = take(g, g.spread(core, axes), source, inverse)
         return lin.scaled(lin.total(moved, axes_of(moved), kept), factor)

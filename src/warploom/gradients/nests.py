@@ -211,6 +211,7 @@ class Planner:
         nest.walk, nest.own = g.recurrences[op] if isinstance(op, State) else op, {*op.results}
         # What follows from a state exists only within the walk.
         inside = {x: g.obtained_from(x) for x in g.upstream(op.results, g.obtained_from)}
+        inside = {x: y for x, y in inside.items() if x.op is not nest.walk}
         while more := {x for x, y in inside.items() if not nest.own.isdisjoint(y)} - nest.own:
             nest.own |= more
 
