@@ -165,6 +165,15 @@ def packed_gate(x: T, y: T):
         y[m, n] = wl.sigmoid(x[m, n + 1]) * x[m, n + 1 + y.shape[1]]
 
 
+@form("x w", normal(9, 7), normal(3), normal(8, 7))
+def stencil(x: T, w: T, y: T):
+    for i, j in wl.parallel(*y.shape):
+        total = x[i - 1, j] * x[i + 2, j]
+        for tap in range(3):
+            total += w[tap] * x[i + 0, j + tap - 1]
+        y[i, j] = total
+
+
 @form("x w", normal(6, 7, 3), normal(3, 3, 3, 2), normal(6, 7, 2))
 def convolution(x: T, w: T, y: T):
     c = wl.whole(x.shape[2])

@@ -55,10 +55,10 @@ def test_a_deterministic_kernel_adds_no_floats_atomically(name):
     assert dtypes(deterministic=True) <= {"int"}
 
 
-def test_loads_that_partition_a_tensor_become_plain_stores():
-    body = derived("packed_gate")
-    assert not body.find(ops.Atomic)
-    assert all(op.tensor.hint != "grad_x" for op in body.find(ops.Load))
+@pytest.mark.parametrize("name", ["packed_gate", "stencil"])
+def test_loads_that_partition_a_tensor_or_slide_over_it_become_plain_stores(name):
+    kinds = {type(op) for op in derived(name).find(ops.Access) if op.tensor.hint == "grad_x"}
+    assert kinds == {ops.Store}
 
 
 @pytest.mark.parametrize("deterministic, dots, atomics", [(False, 5, 1), (True, 7, 0)])

@@ -8,6 +8,7 @@ import pytest
 
 import warploom as wl
 from warploom import codegen, runtime
+from warploom.jit.gradients import training_pair
 from warploom.jit.manifest import manifest
 from warploom.jit.tuning.store import Entry, Record, Trial
 
@@ -108,6 +109,17 @@ def test_a_winner_serves_its_own_gradients_however_they_are_derived(backward, dr
     assert 16 not in (warps("w"), warps("x", "y"), warps("x", deterministic=True))
     monkeypatch.setattr("warploom.gradients.derivation.tidy", lambda program: None)
     assert warps("x") == 16
+
+
+def test_a_forward_kernel_that_saves_keeps_its_winner(driver):
+    kernel, given = wl.kernel(cube), arguments(512)[:3]
+    variant, call = kernel.trace(*given)
+    winner = Trial(wl.Schedule().warps(16), "ok", 1e-6, 2.0)
+    Entry(variant, call.sizes, wl.Schedule(), runtime.get_device().name).save(
+        Record("", winner=winner)
+    )
+    training_pair(kernel, ["x"]).forward(*given)
+    assert driver.launches[-1].threads == 16 * 32
 
 
 @pytest.mark.parametrize("shape", [(41,), (40, 1)])

@@ -20,6 +20,7 @@ from warploom.gradients.statistics import MOST_SAVED, SAVED, Saving, Statistic
 from warploom.gradients.storage import Storage
 from warploom.gradients.tapes import Tapes, stand_in_outputs
 from warploom.gradients.totals import Totals, writes_in
+from warploom.gradients.windows import as_one_window
 from warploom.ir import Block, Fact, Op, Program, Tensor, Value, constant_of, ops
 from warploom.ir.rewrite import clone_program, written_tensors
 from warploom.language import Traced
@@ -146,6 +147,10 @@ class Derivation:
         totals = Totals(sweep.lin, self.footprints, self.storage)
         sums = {x: [y for y in writes_in(steps) if y.tensor is x] for x in sweep.empty}
         last = steps[-1] if steps and isinstance(steps[-1], list) else []
+        for tensor, writes in sums.items():
+            is_scattered = writes and {*writes} <= {*last} and totals.cover(writes) is None
+            if is_scattered and (window := as_one_window(sweep.lin, self.footprints, writes)):
+                last[:], sums[tensor] = [*(x for x in last if x not in writes), window], [window]
         covers = {x: totals.cover(y) if {*y} <= {*last} else None for x, y in sums.items()}
         if deterministic:
             for tensor, cover in covers.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
 import operator
@@ -189,6 +190,15 @@ class Call:
             else _CHECKS[each.kind](each.name, given[each.name])
             for each in self.parameters
         }
+
+    def first(self, count: int) -> Call:
+        """The call with only its first parameters."""
+        part = copy.copy(self)
+        part.parameters = self.parameters[:count]
+        part.values = {x.name: self.values[x.name] for x in part.parameters}
+        part.views = {name: self.views[name] for name in part.named("tensor")}
+        part.arrays = self.arrays[: len(part.views)]
+        return part
 
     def named(self, *kinds: str) -> list[str]:
         return [parameter.name for parameter in self.parameters if parameter.kind in kinds]

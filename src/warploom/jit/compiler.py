@@ -317,6 +317,10 @@ class Source:
     def check(self, variant: Variant, call: Call) -> None:
         """Where a derived kernel refuses what its program does not show to be wrong."""
 
+    def plain_call(self, call: Call) -> tuple[Variant, Sizes] | None:
+        """For a kernel that only adds stores to another, the call whose tuning it takes over."""
+        return None
+
     def variant(self, call: Call) -> Variant:
         """The trace that fits a call, whose arguments it checks."""
         types = {name: facts.tensor_type(view) for name, view in call.views.items()}

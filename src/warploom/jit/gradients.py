@@ -15,6 +15,7 @@ from warploom.ir.rewrite import clone_program, written_tensors
 from warploom.jit import facts
 from warploom.jit.arguments import Call, bind, exact_key, spec
 from warploom.jit.checking import tensors_read
+from warploom.jit.choices import Sizes
 from warploom.jit.compiler import MOST_VARIANTS, Source, Variant
 from warploom.jit.kernels import Companions, Kernel
 from warploom.jit.recent import remember
@@ -70,6 +71,10 @@ class _SavingForward(_Derived):
         return Source.Trace(
             self._derivation(traced).saving_forward(_types(arguments)), None, is_open
         )
+
+    def plain_call(self, call: Call) -> tuple[Variant, Sizes]:
+        own = call.first(len(self.forward.parameters))
+        return self.forward.variant(own), own.sizes
 
     def saving(self, call: Call) -> Saving:
         arguments = call.values | {

@@ -216,7 +216,10 @@ class Kernel(Dispatcher, Generic[Parameters]):
 
     def _select(self, call: Call, target: Target) -> tuple[Variant, Code]:
         variant = self._source.variant(call)
-        if winner := self._winner(variant, call.sizes, call.device, target):
+        winner = self._winner(variant, call.sizes, call.device, target)
+        if not winner and (plain := self._source.plain_call(call)):
+            winner = self._winner(*plain, call.device, target)
+        if winner:
             with suppress(ScheduleError, LimitError):  # A later compiler may refuse it.
                 code = variant.code(call, winner, target)
                 code.kernels(target)

@@ -25,7 +25,7 @@ from warploom.passes.schedule.whole_axes import (
 _FEWEST_HELD = 4
 _REALIGNED_ROW, _REALIGNED_BYTES = 64, 64
 """The elements that a thread holds of a whole row that is misaligned, and the bytes of another."""
-_FEW_EXCHANGES = 4
+_FEW_EXCHANGES, _FEW_CARRIED = 4, 3
 _SHORT_ROW = 4096
 """Up to here, a thread holds two vectors of a row."""
 _MANY_KEYS = 8192
@@ -149,6 +149,8 @@ class MemoryBound(LoopTraits):
             return HELD if is_short else _REALIGNED_ROW
         if self.realigns:
             return _REALIGNED_BYTES // max(narrowest, self.widest // 2)
+        if any(loop.axis and len(loop.carried) > _FEW_CARRIED for loop in body.find(ops.For)):
+            return HELD // 4  # Each sum is kept for every element until the loop ends.
         if self.info.serial or self.summed_over or self.is_ordered:
             return HELD
         if self.reads_neighbours():
