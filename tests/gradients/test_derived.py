@@ -139,3 +139,9 @@ def looking_ahead(x: wl.Tensor, y: wl.Tensor) -> None:
 def test_a_run_finds_a_value_that_was_overwritten():
     with pytest.raises(wl.RunError, match="old contents of y"):
         looking_ahead.grad("x")(*(normal(4) for _ in range(4)))
+
+
+def test_a_ragged_scan_that_runs_past_its_output_is_an_error():
+    kernel, _, (x, offsets, y, *others) = FORMS["ragged_recurrences"]
+    with pytest.raises(wl.RunError, match="runs past it"):
+        check(kernel, ["x"], x, offsets, y[:10], *others)

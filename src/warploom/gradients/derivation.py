@@ -120,7 +120,7 @@ class Derivation:
         emitter = self._write(body, self._sweep(gradients), replay, deterministic)
         body.ops[:0] = self._declarations(gradients)
         body.ops.sort(key=lambda op: not isinstance(op, ops.Whole) or bool(op.stop))
-        prune(body, (gradients[x] for x in self.wanted), replay.checks)
+        prune(body, (gradients[x] for x in self.wanted), replay.checks | emitter.checks)
         copy_inputs(self._nest(program))
         add_contributions(self._nest(program), emitter.updates)
         skip_hidden_tiles(program, emitter.sums)

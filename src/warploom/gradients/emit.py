@@ -43,6 +43,8 @@ class Emitter:
         """The statements `t[indices] += v`."""
         self.sums: list[ops.For] = []
         """The serial loops that only add up."""
+        self.checks: dict[Value, Op] = {}
+        """The errors to report, each only if some tensor is used."""
         self._root = self._host = Frame(None, block)
         self._given: Axes = frozenset()
         self._parents = axes_of(*(span.extent for span in graph.spans.values()))
@@ -402,6 +404,8 @@ class Emitter:
                 assert mask
                 mask = b.equal(b.reduce("max", b.cast(mask, int32), axis), 1)
             value = b.broadcast(b.cast(narrowest(value), tensor.dtype), tile)
+            if self._nest.walk and not all(isinstance(x.op, Position) for x in write.indices):
+                self._check_inside(tensor, origins)
             if write.greatest:
                 b.emit(ops.Atomic(tensor, indices, "max", value), tile)
             elif write.adds:
@@ -411,3 +415,14 @@ class Emitter:
                 self.updates[store] = load
             else:
                 b.emit(ops.Store(tensor, indices, value, mask))
+
+    def _check_inside(self, tensor: Value, indices: Values) -> None:
+        """A ragged walk keeps its states in the rows of an output, and needs one for each step."""
+        b = self.b
+        assert isinstance(tensor.op, ops.Temporary)
+        pairs = zip(indices, tensor.op.shape, strict=True)
+        inside = b.all_of(x for i, size in pairs for x in (b.apply("le", 0, i), b.less(i, size)))
+        assert inside
+        text = "the gradient needs a row of the output for each step, and this loop runs past it"
+        b.emit(check := ops.Report("error", text, (), b.apply("not", inside)))
+        self.checks[tensor] = check
