@@ -347,6 +347,13 @@ def neighbours_in_one_block(x: T, y: T):
             y[i - 1] += wl.sin(x[i])
 
 
+@form("x", normal(9), normal(9), normal(9), 6, 3)
+def overlapping_pieces(x: T, y: T, z: T, a: int, b: int):
+    for out, bounds in (y, (0, a)), (y, (a, b)), (z, (b, x.shape[0])):
+        for i in wl.parallel(bounds):
+            out[i] = wl.sin(x[i])
+
+
 @form("x", normal(9), normal(9))
 def replaced_and_added_to(x: T, y: T):
     for i in wl.parallel(x.shape[0]):

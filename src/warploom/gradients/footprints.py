@@ -117,6 +117,9 @@ def _joined(runs: list[Run]) -> Run | None:
         for _ in runs[1:]:
             if not (following := later.pop(whole.stop, None)):
                 break
+            # A negative length between two others would let those overlap.
+            if later and not following.length.at_least(0) and len({x.length for x in runs}) > 1:
+                break
             whole = Run(whole.first, whole.length + following.length)
         else:
             if first.step == 1:

@@ -6,7 +6,7 @@ counter of a `grid` or a `range` is an axis too. Only a true recurrence keeps an
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -139,13 +139,13 @@ class Graph(Builder):
         self.temporaries: set[Value] = set()
         """Those that the forward kernel lacks."""
         self._ranges, self._dimensions = ranges, dict[tuple[int, Value], Value]()
-        self._known: dict[Hashable, tuple[Value, ...]] = {}
+        self._known: dict[object, tuple[Value, ...]] = {}
 
     def emit(self, op: Op, *types: Type) -> tuple[Value, ...]:
         if not isinstance(op, (*_SHARED, Position, ops.Take)) and type(op) is not ops.Load:
             return super().emit(op, *types)
         fields = (getattr(op, name) for name in op.field_names)
-        key: Hashable = (
+        key: object = (
             type(op),
             types,
             tuple(repr(x) if isinstance(x, float) else x for x in fields),

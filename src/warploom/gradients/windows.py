@@ -88,7 +88,7 @@ def _at(g: Graph, value: Value, moves: dict[str, Value]) -> Value:
             mask, fill = op.mask and (yield op.mask), op.fill and (yield op.fill)
             load = ops.Load(op.tensor, tuple(map(Index, indices)), mask, fill)
             return g.value(load, tile_of(value.dtype, axes_of(*load.operands)))
-        operands = yield from each(op.operands)
+        operands: list[Value] = yield from each(op.operands)
         if isinstance(op, ops.Apply):
             return g.apply(op.function, *operands, dtype=value.dtype)
         return operands[0]
