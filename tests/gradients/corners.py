@@ -317,6 +317,96 @@ def loop_in_a_branch(x: T, y: T, flag: int):
             y[i] += x[i + 1]
 
 
+@corner(*((*normals((9,), (3, 9)), a, b) for a, b in ((3, 6), (6, 3), (-2, 4), (4, 12))))
+def three_pieces(x: T, y: T, a: int, b: int):
+    for row, ends in enumerate([(0, a), (a, b), (b, x.shape[0])]):
+        for i in wl.parallel(ends):
+            y[row, i + 0] = wl.sin(x[i + 0]) * (row + 1)
+
+
+@corner(*((*normals((20,), (4, 5)), hop) for hop in (5, 2, 0, -1)))
+def frames(x: T, y: T, hop: int):
+    for m, n in wl.parallel(*y.shape):
+        y[m, n] = wl.sin(x[m * hop + n])
+
+
+@corner(*((*normals((12,), (12,)), half) for half in (6, 4, 8, 0, -2)))
+def halves(x: T, y: T, half: int):
+    for i in wl.parallel(half):
+        y[i + 0] = x[i + 0] * x[i + half]
+
+
+@corner(normals((6, 3), (6, 3), (6, 3)))
+def neighbouring_rows_in_two_loops(x: T, y: T, z: T):
+    k = wl.whole(x.shape[1])
+    for m in wl.parallel(x.shape[0]):
+        y[m, k] = x[m, k] * x[m - 1, k]
+    for m in wl.parallel(x.shape[0]):
+        z[m, k] = wl.sin(y[m, k]) * x[m, k]
+
+
+@corner(
+    (normal(7), np.array([1e30, 1e-30, 1, np.inf, 0, -1e30, 2]), np.arange(7) // 2, normal(7)),
+    names="x",
+)
+def gathered_extremes(x: T, w: T, ids: T, y: T):
+    for i in wl.parallel(y.shape[0]):
+        y[i] = x[ids[i]] * w[i]
+
+
+@corner(
+    (normal(9, 3), np.array([0, 4, 2, 9]), normal(3, 3)),
+    (normal(9, 3), np.array([-2, 3, 3, 12]), normal(3, 3)),
+)
+def overlapping_segments(x: T, ends: T, y: T):
+    d = wl.whole(x.shape[1])
+    for g in wl.grid(y.shape[0]):
+        top, total = wl.full(d, -9.0, f64), wl.zeros(d, f64)
+        for j in wl.serial((ends[g], ends[g + 1])):
+            top = wl.maximum(top, wl.max(x[j, d], j))
+        for j in wl.serial((ends[g], ends[g + 1])):
+            total += wl.sum(wl.sin(x[j, d] * top), j)
+        y[g, d] = total
+
+
+@corner((*normals((9, 3), (9, 3)), np.array([-2, 3, 7, 12]), normal(9, 3), normal(3, 3)))
+def segments_past_the_end(x: T, w: T, ends: T, y: T, last: T):
+    d = wl.whole(x.shape[1])
+    for g in wl.grid(last.shape[0]):
+        h = w[g, d]
+        for t in range(ends[g], ends[g + 1]):
+            h = wl.sin(h) + x[t, d]
+            y[t, d] = h
+        last[g, d] = h
+
+
+@corner((*normals((5, 4), (4, 6)), np.array([0, 9, 2, -1, 3]), normal(5, 6), normal(5)))
+def output_with_dropped_rows(a: T, b: T, rows: T, y: T, z: T):
+    k, n = wl.whole(a.shape[1]), wl.whole(b.shape[1])
+    for m in wl.parallel(a.shape[0]):
+        s = wl.dot(a[m, k], b[k, n], k)
+        top = wl.max(s, n)
+        p = wl.exp(s - top)
+        y[rows[m], n], z[m] = p / wl.sum(p, n), top + wl.log(wl.sum(p, n))
+
+
+@corner((normal(4, 6), normal(4, 4)), (normal(4, 6), normal(3, 6)))
+def softmax_into_a_smaller_output(x: T, y: T):
+    n = wl.whole(x.shape[1])
+    for m in wl.parallel(x.shape[0]):
+        p = wl.exp(x[m, n] - wl.max(x[m, n], n))
+        y[m + 0, n + 0] = p / wl.sum(p, n)
+
+
+@corner((*qkv(), normal(6, 2)))
+def attention_into_a_smaller_output(q: T, k: T, v: T, out: T):
+    n, d, e = wl.whole(k.shape[0]), wl.whole(k.shape[1]), wl.whole(v.shape[1])
+    for m in wl.parallel(q.shape[0]):
+        s = wl.dot(q[m, d], k[n, d], d)
+        p = wl.exp(s - wl.max(s, n))
+        out[m + 1, e + 0] = wl.dot(p / wl.sum(p, n), v[n, e], n)
+
+
 # Scalars, options and empty extents
 
 
