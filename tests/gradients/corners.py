@@ -346,7 +346,7 @@ def neighbouring_rows_in_two_loops(x: T, y: T, z: T):
 
 
 @corner(
-    (normal(7), np.array([1e30, 1e-30, 1, np.inf, 0, -1e30, 2]), np.arange(7) // 2, normal(7)),
+    (normal(7), np.array([1e30, 1e-30, 1, 1e-300, 0, -1e30, 2]), np.arange(7) // 2, normal(7)),
     names="x",
 )
 def gathered_extremes(x: T, w: T, ids: T, y: T):

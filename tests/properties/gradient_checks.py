@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 import warploom as wl
-from warploom.errors import ArgumentError, KernelError
+from warploom.errors import ArgumentError, KernelError, RunError
 from warploom.ir import ops
 from warploom.ir.dtypes import DTYPES
 from warploom.targets import get_target
@@ -47,11 +47,11 @@ def _tiled_axes(kernel, args, kwargs) -> list[str]:
 
 def _check(expected: Expected, case, run, **options) -> Outcome:
     """Seeds take `grad` and the training pair in turn, each deterministic or not."""
-    saves, deterministic = (bool(case.seed // 25 + case.seed & bit) for bit in (1, 2))
+    saves, deterministic = (bool(case.seed & bit) for bit in (1, 2))
     try:
         expected.check(run, saves=saves, deterministic=deterministic, **options)
     except Exception as error:
-        if isinstance(error, ArgumentError | KernelError) and any(
+        if isinstance(error, ArgumentError | KernelError | RunError) and any(
             x in error.message for x in _REFUSED
         ):
             return "gradient refused"

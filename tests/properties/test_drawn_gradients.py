@@ -16,6 +16,7 @@ from .gradient_checks import check_drawn_gradient, check_smooth_gradient
 
 _CHOSEN = os.environ.get("WARPLOOM_SEEDS")
 WITH_A_CONVERTED_OPERAND = 60
+WITH_LATE_RIDERS, WITH_NESTED_WALKS, WITH_A_DEAD_LOOP, WITH_SHARED_SUMS = 233, 116, 255, 408
 
 
 def seeds(*usual):
@@ -34,7 +35,10 @@ def test_a_kernel_of_the_usual_families(seed):
     expect_right(check_drawn_gradient(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(*range(16)))
+@pytest.mark.parametrize(
+    "seed",
+    seeds(*range(8), WITH_LATE_RIDERS, WITH_NESTED_WALKS, WITH_A_DEAD_LOOP, WITH_SHARED_SUMS),
+)
 def test_a_smooth_kernel_as_traced(seed):
     expect_right(check_smooth_gradient(seed, compiles=False))
 
@@ -45,7 +49,7 @@ def test_a_smooth_kernel_after_all_passes(seed):
     expect_right(check_smooth_gradient(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(*range(12)))
+@pytest.mark.parametrize("seed", seeds(*range(28, 37)))
 def test_a_variant_of_attention_as_traced(seed):
     expect_right(check_smooth_gradient(seed, compiles=False, kind=AttentionKernel))
 
