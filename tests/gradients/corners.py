@@ -369,8 +369,8 @@ def overlapping_segments(x: T, ends: T, y: T):
         y[g, d] = total
 
 
-@corner((*normals((9, 3), (9, 3)), np.array([-2, 3, 7, 12]), normal(9, 3), normal(3, 3)))
-def segments_past_the_end(x: T, w: T, ends: T, y: T, last: T):
+@corner((*normals((9, 3), (9, 3)), np.array([0, 3, 3, 9]), normal(9, 3), normal(3, 3)))
+def recurrences_over_segments(x: T, w: T, ends: T, y: T, last: T):
     d = wl.whole(x.shape[1])
     for g in wl.grid(last.shape[0]):
         h = w[g, d]

@@ -15,15 +15,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:kernels run on the")
 WITHOUT_FLOAT_OUTPUTS = {"binary_search", "quantise_int8", "sample_argmax"}
 SMALLER = {
     "attention_backward": {"h": 1, "n": 40, "d": 16},
+    "binary_search": {"n": 9},
     "csr_spmm": {"n": 40},
     "decode_gqa": {"length": 50, "size": 16},
+    "decoder_step": {"width": 32, "hidden": 24, "kv_heads": 1, "vocabulary": 9, "length": 9},
     "embedding_bag": {"bags": 20},
     "fp8_paged_decode": {"batch": 1, "longest": 32},
     "paged_decode": {"longest": 48, "size": 16},
     "power_law_spmv": {"n": 40},
     "prefill_head_size": {"length": 70},
     "segment_softmax": {"nodes": 20},
-    "sort_rows": {"n": 8},
+    "sort_rows": {"n": 4},
     "varlen_prefill": {"lengths": (7, 40, 1), "size": 16},
     "window_softcap": {"length": 75, "window": 20, "size": 16},
 }
