@@ -76,7 +76,7 @@ def _scaled_gemm():
 def _llama_attention():
     visible = normal(np.float32, (1, 40, 40))[0] > 0
     visible[0, 5] = False
-    q, k, v, out = tensors((1, 40, 2, 16), *[(1, 40, 1, 16)] * 2, (1, 40, 2, 16))
+    q, k, v, out = tensors((1, 2, 40, 16), *[(1, 1, 40, 16)] * 2, (1, 2, 40, 16))
     return q, k, v, visible, out, 0.25, True
 
 

@@ -43,7 +43,7 @@ class Tile:
         bits = numbers.astype(
             self.dtype.numpy if self.dtype.is_float else f"u{dtype.numpy.itemsize}"
         )
-        bits = bits & 15 if dtype.bits == 4 else bits
+        bits = bits & 15 if dtype == wl.float4_e2m1fn else bits
         return Tile(_wide(bits.view(dtype.numpy)), self.axes, dtype)
 
     def __bool__(self):
