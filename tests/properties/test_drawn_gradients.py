@@ -44,6 +44,11 @@ def test_a_smooth_kernel_as_traced(seed):
     expect_right(check_smooth_gradient(seed, compiles=False))
 
 
+@pytest.mark.parametrize("seed", [1, 506])
+def test_a_smooth_kernel_with_nested_ranges(seed):
+    assert check_smooth_gradient(seed, compiles=False) == "right"
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize("seed", seeds(18, 19, 21))
 def test_a_smooth_kernel_after_all_passes(seed):

@@ -96,8 +96,9 @@ class Flattened:
         is_total = isinstance(op, ops.For) or (
             isinstance(op, ops.Reduce) and op.axis in self._loops.wholes
         )
-        in_serial = any(x.is_tiled and isinstance(x.loop, ops.For) for x in self._counters)
-        if is_total and not in_serial and not self._condition:
+        # In another loop, it may hold what the earlier steps came to, or never be reached.
+        in_a_loop = any(isinstance(x.loop, ops.For) for x in self._counters)
+        if is_total and not in_a_loop and not self._condition:
             self.totals[value] = None if value in self.totals else origin
 
     def _op(self, op: Op) -> Sequence[Value]:

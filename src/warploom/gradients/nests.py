@@ -210,8 +210,13 @@ class Planner:
         nest = self._nest(writes, op.axis)
         nest.walk, nest.own = g.recurrences[op] if isinstance(op, State) else op, {*op.results}
         # What follows from a state exists only within the walk.
-        inside = {x: g.obtained_from(x) for x in g.upstream(op.results, g.obtained_from)}
-        inside = {x: y for x, y in inside.items() if x.op is not nest.walk}
+        around = axes_of(*op.results) - {op.axis}
+
+        def sources(value: Value) -> list[Value]:
+            is_outer = isinstance(value.op, State) and value.op.axis in around
+            return [] if is_outer else g.obtained_from(value)
+
+        inside = {x: sources(x) for x in g.upstream(op.results, sources)}
         while more := {x for x, y in inside.items() if not nest.own.isdisjoint(y)} - nest.own:
             nest.own |= more
 
