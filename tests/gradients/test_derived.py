@@ -18,14 +18,15 @@ def test_a_gradient_agrees_with_central_differences(name):
     check(kernel, names, *args)
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(
+    "name", ["layer_norm", "linear", "online_attention", "experts", "scatters", "time_steps"]
+)
 def test_so_does_a_deterministic_one_that_takes_statistics(name):
     kernel, names, args = FORMS[name]
     check(kernel, names, *args, saves=True, deterministic=True)
 
 
-@pytest.mark.parametrize("name", ["textbook_attention", "scans"])
+@pytest.mark.parametrize("name", ["layer_norm", "scans"])
 def test_a_derived_kernel_goes_through_all_passes(name):
     kernel, names, args = FORMS[name]
     check(kernel, names, *args, run=compiled, saves=True)

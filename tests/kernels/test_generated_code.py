@@ -94,7 +94,8 @@ def test_kernels_are_short_and_carry_no_schedule(name):
 
 
 @pytest.mark.parametrize("size", [4096, 6144, 8192])
-def test_a_large_float32_product_takes_large_tiles_and_no_workspace(size):
+def test_a_large_float32_product_takes_large_tiles_and_is_not_split(size):
     built = KERNELS["gemm"].compile(*[wl.spec((size, size), "float32")] * 3, target="sm_90a")
-    assert "f32[m:128, n:128]" in built.stages["tile"]
-    assert "temporary" not in built.stages["tile"]
+    assert "f32[m:256, n:128]" in built.stages["tile"]
+    assert len(built.launches) == 2  # The first transposes `a`.
+    assert built.stages["tile"].count("temporary(") == 1
