@@ -11,9 +11,9 @@ import numpy as np
 
 from warploom.cli.subject import Subject
 from warploom.errors import KernelError
+from warploom.gradients.statistics import GRADIENT
 from warploom.ir.arithmetic import Array
 from warploom.jit import Kernel
-from warploom.jit.gradient_samples import GRADIENT
 from warploom.measure.differences import MOST_DOUBT, Differences
 from warploom.user_code import scripts
 

@@ -10,9 +10,10 @@ from math import prod
 import numpy as np
 
 from warploom.gradients.derivatives import pull
-from warploom.gradients.graph import Graph, Position, axes_of, narrowest, tile_of
+from warploom.gradients.graph import Graph, Position, axes_of, tile_of
 from warploom.gradients.linear import Linear, is_zero, wide
 from warploom.ir import Block, Builder, DType, Tile, Value, arithmetic, constant_of, ops
+from warploom.ir.builder import narrowest
 from warploom.ir.dtypes import int64
 from warploom.ir.memo import Memo, Recursion, each
 from warploom.language.reductions import first_extreme

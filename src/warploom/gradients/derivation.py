@@ -16,7 +16,7 @@ from warploom.gradients.memory import Memory
 from warploom.gradients.nests import Planner, nests_in
 from warploom.gradients.replay import Replay, Tape, record
 from warploom.gradients.shifts import free_shifts
-from warploom.gradients.statistics import MOST_SAVED, SAVED, Saving, Statistic
+from warploom.gradients.statistics import GRADIENT, MOST_SAVED, SAVED, Saving, Statistic
 from warploom.gradients.storage import Storage
 from warploom.gradients.tapes import Tapes, stand_in_outputs
 from warploom.gradients.totals import Totals, writes_in
@@ -33,7 +33,6 @@ from warploom.passes.simplify.canonicalize import canonicalize
 from warploom.passes.simplify.cse import tidy
 from warploom.targets import get_target
 
-GRADIENT = "grad_"
 Types = Mapping[str, Tensor]
 """Those of a derived kernel's tensors, in the order of its parameters."""
 
@@ -100,7 +99,11 @@ class Derivation:
         body.arguments += tuple(saved)
         axes = {op.axis for op in body.find(ops.TileSize)}
         doubts = [doubt for doubt in self.forward.doubts if doubt.axis in axes]
-        return replace(self._traced(self.program), doubts=doubts)
+        plain = clone_program(self.program)
+        plain.location = UNKNOWN
+        for op in plain.body.walk():
+            op.location = UNKNOWN
+        return replace(self._traced(self.program), as_written=plain, doubts=doubts)
 
     def backward(self, types: Types, saves: bool, deterministic: bool) -> Traced:
         saved: list[Value] = []
@@ -198,12 +201,8 @@ class Derivation:
         return Nest(program, {Dimension(self.parameters[x], i): size for (x, i), size in pins})
 
     def _traced(self, program: Program) -> Traced:
-        plain = clone_program(program)
-        plain.location = UNKNOWN
-        for op in plain.body.walk():
-            op.location = UNKNOWN
-        dependences = Dependences(self._nest(program))
-        return replace(self.forward, program=program, as_written=plain, dependences=dependences)
+        """Its `as_written` is still the forward kernel's."""
+        return replace(self.forward, program=program, dependences=Dependences(self._nest(program)))
 
 
 def _simplified(traced: Program) -> Program:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from warploom.gradients.graph import axes_of, narrowest
+from warploom.gradients.graph import axes_of
 from warploom.gradients.linear import Linear
 from warploom.ir import Value
+from warploom.ir.builder import narrowest
 
 _LN2 = math.log(2)
 CLAMPING = {"max": "raise", "min": "lower"}

@@ -16,7 +16,6 @@ from warploom.gradients.graph import (
     State,
     Write,
     axes_of,
-    narrowest,
     tile_of,
 )
 from warploom.gradients.loops import LONGEST_SCANNED
@@ -33,6 +32,7 @@ from warploom.ir import (
     constant_of,
     ops,
 )
+from warploom.ir.builder import narrowest
 from warploom.ir.dtypes import float64, int32, int64
 
 

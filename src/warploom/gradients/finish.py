@@ -12,7 +12,7 @@ from warploom.ir import Block, Builder, Op, Program, Value, ops
 from warploom.ir.rewrite import blocks_in, rewrite, substitute
 from warploom.passes.analysis.affine import Affine
 from warploom.passes.analysis.comparisons import plain_comparisons
-from warploom.passes.analysis.hidden_tiles import ALIGNMENT, VisibleRange, hiding_masks
+from warploom.passes.analysis.hidden_tiles import VisibleRange, hiding_masks
 from warploom.passes.analysis.value_ranges import ValueRanges
 
 
@@ -78,20 +78,16 @@ def skip_hidden_tiles(program: Program, loops: Iterable[ops.For]) -> None:
         rewrite(body, partial(plain_comparisons, ranges))
         if not loop.axis or not (terms := _terms(loop)):
             continue
-        dots = [axes_of(dot.a) & axes_of(dot.b) for dot in body.find(ops.Dot)]
         b = Builder(Block(), loop.location)
-        batch = set(frozenset.intersection(*dots)) - {loop.axis} if dots else set()
-        visible = _Visible(b, loop.axis, ranges, batch)
+        visible = _Visible(b, loop.axis, ranges, body)
         visible.counter = loop.counter
         first, last = visible.of_all([*hiding_masks(body, dict.fromkeys(terms, 0))])
         substitute(b.block, {loop.counter: loop.stop})  # In the test of whether indices wrap.
         used = {x for op in b.block.ops for x in op.operands} | {first, last}
         if any(x in used for op in body.ops for x in op.results):
             continue
-        if first:
-            loop.start = b.mul(b.floordiv(b.clamp(first, 0, loop.stop), ALIGNMENT), ALIGNMENT)
-        if last:
-            loop.stop = b.apply("min", last, loop.stop)
+        start, loop.stop = visible.within((first, last), loop.stop)
+        loop.start = start or loop.start
         place = homes[loop].ops.index(loop)
         homes[loop].ops[place:place] = b.block.ops
 

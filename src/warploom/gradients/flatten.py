@@ -19,12 +19,12 @@ from warploom.gradients.graph import (
     State,
     Write,
     axes_of,
-    narrowest,
     tile_of,
 )
 from warploom.gradients.loops import Loops
 from warploom.gradients.spellings import dot, quotient
 from warploom.ir import Block, Index, Op, Program, Tile, Value, constant_of, ops
+from warploom.ir.builder import narrowest
 from warploom.ir.rewrite import captures, inputs, written_tensors
 from warploom.passes.analysis.value_ranges import ValueRanges
 
@@ -233,7 +233,7 @@ class Flattened:
                 values.append(start)
             else:
                 span = Span("scalar", extent, start if constant_of(step) == 1 else None)
-                name = g.new_axis(self._loops.fresh(counter.hint or "i"), span)
+                name = g.new_axis(counter.hint or "i", span)
                 values.append(g.add(start, g.mul(g.position(name), step)))
             self._counters += (Counter(name, loop, counter, first, last, stride, bool(axis)),)
         yield values

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from warploom.gradients.graph import Write, axes_of, tile_of
 from warploom.ir import Block, Builder, Op, Tile, Value, ops
 from warploom.ir.dtypes import int64
+from warploom.passes.simplify.axes import fresh_axis
 
 Values = Sequence[Value]
 
@@ -63,11 +64,8 @@ class LoopBuilder(Builder):
         self.location = location
 
     def _open(self, axis: str, scalar: bool) -> Open:
-        name = axis
-        while name in self._taken:
-            name += "'"
-        self._taken.update([] if scalar else [name])
-        return Open(Value(Tile(int64), axis.rstrip("'")), None if scalar else name)
+        name = None if scalar else fresh_axis(axis, self._taken)
+        return Open(Value(Tile(int64), axis.rstrip("'")), name)
 
     def _step(self, opened: Open) -> Value:
         return (

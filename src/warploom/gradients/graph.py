@@ -12,10 +12,11 @@ from typing import Literal, NamedTuple
 
 from warploom.errors import Location
 from warploom.ir import Axis, Block, Builder, DType, Index, Op, Tile, Type, Value, constant_of, ops
-from warploom.ir.builder import Operand
+from warploom.ir.builder import Operand, narrowest
 from warploom.ir.dtypes import int64
 from warploom.language.extents import temporary_type
 from warploom.passes.analysis.value_ranges import ValueRanges
+from warploom.passes.simplify.axes import fresh_axis
 
 Axes = frozenset[str]
 
@@ -106,10 +107,6 @@ def tile_of(dtype: DType, axes: Iterable[str]) -> Tile:
     return Tile.of(dtype, map(Axis, axes))
 
 
-def narrowest(value: Value) -> Value:
-    return value.op.tile if isinstance(value.op, ops.Broadcast) else value
-
-
 def uncast(value: Value) -> Value:
     """A float as it was before any conversion or broadcast."""
     while True:
@@ -128,6 +125,8 @@ class Graph(Builder):
 
     def __init__(self, ranges: ValueRanges) -> None:
         super().__init__(Block())
+        self.names = {*ranges.axes, *ranges.wholes}
+        """Of all axes, those that the kernel declares later too."""
         self.spans: dict[str, Span] = {}
         """An axis comes after those that its extent has."""
         self.recurrences: dict[Op, Recurrence] = {}
@@ -181,10 +180,9 @@ class Graph(Builder):
         return self.broadcast(value, tile_of(value.dtype, axes_of(value).union(axes)))
 
     def new_axis(self, label: str, span: Span) -> str:
-        while label in self.spans:
-            label += "'"
-        self.spans[label] = span
-        return label
+        name = fresh_axis(label, self.names)
+        self.spans[name] = span
+        return name
 
     def closed(self, axes: Iterable[str]) -> Axes:
         """Some axes, and those on which their extents depend."""

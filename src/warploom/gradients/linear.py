@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
-from warploom.gradients.graph import Axes, Graph, axes_of, narrowest, tile_of, uncast
+from warploom.gradients.graph import Axes, Graph, axes_of, tile_of, uncast
 from warploom.gradients.spellings import is_exponential
 from warploom.ir import Block, DType, Value, constant_of, ops
+from warploom.ir.builder import narrowest
 from warploom.ir.dtypes import bfloat16, float32, float64
 from warploom.passes.analysis.hidden_tiles import hiding_masks
 

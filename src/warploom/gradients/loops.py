@@ -23,7 +23,6 @@ class Loops:
         body, self._nest = program.body, Nest(program, {})
         self._uses = users(body)
         self.wholes = {op.axis: op for op in body.find(ops.Whole)}
-        self._names = {*self.wholes, *(op.axis for op in body.find(ops.TileSize))}
         self.additions: dict[Op, Addition] = {}
         """What each store adds, if it is the end of `t[indices] += v`."""
         self.idle: set[Op] = set()
@@ -32,12 +31,6 @@ class Loops:
             for store in (op for op in block.ops if isinstance(op, ops.Store)):
                 self._find_addition(store, block.ops)
         self.long_wholes = self._long_wholes(program)
-
-    def fresh(self, label: str) -> str:
-        while label in self._names:
-            label += "'"
-        self._names.add(label)
-        return label
 
     def _long_wholes(self, program: Program) -> set[str]:
         limits: dict[str, int] = {}

@@ -55,9 +55,9 @@ class Memory:
 
     def outputs(self) -> Iterator[Write]:
         """The plain stores whose values are still in a parameter when the kernel ends."""
-        for op in self.ops:
-            is_plain = isinstance(op, Write) and not (op.adds or op.mask or op in self.repeats)
-            if is_plain and isinstance(op, Write) and not (op.tensor.op or self.is_overwritten(op)):
+        for op in (op for op in self.ops if isinstance(op, Write)):
+            is_plain = not (op.adds or op.mask or op in self.repeats)
+            if is_plain and not (op.tensor.op or self.is_overwritten(op)):
                 yield op
 
     def whole_outputs(self) -> Iterator[Write]:

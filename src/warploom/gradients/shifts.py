@@ -12,14 +12,21 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from warploom.gradients.flatten import Flattened
-from warploom.gradients.graph import Graph, Opaque, Recurrence, Write, axes_of, narrowest, uncast
+from warploom.gradients.graph import Graph, Opaque, Recurrence, Write, axes_of, uncast
 from warploom.gradients.memory import Memory
 from warploom.gradients.spellings import is_exponential
 from warploom.ir import Op, Value, constant_of, ops
-from warploom.passes.analysis.formulas import BASES, Formula, Formulas, minus, number, plus, times
-
-_FAR = 1e29
-"""A maximum beyond this stands for one that has seen nothing."""
+from warploom.ir.builder import narrowest
+from warploom.passes.analysis.formulas import (
+    BASES,
+    FAR,
+    Formula,
+    Formulas,
+    minus,
+    number,
+    plus,
+    times,
+)
 
 
 class _Change(NamedTuple):
@@ -105,7 +112,7 @@ class _Shift:
                 factor, shifted = op.arguments if kinds[1] else op.arguments[::-1]
                 if self._guarded and not constant_of(factor):
                     g = self.graph
-                    factor = g.select(g.less(g.apply("abs", factor), 1 / _FAR), 1 / _FAR, factor)
+                    factor = g.select(g.less(g.apply("abs", factor), 1 / FAR), 1 / FAR, factor)
                     self._products[op.result] = _distributed(g, shifted, factor)
                 return _Change("adds", times(same.rate, self.formulas.of(factor)))
             case "div" if adds and not kinds[1]:
@@ -187,7 +194,7 @@ def _distributed(g: Graph, shifted: Value, factor: Value) -> Value:
 def _has_limit(change: _Change, numbers: Sequence[float | None]) -> bool:
     """Whether one of some operands is a number that the change would leave alone."""
     return any(
-        x is not None and (abs(x) >= _FAR if change.kind == "adds" else not x) for x in numbers
+        x is not None and (abs(x) >= FAR if change.kind == "adds" else not x) for x in numbers
     )
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from warploom.gradients.graph import Graph, axes_of, narrowest, tile_of, uncast
+from warploom.gradients.graph import Graph, axes_of, tile_of, uncast
 from warploom.ir import Value, constant_of, ops
+from warploom.ir.builder import narrowest
 
 
 def quotient(g: Graph, a: Value, b: Value) -> Value:

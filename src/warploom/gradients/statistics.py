@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from warploom.ir import DType, Value, ops
 from warploom.ir.dtypes import int64
 
+GRADIENT = "grad_"
+"""What the name of a gradient's parameter starts with."""
 MOST_SAVED = 4
 SAVED = tuple(f"saved_{number}" for number in range(MOST_SAVED))
 

@@ -20,7 +20,6 @@ from warploom.gradients.graph import (
     Recurrence,
     Write,
     axes_of,
-    narrowest,
     uncast,
 )
 from warploom.gradients.memory import Memory
@@ -29,6 +28,7 @@ from warploom.gradients.replay import Tape, check_survives
 from warploom.gradients.statistics import is_plain
 from warploom.gradients.storage import Storage
 from warploom.ir import Block, Op, Tensor, Value, constant_of, ops
+from warploom.ir.builder import narrowest
 from warploom.ir.rewrite import users
 
 _TOLERANT = ("add", "sub", "mul", "div", "exp", "exp2", "tanh", "fasttanh", "sigmoid")

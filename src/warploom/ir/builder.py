@@ -30,6 +30,11 @@ def constant_of(value: Value) -> Number | None:
     return value.op.value if isinstance(value.op, ops.Constant) else None
 
 
+def narrowest(value: Value) -> Value:
+    """A value without its broadcast."""
+    return value.op.tile if isinstance(value.op, ops.Broadcast) else value
+
+
 class Builder:
     """New ops go to the end of `block`, and get `location`."""
 

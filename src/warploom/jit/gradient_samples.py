@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from warploom.gradients.statistics import GRADIENT
 from warploom.jit import emulation
 from warploom.jit.arguments import Call, Spec
 from warploom.jit.kernels import Function, Kernel
 
 if TYPE_CHECKING:
     from warploom.jit.gradients import Origin
-
-GRADIENT = "grad_"
 
 
 def backward_inputs(origin: Origin, backward: Kernel, make: Function) -> Function:

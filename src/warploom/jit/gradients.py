@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from warploom import language
 from warploom.errors import ArgumentError
-from warploom.gradients.statistics import MOST_SAVED, SAVED, Saving
+from warploom.gradients.statistics import GRADIENT, MOST_SAVED, SAVED, Saving
 from warploom.ir import Program, Tensor
 from warploom.ir.rewrite import clone_program, written_tensors
 from warploom.jit import facts
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
 __all__ = ["MOST_SAVED", "Origin", "Pair", "backward_kernel", "training_pair"]
 
-_GRADIENT = "grad_"
 _SAVED = tuple(OptionalTensor(name, "tensor", None) for name in SAVED)
 
 
@@ -94,15 +93,15 @@ class _Backward(_Derived):
         tensors = [name for name, kind in own.items() if kind == "tensor"]
         _check_names(forward.name, names, tensors)
         if clash := next(
-            (x for x in (*(_GRADIENT + x for x in names), *SAVED * saves) if x in own), None
+            (x for x in (*(GRADIENT + x for x in names), *SAVED * saves) if x in own), None
         ):
             hint = (
                 "it is a backward kernel already" if isinstance(forward, _Derived) else "rename it"
             )
             raise ArgumentError(f"{forward.name} has a parameter {clash} of its own", hint=hint)
-        others = [x for x in tensors if x not in names and _GRADIENT + x not in own]
-        given = [OptionalTensor(_GRADIENT + name, "tensor", None) for name in others]
-        wanted = [Parameter(_GRADIENT + name, "tensor") for name in names]
+        others = [x for x in tensors if x not in names and GRADIENT + x not in own]
+        given = [OptionalTensor(GRADIENT + name, "tensor", None) for name in others]
+        wanted = [Parameter(GRADIENT + name, "tensor") for name in names]
         super().__init__(forward, names, [*_SAVED * saves, *given, *wanted])
         self.name = f"{forward.name}_grad"
         self._saves, self._deterministic = saves, deterministic
@@ -133,7 +132,7 @@ class _Backward(_Derived):
         with suppress(KeyError, TypeError):
             return self._positions[key]
         floats = [x for x in self._float_outputs(own) if x not in self.names]
-        names = [_GRADIENT + name for name in (*floats, *self.names)]
+        names = [GRADIENT + name for name in (*floats, *self.names)]
         with self._lock, suppress(TypeError):  # A symbolic size has no hash.
             remember(self._positions, key, names, MOST_VARIANTS)
         return names
@@ -176,20 +175,20 @@ class _Backward(_Derived):
         outputs = [x.hint for x in forward.body.arguments if x in written and x.dtype.is_float]
         self._outputs = tuple(dict.fromkeys([*self._outputs, *outputs]))
         names = (parameter.name for parameter in self.parameters[self._first_gradient :])
-        given = {name.removeprefix(_GRADIENT): types[name] for name in names if name in types}
+        given = {name.removeprefix(GRADIENT): types[name] for name in names if name in types}
         for name, kind in given.items():
             if name not in (*outputs, *self.names):
                 hint = f"name it in grad({name!r}) to have its gradient"
                 raise ArgumentError(f"{name} is no float output of {forward.name}", hint=hint)
             if not kind.dtype.is_float:
-                raise ArgumentError(f"{_GRADIENT}{name} must hold floats, not {kind.dtype}")
+                raise ArgumentError(f"{GRADIENT}{name} must hold floats, not {kind.dtype}")
         if outputs and given.keys().isdisjoint(outputs):
-            wanted = " or ".join(_GRADIENT + name for name in outputs)
+            wanted = " or ".join(GRADIENT + name for name in outputs)
             raise ArgumentError(f"{self.name} got no value for {wanted}")
 
     def _check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
         for gradient in (x.name for x in self.parameters[self._first_gradient :]):
-            name = gradient.removeprefix(_GRADIENT)
+            name = gradient.removeprefix(GRADIENT)
             if gradient in shapes and shapes[gradient] != shapes[name]:
                 raise ArgumentError(
                     f"{gradient} has shape {shapes[gradient]}, but {name} has {shapes[name]}",

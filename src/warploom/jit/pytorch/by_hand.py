@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from warploom.errors import ArgumentError
+from warploom.gradients.statistics import GRADIENT
 from warploom.jit.arguments import Call
 from warploom.jit.kernels import Kernel
-from warploom.jit.pytorch.derivatives import GRADIENT, Derivative, Gradients, Missing, Run
+from warploom.jit.pytorch.derivatives import Derivative, Gradients, Missing, Run
 from warploom.jit.pytorch.forms import Form
 from warploom.jit.pytorch.operator import Piece
 from warploom.jit.writes import writes_of

@@ -14,15 +14,13 @@ import torch
 
 import warploom
 from warploom.errors import WarploomError
-from warploom.gradients.statistics import MOST_SAVED, Saving
+from warploom.gradients.statistics import GRADIENT, MOST_SAVED, Saving
 from warploom.jit.compiler import Source, Variant
 from warploom.jit.gradients import training_pair
 from warploom.jit.kernels import Kernel
 from warploom.jit.pytorch.forms import Form
 from warploom.jit.pytorch.operator import Piece
 from warploom.runtime import autograd
-
-GRADIENT = "grad_"
 
 Run = Callable[[Piece, Sequence[Any], Collection[int]], None]
 """Calls a kernel with some arguments, of which it writes those at some places."""

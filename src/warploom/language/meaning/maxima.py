@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from math import inf
 
 from warploom.ir import Builder, Op, Program, Value, constant_of, ops
+from warploom.ir.builder import narrowest
 from warploom.ir.rewrite import rewrite
 from warploom.language.meaning.flow import unconverted
 
@@ -36,10 +37,10 @@ def guard_maxima(program: Program) -> bool:
 
     def rule(b: Builder, op: Op) -> None:
         if op in risky and isinstance(op, ops.Apply):
-            x, top = op.arguments[0], _unspread(op.arguments[1])
+            x, top = op.arguments[0], narrowest(op.arguments[1])
             is_empty = b.apply("eq", top, -inf)
-            if _unspread(x).axes == top.axes:
-                is_empty = b.apply("and", is_empty, b.apply("eq", _unspread(x), -inf))
+            if narrowest(x).axes == top.axes:
+                is_empty = b.apply("and", is_empty, b.apply("eq", narrowest(x), -inf))
             op.arguments = x, b.broadcast(b.select(is_empty, 0.0, top), op.result.tile)
 
     if risky:
@@ -47,17 +48,13 @@ def guard_maxima(program: Program) -> bool:
     return bool(risky)
 
 
-def _unspread(value: Value) -> Value:
-    return value.op.tile if isinstance(value.op, ops.Broadcast) else value
-
-
 def _unscaled(value: Value) -> Value:
     """What a value was before it was converted, and multiplied or divided by scalars."""
     while True:
         match (value := unconverted(value)[0]).op:
-            case ops.Apply("mul" | "div", (tile, factor)) if not _unspread(factor).axes:
+            case ops.Apply("mul" | "div", (tile, factor)) if not narrowest(factor).axes:
                 value = tile
-            case ops.Apply("mul", (factor, tile)) if not _unspread(factor).axes:
+            case ops.Apply("mul", (factor, tile)) if not narrowest(factor).axes:
                 value = tile
             case _:
                 return value

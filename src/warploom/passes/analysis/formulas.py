@@ -23,7 +23,7 @@ LARGEST_EXPONENT = 126.0
 _MOST_TERMS = 16
 _ROUNDING = 2.0**-21
 """Constants that differ by less than this share are taken for roundings of one number."""
-_FAR = 1e29
+FAR = 1e29
 """A maximum beyond this stands for one that has seen nothing."""
 
 
@@ -145,7 +145,7 @@ class Formulas:
                 )
             case ops.Apply("eq" | "ne" | "lt" | "le" as function, (a, b)):
                 for tested, limit, sign in (a, constant_of(b), 1), (b, constant_of(a), -1):
-                    if limit and abs(limit) >= _FAR and self.is_shift(tested):
+                    if limit and abs(limit) >= FAR and self.is_shift(tested):
                         return function == "ne" if function in ("eq", "ne") else sign * limit > 0
         return None
 

@@ -19,7 +19,7 @@ from warploom.passes.analysis.value_ranges import ValueRanges
 Ends = tuple[Value | None, Value | None]
 """The first position that may be visible, and one past the last. None sets no limit."""
 
-ALIGNMENT = 16
+_ALIGNMENT = 16
 """A loop that starts late does so at a multiple of this, which keeps its vectors aligned."""
 _DEEPEST_MASK = 8
 _LONGEST_STEP = 1024
@@ -73,11 +73,21 @@ def _number(op: object, known: Sequence[Number | None]) -> Number | None:
 class VisibleRange:
     """Builds the ends of a whole axis's visible part, for the current tiles of the other axes.
 
-    A mask may compare with tiles along `batch` axes, which have one position at a time.
+    A mask may compare with tiles along the batch axes of `body`'s dots, which have one position at
+    a time.
     """
 
-    def __init__(self, b: Builder, axis: str, ranges: ValueRanges, batch: set[str]) -> None:
-        self.b, self.axis, self.ranges, self.batch = b, Axis(axis), ranges, batch
+    def __init__(self, b: Builder, axis: str, ranges: ValueRanges, body: Block) -> None:
+        self.b, self.axis, self.ranges = b, Axis(axis), ranges
+        dots = [set(dot.a.tile.sizes) & set(dot.b.tile.sizes) for dot in body.find(ops.Dot)]
+        self.batch = set.intersection(*dots) - {axis} if dots else set[str]()
+
+    def within(self, ends: Ends, stop: Value) -> tuple[Value | None, Value]:
+        """Where a loop up to `stop` starts, if not at 0, and where it stops."""
+        b, (first, last) = self.b, ends
+        if first:
+            first = b.mul(b.floordiv(b.clamp(first, 0, stop), _ALIGNMENT), _ALIGNMENT)
+        return first, b.apply("min", last, stop) if last else stop
 
     def of_all(self, masks: Sequence[tuple[Value, bool]], depth: int = 0) -> Ends:
         ends = [self.of(*mask, depth) for mask in masks]

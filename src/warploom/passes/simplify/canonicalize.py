@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from warploom.ir import Builder, Index, Op, Program, Value, constant_of, ops
+from warploom.ir.builder import narrowest
 from warploom.ir.ranges import MODERATE
 from warploom.ir.rewrite import blocks_in, inline, rewrite, users
 from warploom.passes.analysis.affine import MOST_TERMS
@@ -75,14 +76,14 @@ def fold(builder: Builder, op: Op) -> Value | Sequence[Value] | None:
     """The rule that simplifies an op whose operands have become known."""
     match op:
         case ops.Apply():
-            arguments, result = [_narrowest(value) for value in op.arguments], op.result.tile
+            arguments, result = [narrowest(value) for value in op.arguments], op.result.tile
             if simpler := builder.simplified(op.function, arguments, result.dtype):
                 return builder.broadcast(simpler, result)
             if tuple(arguments) != op.arguments and not result.layout:
                 narrow = builder.apply(op.function, *arguments, dtype=result.dtype)
                 return builder.broadcast(narrow, result)
         case ops.Broadcast():
-            return builder.broadcast(_narrowest(op.tile), op.result.tile)
+            return builder.broadcast(narrowest(op.tile), op.result.tile)
         case ops.If() if (known := constant_of(op.condition)) is not None:
             return inline(builder, op.then if known else op.otherwise, ())
         case ops.Load() | ops.Store() | ops.Atomic() if op.mask and constant_of(op.mask):
@@ -102,10 +103,6 @@ def _near_start(builder: Builder, start: Value, stop: Value, ranges: ValueRanges
     beyond = 2 ** max(ranges.interval(stop).high, 2**30).bit_length()
     far = beyond <= MODERATE < ranges.interval(start).high
     return builder.apply("min", start, beyond) if far else start
-
-
-def _narrowest(value: Value) -> Value:
-    return value.op.tile if isinstance(value.op, ops.Broadcast) else value
 
 
 def _with_steps(builder: Builder, index: Index, ranges: ValueRanges) -> Index:

@@ -55,8 +55,6 @@ from warploom.passes.simplify.separate import Piece, Separator, extreme
 
 _SAMPLES = LONGEST_REPEATED
 """The positions, spread evenly along the axis, from which a pivot is estimated."""
-_ALIGNMENT = 16
-"""A loop that starts late does so at a multiple of this, which keeps its vectors aligned."""
 _BY_POSITION = ops.Constant | ops.Measure | ops.Iota | ops.Apply | ops.Broadcast | ops.For | ops.If
 
 
@@ -446,16 +444,13 @@ class _Walk:
         """Where the loop starts, if not at 0, and where it stops."""
         b, body, ranges = self.before, self.loop.body, ValueRanges(self.program)
         rewrite(body, partial(plain_comparisons, ranges))
-        dots = [set(dot.a.tile.sizes) & set(dot.b.tile.sizes) for dot in body.find(ops.Dot)]
-        batch = set.intersection(*dots) - {self.axis} if dots else set()
         masks = list(hiding_masks(body, self.identities))
-        first, last = VisibleRange(b, self.axis, ranges, batch).of_all(masks)
-        for mask, _ in masks if first or last else ():
+        visible = VisibleRange(b, self.axis, ranges, body)
+        ends = visible.of_all(masks)
+        for mask, _ in masks if any(ends) else ():
             text = "the tiles that this mask hides are skipped"
             context.remark((mask.op or self.loop).location, "mask", text)
-        if first:
-            first = b.mul(b.floordiv(b.clamp(first, 0, self.stop), _ALIGNMENT), _ALIGNMENT)
-        return first, b.apply("min", last, self.stop) if last else self.stop
+        return visible.within(ends, self.stop)
 
     def _finish(self, loop: ops.For, start: Value, stop: Value) -> None:
         loop.start, loop.stop = start, stop
