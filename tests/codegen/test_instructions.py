@@ -9,6 +9,7 @@ from warploom.ir import ops
 from warploom.ir.arithmetic import FUNCTIONS
 from warploom.ir.core import OPS
 from warploom.ir.dtypes import DTYPES, FP8_LARGEST
+from warploom.ir.ops.probes import Mark, Track
 from warploom.targets import TARGETS
 
 CHIPS = [TARGETS[f"sm_{name}"] for name in (75, 80, 86, 89, 90, "90a", 100, 110, 120)]
@@ -28,7 +29,7 @@ def missing(instructions, ptx):
 def test_every_op_of_a_kernel_has_a_rule():
     on_host = {ops.Size, ops.Stride, ops.TensorMap, ops.Temporary, ops.SameSize, ops.Launch}
     on_host |= {ops.Report, ops.Message}
-    in_kernel = {kind for kind in OPS.values() if kind.level != "tiles"} - on_host
+    in_kernel = {kind for kind in OPS.values() if kind.level != "tiles"} - on_host - {Mark, Track}
     assert in_kernel == set(nvidia.BACKEND.rules) | set(amd.BACKEND.rules)
 
 

@@ -139,6 +139,14 @@ class Op:
         return None
 
     @property
+    def waits_for(self) -> str:
+        """What a thread may have to wait for here, as a trace in detail names it.
+
+        `{tensors}` stands for those that pass through the op's pipeline.
+        """
+        return ""
+
+    @property
     def result(self) -> Value:
         (result,) = self.results
         return result

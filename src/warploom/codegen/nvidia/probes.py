@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from warploom.codegen.emitter import Emitter, Rules
 from warploom.codegen.nvidia.inline import Inline
-from warploom.ir.ops.probes import GlobalTime, MultiprocessorId
+from warploom.ir.ops.probes import Cycles, GlobalTime, MultiprocessorId
 
 RULES = Rules()
 
@@ -12,6 +12,11 @@ RULES = Rules()
 @RULES.of(GlobalTime)
 def _global_time(emitter: Emitter, op: GlobalTime) -> None:
     emitter.define(op.result, Inline(emitter.code, ["i64"]).emit("mov.u64 $0, %globaltimer;"))
+
+
+@RULES.of(Cycles)
+def _cycles(emitter: Emitter, op: Cycles) -> None:
+    emitter.define(op.result, Inline(emitter.code, ["i32"]).emit("mov.u32 $0, %clock;"))
 
 
 @RULES.of(MultiprocessorId)

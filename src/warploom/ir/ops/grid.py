@@ -14,6 +14,8 @@ class GridBarrier(Op, name="grid_barrier", effects=_EFFECTS, level="tiles"):
     arrivals: TensorValue
     count: ScalarValue
 
+    waits_for = "a grid barrier"
+
     def check(self) -> str | None:
         return None if self.arrivals.dtype == uint32 else "it counts in a tensor of u32"
 
@@ -28,6 +30,8 @@ class ClaimTile(Op, name="claim_tile", returns="scalar", effects=_EFFECTS, level
     tile_counter: TensorValue
     count: ScalarValue
     scratch: SharedValue | None = None
+
+    waits_for = "its next tile's number"
 
     def check(self) -> str | None:
         fits = self.tile_counter.dtype == self.count.dtype == self.result.dtype == uint32

@@ -126,6 +126,10 @@ class Poll(Atomic, name="poll", returns="tile", effects=Effect.READ | Effect.WRI
     u32 `expected` in their upper half. So several polls can be under way before any is checked.
     """
 
+    @property
+    def waits_for(self) -> str:
+        return "other blocks' totals" if self.value else ""
+
     def check(self) -> str | None:
         if (self.function, self.order, self.result.dtype) != ("load", "relaxed", uint64):
             return "it must be a relaxed load of u64"

@@ -144,6 +144,10 @@ class WaitGroup(Op, name="wait_group", effects=STATE, level="threads"):
     queue: Literal["copy", "bulk"]
     pending: int
 
+    @property
+    def waits_for(self) -> str:
+        return "a load" if self.queue == "copy" else "a store"
+
 
 class CopyAsync(Op, name="cp_async", effects=Effect.READ | STATE, level="threads"):
     """`cp.async` of 4, 8 or 16 `bytes` for each element of `address`. A masked one writes zeros."""
@@ -192,6 +196,8 @@ class MbarrierWait(Op, name="mbarrier_wait", effects=STATE, level="threads"):
 
     address: ScalarValue
     parity: ScalarValue
+
+    waits_for = "an mbarrier"
 
 
 class TensorMap(Op, name="tensor_map", returns="tensor_map", level="threads"):

@@ -113,6 +113,10 @@ class Acquire(Op, name="acquire", returns="scalar", effects=STATE, level="tiles"
     pipeline: PipelineValue
     bytes: int = 0
 
+    @property
+    def waits_for(self) -> str:
+        return {"tma": "a free slot", "store": "a store to {tensors}"}.get(_engine(self), "")
+
 
 class Commit(Op, name="commit", effects=STATE, level="tiles"):
     """Says that all copies into the slot last acquired have started."""
@@ -124,6 +128,14 @@ class Wait(Op, name="wait", returns="scalar", effects=STATE, level="tiles"):
     """Waits for the copies of the next committed slot to land, and gives its int32 number."""
 
     pipeline: PipelineValue
+
+    @property
+    def waits_for(self) -> str:
+        return "a tile of {tensors}" if _engine(self) == "store" else "a load of {tensors}"
+
+
+def _engine(op: Acquire | Wait) -> str:
+    return op.pipeline.op.engine if isinstance(op.pipeline.op, Pipeline) else ""
 
 
 class Oldest(Op, name="oldest", returns="scalar", effects=STATE, level="tiles"):
@@ -143,6 +155,8 @@ class Drain(Op, name="drain", effects=STATE, level="tiles"):
     """Leaves a pipeline empty. With `tma` it waits for the releases; `copy` drops its slots."""
 
     pipeline: PipelineValue
+
+    waits_for = "its pipeline to empty"
 
 
 class CopyIn(Access, name="copy_in", effects=Effect.READ | STATE, level="tiles"):
@@ -307,6 +321,10 @@ class PingPong(Op, name="ping_pong", effects=STATE, level="tiles"):
 
     action: Literal["open", "take", "pass", "close"]
 
+    @property
+    def waits_for(self) -> str:
+        return "its turn at the tensor cores" if self.action in ("take", "close") else ""
+
 
 class Await(Op, name="await", returns="many", effects=STATE):
     """Waits until at most `pending` groups of asynchronous multiplies are unfinished.
@@ -317,6 +335,8 @@ class Await(Op, name="await", returns="many", effects=STATE):
 
     tiles: tuple[TileValue, ...]
     pending: int = 0
+
+    waits_for = "its dots"
 
     def check(self) -> str | None:
         same = [value.type for value in self.tiles] == [value.type for value in self.results]
@@ -337,6 +357,11 @@ class Barrier(Op, name="barrier", effects=STATE):
     """`arrive` does not wait. Only a cluster's barrier has a separate `wait`."""
     relaxed: bool = False
     """A cluster's barrier that orders no memory accesses, and so costs no fence."""
+
+    @property
+    def waits_for(self) -> str:
+        others = {"block": "the other warps", "cluster": "the cluster's other blocks"}
+        return "" if self.part == "arrive" else others.get(self.scope, "")
 
 
 class Fence(Op, name="fence", effects=STATE):

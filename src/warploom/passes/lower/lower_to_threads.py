@@ -15,6 +15,7 @@ from copy import copy
 from functools import cached_property
 
 from warploom.ir import Block, Builder, Op, Program, Value, ops
+from warploom.ir.ops.probes import Track
 from warploom.ir.rewrite import rewrite
 from warploom.passes.analysis.register_budget import GROUP_WARPS, loader_warps
 from warploom.passes.analysis.value_ranges import ValueRanges
@@ -203,6 +204,8 @@ class _Lowering:
                 self.ping_pong.next_team(op, self.block)
             case ops.Barrier(scope="block"):
                 b.block_barrier()
+            case Track():
+                b.emit(Track(op.role, op.teams, b.owner(None), b.team))
             case _:
                 return self.unchanged(op)
         return None

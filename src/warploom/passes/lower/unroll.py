@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from warploom.ir import Block, Builder, Op, Program, Tile, Value, constant_of, ops
+from warploom.ir.ops.probes import Mark
 from warploom.ir.rewrite import inline, rewrite
 from warploom.passes.context import Context
 from warploom.passes.simplify.canonicalize import fold
@@ -56,5 +57,5 @@ def _instructions(block: Block) -> int:
         size = max((tile.elements for tile in tiles), default=1)
         if isinstance(op, ops.Dot):
             size = op.result.tile.elements * op.a.tile.sizes[op.axis]
-        total += 0 if isinstance(op, ops.Pick | ops.Broadcast | ops.Constant) else size
+        total += 0 if isinstance(op, ops.Pick | ops.Broadcast | ops.Constant | Mark) else size
     return total
