@@ -46,15 +46,15 @@ def test_loops_that_share_nothing_get_no_barrier():
 
     program = stages(apart, np.zeros(9), np.zeros(5), schedule=PERSISTENT)["distribute"]
     assert len(program.body.find(ops.Launch)) == 1
-    assert not program.body.find(ops.GridBarrier)
+    assert not program.body.find(ops.GridBarrier | ops.WaitFor | ops.Signal)
 
 
 @pytest.mark.parametrize("lost", [0, 1])
-def test_some_order_of_blocks_shows_a_lost_grid_barrier(lost):
+def test_some_order_of_blocks_shows_a_lost_wait(lost):
     case, found = programs("loops_in_a_range")
     program = found["distribute"]
-    barrier = program.body.find(ops.GridBarrier)[lost]
-    rewrite(program.body, lambda builder, op: [] if op is barrier else None)
+    wait = program.body.find(ops.WaitFor)[lost]
+    rewrite(program.body, lambda builder, op: [] if op is wait else None)
     with pytest.raises((AssertionError, EmulationError)):
         for seed in range(8):
             case.check(lambda given, seed=seed: emulator.run(program, given, block_order=seed))

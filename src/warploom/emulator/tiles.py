@@ -160,6 +160,35 @@ def _grid_barrier(frame: Frame, op: ops.GridBarrier) -> Coroutine:
     _update(frame, op.arrivals, "load", "acquire", _FIRST)
 
 
+@handles(ops.Signal)
+def _signal(frame: Frame, op: ops.Signal) -> None:
+    place = frame.uniform(op.place, "a counter's number")
+    counter = _counters(frame, op.counters, place, place + 1)
+    _update(frame, op.counters, "add", "release", counter, frame[op.amount])
+
+
+@handles(ops.WaitFor)
+def _wait_for(frame: Frame, op: ops.WaitFor) -> Coroutine:
+    for run in zip(op.firsts, op.stops, op.goals, strict=True):
+        yield from _reach(frame, op, *(frame.uniform(x, "what it waits for") for x in run))
+
+
+def _reach(frame: Frame, op: ops.WaitFor, first: int, stop: int, goal: int) -> Coroutine:
+    if goal > 0 and first < stop:
+        memory, counters = frame.values[op.counters], _counters(frame, op.counters, first, stop)
+        yield from frame.until(
+            lambda: memory.read(counters).min() >= goal, lambda: f"for {op.waits_for}"
+        )
+        _update(frame, op.counters, "load", "acquire", counters)
+
+
+def _counters(frame: Frame, tensor: Value, first: int, stop: int) -> Array:
+    memory: Memory = frame.values[tensor]
+    if first < 0 or stop > memory.shape[0]:
+        raise Fault(f"out of bounds: there are {memory.shape[0]} counters, not {first} to {stop}")
+    return np.arange(first, stop) * memory.strides[0]
+
+
 @handles(ops.ClaimTile)
 def _claim_tile(frame: Frame, op: ops.ClaimTile) -> None:
     frame.give(scalar(number := _count(frame, op.tile_counter, "relaxed"), op.result))

@@ -85,6 +85,8 @@ class Work:
     """The places in `temporaries` of those that must be cleared before the first launch."""
     stamped: set[int] = field(default_factory=set)
     """Those of them that may instead be the memory that the stream's earlier launches stamped."""
+    restored: set[int] = field(default_factory=set)
+    """Those of them that their launch leaves as zeros."""
     launches: list[Launch] = field(default_factory=list)
     logs: dict[Tensor, list[ops.Message]] = field(default_factory=dict)
     """The temporaries that the caller must read when the launches are done."""
@@ -297,6 +299,8 @@ class _Host:
             self.work.zeroed.add(number)
         if op.stamped:
             self.work.stamped.add(number)
+        if op.restored:
+            self.work.restored.add(number)
         sizes[number] = max(sizes[number], elements * op.result.dtype.bytes)
         return Tensor(self.tensors + number, op.result.dtype, shape, strides)
 

@@ -142,10 +142,12 @@ def dependencies(values: Iterable[Value], among: Sequence[Op]) -> list[Op]:
 
 
 def written_tensors(block: Block) -> set[Value]:
-    """The tensors that a block stores to or updates, at either level."""
-    found = set()
+    """The tensors that a block stores to, updates or waits for, at either level."""
+    found: set[Value] = set()
     for op in block.walk():
-        if Effect.WRITE in op.effects and getattr(op, "function", None) != "load":
+        if isinstance(op, ops.WaitFor):
+            found.update(op.tensors)
+        elif Effect.WRITE in op.effects and getattr(op, "function", None) != "load":
             target = op.operands[0]
             found.add(target.op.tensor if isinstance(target.op, ops.TensorMap) else target)
     return found

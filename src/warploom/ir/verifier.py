@@ -124,7 +124,8 @@ class _Verifier:
             return "launches cannot nest" if self.launch else None
         if isinstance(op, ops.For) and op.reverse and (self.launch or level == "threads"):
             return "the loops of a launch count upwards"
-        if isinstance(op, ops.GridBarrier) and not (self.launch and self.launch.cooperative):
+        waits = isinstance(op, ops.GridBarrier | ops.WaitFor)
+        if waits and not (self.launch and self.launch.cooperative):
             return "it could deadlock outside a cooperative launch"
         if level == "tiles":
             return None

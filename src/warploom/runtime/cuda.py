@@ -92,6 +92,7 @@ class CudaDevice(Device):
         self._opened: tuple[Contexts, Modules] | None = None
         self._lock = threading.Lock()
         self._of_streams, self._of_graphs = StampedMemory(), StampedMemory()
+        self._restored = StampedMemory(), StampedMemory()
 
     def attribute(self, attribute: int) -> int:
         """The driver's answer for a `CUdevice_attribute`."""
@@ -254,7 +255,8 @@ class CudaDevice(Device):
     def free_on(self, stream: int, address: int) -> None:
         self.driver.call("cuMemFreeAsync", address, stream)
 
-    def stamped_on(self, stream: int, size: int) -> int | None:
+    def stamped_on(self, stream: int, size: int, restored: bool = False) -> int | None:
+        of_streams, of_graphs = self._restored if restored else (self._of_streams, self._of_graphs)
         status, number, graph, aside = c_int(), c_uint64(), c_void_p(), libcuda.STREAM_PER_THREAD
 
         def zeros(on: int, size: int) -> int:
@@ -269,11 +271,11 @@ class CudaDevice(Device):
         if not status.value:
             # A new stream may get an old one's handle, but never its number.
             self.driver.call("cuStreamGetId", stream, number)
-            return self._of_streams.of(number.value, size, partial(zeros, stream))
+            return of_streams.of(number.value, size, partial(zeros, stream))
         if self.is_capturing(aside):
             return None
         watch = partial(GraphLifetime, self.driver, graph)
-        return self._of_graphs.of((number.value, stream), size, partial(zeros, aside), watch)
+        return of_graphs.of((number.value, stream), size, partial(zeros, aside), watch)
 
     def fill(self, stream: int, address: int, size: int, byte: int = 0) -> None:
         self.driver.call("cuMemsetD8Async", address, byte, size, stream)

@@ -109,8 +109,11 @@ class Device(ABC):
     def free_on(self, stream: int, address: int) -> None:
         """Give memory from `allocate_on` back once the stream's work so far is done."""
 
-    def stamped_on(self, stream: int, size: int) -> int | None:
-        """Memory that starts as zeros and is kept for a stream's launches, if any can be."""
+    def stamped_on(self, stream: int, size: int, restored: bool = False) -> int | None:
+        """Memory that starts as zeros and is kept for a stream's launches, if any can be.
+
+        Launches that leave it `restored` to zeros have theirs apart from those that stamp it.
+        """
         return None
 
     @abstractmethod

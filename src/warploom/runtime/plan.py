@@ -42,11 +42,13 @@ class Plan:
 
         sizes = [size + -size % _TEMPORARY_ALIGNMENT for size in work.temporaries]
         # Those that start as zeros lie first, where one call clears them all.
-        order = sorted(range(len(sizes)), key=lambda n: (n not in work.zeroed, n in work.stamped))
+        self._kept = work.stamped or work.restored
+        """Those that the stream's own memory can serve. Each is the only one of its launch."""
+        order = sorted(range(len(sizes)), key=lambda n: (n not in work.zeroed, n in self._kept))
         *starts, self._workspace_bytes = accumulate((sizes[n] for n in order), initial=0)
         self._offsets = [start for _, start in sorted(zip(order, starts, strict=True))]
         self._zeroed_bytes = sum(sizes[number] for number in work.zeroed)
-        self._stamped_bytes = sum(sizes[number] for number in work.stamped)
+        self._stamped_bytes = sum(sizes[number] for number in self._kept)
         if self._workspace_bytes > device.memory_bytes:
             raise LimitError(
                 f"the kernel needs {self._workspace_bytes} bytes of temporaries, but {device} "
@@ -130,10 +132,9 @@ class Plan:
     ) -> None:
         if not self._launchers:
             return
-        stamped = (
-            self.device.stamped_on(stream, self._stamped_bytes) if self._work.stamped else None
-        )
-        if stamped and len(self._work.stamped) == len(self._offsets):
+        size, restored = self._stamped_bytes, not self._work.stamped
+        stamped = self.device.stamped_on(stream, size, restored) if self._kept else None
+        if stamped and len(self._kept) == len(self._offsets):
             self._launch_in(0, stamped, addresses, stream)
             return
         # A graph must own its temporaries. An allocator may not know of the capture, and would
@@ -152,7 +153,7 @@ class Plan:
         self, workspace: int, stamped: int | None, addresses: list[int], stream: int
     ) -> None:
         places = [workspace + offset for offset in self._offsets]
-        for number in self._work.stamped:
+        for number in self._kept:
             places[number] = stamped or places[number]
         addresses = addresses + places
         if addresses != self._addresses:

@@ -13,7 +13,7 @@ from warploom.ir.ops.control import (
     While,
     Whole,
 )
-from warploom.ir.ops.grid import ClaimTile, GridBarrier
+from warploom.ir.ops.grid import ClaimTile, GridBarrier, Signal, WaitFor
 from warploom.ir.ops.memory import Access, Atomic, AtomicFunction, Load, Order, Poll, Store, Vector
 from warploom.ir.ops.nvidia import (
     IM2COL_BITS,
@@ -198,6 +198,7 @@ __all__ = [
     "SharedBase",
     "Shuffle",
     "ShuffleMode",
+    "Signal",
     "Size",
     "Slot",
     "Sort",
@@ -221,6 +222,7 @@ __all__ = [
     "Vector",
     "View",
     "Wait",
+    "WaitFor",
     "WaitGroup",
     "Wgmma",
     "WgmmaFence",

@@ -220,6 +220,8 @@ class Temporary(Op, name="temporary", returns="tensor"):
     """The host clears it before the call's first launch. Otherwise it is uninitialised."""
     stamped: bool = False
     """In place of zeros, it may hold what a finished launch left in any stamped temporary."""
+    restored: bool = False
+    """Its launch leaves it as zeros, so the next may have the same memory with no clearing."""
 
     def check(self) -> str | None:
         right = len(self.shape) == self.result.tensor.rank

@@ -5,7 +5,7 @@
 
 A persistent block loops over every `%blocks`-th tile. Where only the device can count the tiles,
 as for a `parallel` inside a `grid`, all blocks walk the outer loop and share out the inner tiles.
-Cooperative loops all go into one launch, with grid barriers between them.
+Cooperative loops all go into one launch, where `tile_dependencies` orders them.
 """
 
 from __future__ import annotations
@@ -16,12 +16,13 @@ from math import prod
 
 from warploom.errors import KernelError
 from warploom.ir import Block, Builder, Op, Program, Tile, Value, ops
-from warploom.ir.dtypes import int32, uint32
+from warploom.ir.dtypes import int32
 from warploom.ir.rewrite import rewrite, values_in
 from warploom.passes.analysis.loop_info import outer_loops
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
-from warploom.passes.grid.grid_sync import separate, take_device_work
+from warploom.passes.grid.grid_sync import take_device_work
+from warploom.passes.grid.tile_dependencies import tile_dependencies
 from warploom.passes.grid.tile_scheduler import TileScheduler
 from warploom.passes.simplify.cse import tidy
 
@@ -33,7 +34,7 @@ def distribute(program: Program, context: Context) -> None:
         loop: TileScheduler(top, loop, ranges, context.target) for loop in outer_loops(program)
     }
     if any(loop.cooperative for loop in schedulers):
-        _launch_together(program, top, schedulers)
+        _launch_together(program, top, schedulers, ranges)
     else:
         _each_loop(program.body, schedulers, _launch_alone)
     program.body.ops[:0] = top.block.ops
@@ -70,7 +71,10 @@ def _launch_alone(host: Builder, scheduler: TileScheduler) -> None:
 
 
 def _launch_together(
-    program: Program, top: Builder, schedulers: dict[ops.Parallel, TileScheduler]
+    program: Program,
+    top: Builder,
+    schedulers: dict[ops.Parallel, TileScheduler],
+    ranges: ValueRanges,
 ) -> None:
     host, body = Builder(program.body, next(iter(schedulers)).location), launch_body()
     body.ops = take_device_work(program.body)
@@ -88,7 +92,7 @@ def _launch_together(
         else host.constant(scheduler.most_blocks)
         for scheduler in schedulers.values()
     ]
-    separate(body, top.workspace("arrivals", uint32, 1, zeroed=True))
+    tile_dependencies(top, body, dict(schedulers.items()), ranges)
     _each_loop(
         body, schedulers, lambda builder, scheduler: scheduler.work(builder, *body.arguments)
     )

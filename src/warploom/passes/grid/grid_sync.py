@@ -7,7 +7,7 @@ same scalars, since a barrier also lies between such a load and the next write t
 from __future__ import annotations
 
 from warploom.ir import Block, Builder, Effect, Op, Value, ops
-from warploom.ir.aliasing import may_overlap
+from warploom.ir.aliasing import read_only
 from warploom.ir.rewrite import effects, inputs, written_tensors
 from warploom.passes.analysis.loop_info import holds_parallel
 
@@ -43,7 +43,7 @@ def separate(body: Block, arrivals: Value) -> None:
             elif isinstance(op, ops.For | ops.While) and holds_parallel(op):
                 pending = go_round(op, pending)
             elif isinstance(op, ops.Parallel) or Effect.READ in effects(op):
-                if any(_clash(op, earlier) for earlier in pending):
+                if any(clash(op, earlier) for earlier in pending):
                     builder.location, pending = op.location, frozenset()
                     builder.emit(ops.GridBarrier(arrivals, blocks))
                 pending |= {op}
@@ -61,12 +61,17 @@ def separate(body: Block, arrivals: Value) -> None:
     visit(body, frozenset())
 
 
-def _clash(a: Op, b: Op) -> bool:
-    """A phase clashes with its own next run, which reuses its tile scheduler's workspace."""
-    return (a is b and isinstance(a, ops.Parallel)) or _disturbs(a, b) or _disturbs(b, a)
+def clash(a: Op, b: Op) -> bool:
+    """A loop clashes with its own next run, which reuses its tile scheduler's workspace."""
+    return (a is b and holds_parallel(a)) or bool(contested(a, b))
 
 
-def _disturbs(writer: Op, other: Op) -> bool:
-    written = written_tensors(Block((), [writer]))
-    touched = {op.tensor for op in other.walk() if isinstance(op, ops.Access)}
-    return any(may_overlap(x, y) for x in written for y in touched)
+def contested(a: Op, b: Op) -> list[Value]:
+    """The tensors that one of two ops touches and the other may write."""
+    return list(dict.fromkeys(_disturbed(b, by=a) + _disturbed(a, by=b)))
+
+
+def _disturbed(op: Op, by: Op) -> list[Value]:
+    written = written_tensors(Block((), [by]))
+    touched = (x.tensor for x in op.walk() if isinstance(x, ops.Access))
+    return [tensor for tensor in touched if not read_only(tensor, written)]

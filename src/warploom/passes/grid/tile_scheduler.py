@@ -55,6 +55,14 @@ class TileScheduler:
         even = [total for total in sums if not has_own_bounds(total, self.loop)]
         return self.loop.operands + [x for total in even for x in (total.start, total.stop)]
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the blocks from number `units` on have nothing to do."""
+        return not (self.nested or self.loop.every_block or self.loop.streamed)
+
+    def units(self, builder: Builder) -> Value:
+        return TileOrder(builder, self.loop, self.ranges).units
+
     def grid(self, host: Builder) -> Value:
         """How many blocks are of use, for a host that knows the `bounds`."""
         if self.nested or self.loop.every_block:

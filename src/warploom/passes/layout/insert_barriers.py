@@ -164,7 +164,9 @@ class _Inserter:
         match op:
             case ops.Barrier():
                 return frozenset() if op.scope == "cluster" else kept
-            case ops.Wait(pipeline=Value(op=ops.Pipeline(engine="copy"))) | ops.GridBarrier():
+            case ops.Wait(pipeline=Value(op=ops.Pipeline(engine="copy"))):
+                return kept
+            case ops.GridBarrier() | ops.Signal() | ops.WaitFor():
                 return kept
             case ops.Drain(pipeline=Value(op=ops.Pipeline(engine="copy"))):
                 slots = [x.buffer for x in self.uses[op.pipeline] if isinstance(x, ops.CopyIn)]

@@ -22,6 +22,7 @@ from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.lower import (
     collectives,
+    counters,
     global_memory,
     grid,
     products,
@@ -93,6 +94,7 @@ class _Lowering:
         self.builder = builder
         self.pipelines: dict[Value, CopyPipeline | StorePipeline | TmaPipeline] = {}
         self.unfinished: dict[Value, Callable[[], Value]] = {}
+        self.counting = counters.users_of_counters(builder.launch)
         self.rounds = collectives.open_cluster(builder) if builder.launch.spread else {}
 
     @cached_property
@@ -116,6 +118,8 @@ class _Lowering:
             for result, value in zip(op.results, values, strict=False):
                 b.lowered[result] = b.named(result.hint, value)
         loads.finish_before(None)
+        if block in self.counting:
+            counters.leave(b, self.counting[block], len(self.counting))
         return tuple(map(b.get, block.yields))
 
     def op(self, op: Op) -> Value | Sequence[Value] | None:
@@ -156,6 +160,10 @@ class _Lowering:
                 return global_memory.atomic(b, op)
             case ops.GridBarrier():
                 grid.barrier(b, op)
+            case ops.Signal():
+                counters.signal(b, op)
+            case ops.WaitFor():
+                counters.wait_for(b, op)
             case ops.ClaimTile():
                 return grid.claim_tile(b, op)
             case ops.Reduce():

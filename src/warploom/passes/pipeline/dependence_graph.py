@@ -16,6 +16,7 @@ from warploom.passes.analysis.buffers import allocation_of, pipeline_of, slot_nu
 from warploom.passes.analysis.effects import is_repeatable
 
 _GLOBAL_MEMORY, _BARRIERS = "global memory", "barriers"
+_BARRIER_OPS = ops.Barrier | ops.GridBarrier | ops.Signal | ops.WaitFor | ops.Fence
 _ONLY_READ = ops.Read | ops.Dot | ops.Slot | ops.View
 
 
@@ -72,7 +73,7 @@ class DependenceGraph:
     def _touches(self, op: Op) -> Iterator[tuple[Hashable, bool]]:
         """Each resource, and whether the op changes it."""
         if any(inner.effects or isinstance(inner, ops.Dot) for inner in op.walk()):
-            yield _BARRIERS, isinstance(op, ops.Barrier | ops.GridBarrier | ops.Fence)
+            yield _BARRIERS, isinstance(op, _BARRIER_OPS)
         for inner in op.walk():
             is_global = inner.effects & (Effect.READ | Effect.WRITE) or isinstance(
                 inner, ops.Report
