@@ -20,7 +20,7 @@ def test_the_order_is_locked():
         *("canonicalize", "cse", "fuse", "outline", "guard-writes", "pad-rows", "one-pass"),
         "unroll-windows",
         *("split-topk", "persist", "unflatten-sums", "flatten-axes"),
-        *("cover", "walk-scans", "reread", "prepare-operands", "orient"),
+        *("cover", "walk-scans", "reread", "prepare-operands", "orient", "forward-stores"),
         *("split-reduction", "tile-grid", "extremes-first", "tile", "strip-mine", "drop-facts"),
         *("coarsen", "share-loads", "merge-accesses", "mask-edges"),
         *("reverse-loops", "spread-scans"),

@@ -145,13 +145,24 @@ def _turns(offsets: Array) -> list[Array]:
 
 def load(frame: Frame, memory: Memory, offsets: Array, live: Array, fill: Value | None) -> Array:
     """The elements at the offsets that are `live`, and elsewhere the fill or 0."""
-    if live.all():
+    patched = _patched(frame, live)
+    if live.all() and patched is None:
         return memory.read(offsets)
     tile = np.zeros(live.shape, memory.dtype.numpy)
     if fill:
         tile[...] = frame.aligned(fill, frame.op.result.axes)
     tile[live] = memory.read(offsets[live])
-    return tile
+    return tile if patched is None else np.where(*patched, tile)
+
+
+def _patched(frame: Frame, live: Array) -> tuple[Array, Array] | None:
+    """The positions of a load that take its patch, and the patch."""
+    op = frame.op
+    if not (isinstance(op, ops.Load) and op.patch and op.patch_row):
+        return None
+    axes, along = op.tile.axes, op.patched_axis
+    rows = np.indices(live.shape)[1 + axes.index(along)] if along else 0
+    return live & (rows == frame.aligned(op.patch_row, axes)), frame.aligned(op.patch, axes)
 
 
 @handles(ops.Size)

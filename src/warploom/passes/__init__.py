@@ -37,7 +37,8 @@ PREPARE = (
 CHOOSE = (
     *_passes("schedule", "split-topk", "persist", "unflatten-sums", "flatten-axes"),
     *_passes("schedule", "cover", "walk-scans", "reread"),
-    *_passes("schedule", "prepare-operands", "orient", "split-reduction", "tile-grid"),
+    *_passes("schedule", "prepare-operands", "orient", "forward-stores"),
+    *_passes("schedule", "split-reduction", "tile-grid"),
     *_passes("simplify", "extremes-first"),
     *_passes("schedule", "tile", "strip-mine"),
     *_passes("simplify", "drop-facts"),

@@ -9,6 +9,7 @@ from warploom.ir.core import (
     Index,
     MaskValue,
     Op,
+    ScalarValue,
     SharedValue,
     TensorValue,
     TileValue,
@@ -16,7 +17,7 @@ from warploom.ir.core import (
 )
 from warploom.ir.dtypes import DType, int64, uint32, uint64
 from warploom.ir.ops.values import misfit
-from warploom.ir.types import Tile
+from warploom.ir.types import Axis, Tile
 
 AtomicFunction = Literal["add", "min", "max", "and", "or", "exchange", "cas", "load", "store"]
 Order = Literal["relaxed", "acquire", "release", "acq_rel"]
@@ -78,6 +79,22 @@ class Load(Access, name="load", returns="tile", effects=Effect.READ, level="tile
     trimmed: str | None = None
     """An axis along which nothing needs the positions beyond the tensor to be 0."""
     rows: Rows | None = None
+    patch: TileValue | None = None
+    """What one row reads in place of memory, wherever it is not masked or outside."""
+    patch_row: ScalarValue | None = None
+    """Which row of the tile that is, along the axis that `patch` lacks. It may be none of them."""
+
+    @property
+    def patched_axis(self) -> Axis | None:
+        """None if there is no patch, or the tile is a single row."""
+        return next((x for x in self.tile.axes if self.patch and x not in self.patch.axes), None)
+
+    def check(self) -> str | None:
+        if (self.patch and Tile(int64)) != (self.patch_row and self.patch_row.type):
+            return "it takes a patch and an i64 scalar for its row, or neither"
+        if self.patch and len(self.tile.axes) - len(self.patch.axes) > 1:
+            return f"{self.patch.type} is no row of {self.tile}"
+        return super().check()
 
 
 class Store(Access, name="store", effects=Effect.WRITE, level="tiles"):

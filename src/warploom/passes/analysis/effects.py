@@ -51,6 +51,25 @@ def updated_in_place(block: Block) -> set[ops.Access]:
     return found
 
 
+def walked_before_written(block: Block) -> set[ops.Load]:
+    """The loads of serial loops whose memory a tile writes only after that loop has ended.
+
+    No other tile writes what they read, so they may start as early as those of an input.
+    """
+    order = {op: place for place, op in enumerate(block.walk())}
+    loops = [op for op in order if isinstance(op, ops.For | ops.While)]
+    serial = [loop for loop in loops if not (isinstance(loop, ops.For) and loop.unordered)]
+    repeated, found = {op for loop in serial for op in loop.walk()}, set[ops.Load]()
+    if any(isinstance(op, ops.Atomic) and op.order != "relaxed" for op in order):
+        return found
+    for group in accesses_by_memory(block):
+        writes = [access for access in group if not isinstance(access, ops.Load)]
+        if writes and repeated.isdisjoint(writes):
+            earlier = (x for x in group if order[x] < order[writes[0]] and x in repeated)
+            found.update(load for load in earlier if isinstance(load, ops.Load))
+    return found
+
+
 def _is_made_from(tile: Value, loaded: Value, block: Block) -> bool:
     """Element by element, though the loaded tile may pass through shared memory."""
     buffers = {write.buffer for write in block.find(ops.Write) if write.tile is loaded}

@@ -26,6 +26,7 @@ from warploom.passes.analysis.dots import (
     loads_behind,
     unpacked_along,
 )
+from warploom.passes.analysis.effects import walked_before_written
 from warploom.passes.analysis.loop_info import LoopInfo, behind
 from warploom.passes.analysis.misalignment import is_misaligned
 from warploom.passes.analysis.partial_sums import loses_bits, scaling_of
@@ -251,10 +252,11 @@ class Products:
     def engines(self) -> dict[Op | None, str]:
         """How each operand that is loaded, and not computed, is likely to reach shared memory."""
         ranges, engines = self.info.ranges, dict[Op | None, str]()
-        written = written_tensors(self.info.loop.body)
+        body = self.info.loop.body
+        written, early = written_tensors(body), walked_before_written(body)
         for load in (x.op for x in self.operands if isinstance(x.op, ops.Load)):
             engine = likely_engine(load, ranges)
-            barred = not self.target.tma or not read_only(load.tensor, written)
+            barred = not self.target.tma or not (read_only(load.tensor, written) or load in early)
             engines[load] = "copy" if engine == "tma" and barred else engine
             whole_vectors = row_alignment(load, ranges) == VECTOR_BYTES
             steps = (step for index in load.indices for step in index.steps)

@@ -22,9 +22,10 @@ from math import inf
 from typing import NamedTuple, cast
 
 from warploom.ir import Block, Builder, Effect, Op, Value, constant_of, ops
+from warploom.ir.aliasing import may_overlap
 from warploom.ir.arithmetic import Number
 from warploom.ir.carries import carriers
-from warploom.ir.rewrite import captures, dependencies, effects, inline, rewrite, values_in
+from warploom.ir.rewrite import captures, dependencies, effects, inline, inputs, rewrite, values_in
 from warploom.passes.analysis.formulas import (
     Formula,
     Formulas,
@@ -237,20 +238,50 @@ def _selections(loop: ops.For, taken: set[int], dependent: set[Value]) -> dict[P
     return found
 
 
-def shared_reduction(loop: ops.Parallel, wanted: Container[str | None] = ()) -> Reduction | None:
+def shared_reduction(
+    loop: ops.Parallel, wanted: Container[str | None] = (), with_fission: bool = False
+) -> Reduction | None:
     """The last serial loop of a parallel one that blocks could share, or one over a wanted axis."""
     candidates = [op for op in reversed(loop.body.ops) if isinstance(op, ops.For) and op.axis]
     candidates.sort(key=lambda op: op.axis not in wanted)
-    return next((Reduction(op) for op in candidates if not why_not_shared(op, loop)), None)
+    possible = (op for op in candidates if not why_not_shared(op, loop, with_fission))
+    return next(map(Reduction, possible), None)
 
 
-def why_not_shared(serial: ops.For, loop: ops.Parallel) -> str | None:
-    """Why several blocks cannot share a serial loop that is somewhere within a parallel one."""
+def stores_before(serial: ops.For, body: Block) -> list[ops.Store]:
+    """The stores of a block that precede one of its loops, if nothing else writes until its end."""
+    writers = [op for op in body.ops[: body.ops.index(serial) + 1] if effects(op) & ~Effect.READ]
+    stores = [op for op in writers if isinstance(op, ops.Store)]
+    return stores if stores == writers else []
+
+
+def _overwrite_inputs(stores: list[ops.Store], serial: ops.For, body: Block) -> bool:
+    """Whether some stores could not run before all else that a block does."""
+    rest = [op for op in body.ops if op not in stores]
+    kept = dependencies([x for op in rest[rest.index(serial) :] for x in inputs(op)], rest)
+    return any(
+        may_overlap(load.tensor, store.tensor)
+        for store in stores
+        for op in kept
+        if body.ops.index(op) < body.ops.index(store)
+        for load in Block((), [op]).find(ops.Load)
+    )
+
+
+def why_not_shared(serial: ops.For, loop: ops.Parallel, with_fission: bool = False) -> str | None:
+    """Why several blocks cannot share a serial loop that is somewhere within a parallel one.
+
+    `with_fission`, the stores that come before it would get a parallel loop of their own.
+    """
     if serial not in loop.body.ops or loop.body.find(ops.Parallel):
         return "it is not directly within a lone parallel loop"
     before = loop.body.ops[: loop.body.ops.index(serial)]
-    if not serial.results or any(effects(op) & ~Effect.READ for op in (*before, serial)):
+    moved = stores_before(serial, loop.body) if with_fission else []
+    others = [op for op in (*before, serial) if op not in moved]
+    if not serial.results or any(effects(op) & ~Effect.READ for op in others):
         return "it carries nothing, or something is written before its end"
+    if _overwrite_inputs(moved, serial, loop.body):
+        return "a store before it overwrites what an earlier load reads"
     if any(op.blocks and not _is_short(op) for op in before):
         return "each share would repeat the loop or branch that comes before it"
     if not all(set(filter(None, loop.axes)) <= set(x.tile.sizes) for x in serial.results):
@@ -286,5 +317,6 @@ def explain_refusal(loops: Sequence[ops.Parallel], axis: str | None = None) -> s
     for loop in loops:
         for serial in loop.body.find(ops.For):
             if serial.axis and axis in (None, serial.axis):
-                return why_not_shared(serial, loop) or "its parallel loop runs more than once"
+                reason = why_not_shared(serial, loop, with_fission=axis is not None)
+                return reason or "its parallel loop's extents change from one run to the next"
     return "it must be a wl.serial loop that carries sums, maxima or an online softmax"

@@ -35,6 +35,7 @@ from warploom.passes.analysis.reordering import scratch_for
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.layout.anchors import doubled_run, layout_for_b
+from warploom.passes.layout.patches import apply_patches
 from warploom.passes.simplify.cse import drop_unused, tidy
 from warploom.targets import Target
 
@@ -48,6 +49,7 @@ def promote_shared(program: Program, context: Context) -> None:
         if context.target.async_copy and not launch.body.find(ops.Dot):
             _stage(launch, {*_rows(launch, ranges), *_walks(launch, ranges)})
         _promote(launch, context.target)
+        apply_patches(launch.body, context.target)
     tidy(program)
 
 
@@ -184,7 +186,7 @@ def _pieces(body: Block, buffered: set[Value]) -> dict[Value, tuple[Value, int]]
 def _has_whole_rows(load: ops.Load) -> bool:
     """Whether a load reads each row of its tile in full, or not at all."""
     masked = load.mask and contiguous_axis(load) in load.mask.tile.sizes
-    return not (masked or load.conditional or load.fill)
+    return not (masked or load.conditional or load.fill or load.patch)
 
 
 def _buffer_for_parts(tile: Tile, axis: str, parts: int) -> Shared:

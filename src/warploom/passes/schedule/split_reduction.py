@@ -8,11 +8,12 @@
 
 For a matrix product this is split-K, and for attention split-KV. Each iteration cuts its own range
 into equal parts, some of which may be empty. They are merged in a fixed order, so results repeat.
+Stores that come before the reduction get a loop of their own, before both.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from math import prod
 
 from warploom.errors import ScheduleError
@@ -23,6 +24,7 @@ from warploom.ir import (
     Effect,
     Fact,
     Index,
+    Op,
     Program,
     Tensor,
     Tile,
@@ -32,7 +34,15 @@ from warploom.ir import (
 )
 from warploom.ir.aliasing import read_only
 from warploom.ir.dtypes import int64
-from warploom.ir.rewrite import clone, dependencies, effects, substitute, written_tensors
+from warploom.ir.rewrite import (
+    blocks_in,
+    clone,
+    dependencies,
+    effects,
+    substitute,
+    values_in,
+    written_tensors,
+)
 from warploom.passes.analysis import trip_counts
 from warploom.passes.analysis.accesses import contiguous_axis
 from warploom.passes.analysis.loop_info import holds_parallel, loop_info, outer_loops, skipped_loops
@@ -41,6 +51,7 @@ from warploom.passes.analysis.reductions import (
     explain_refusal,
     has_own_bounds,
     shared_reduction,
+    stores_before,
 )
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
@@ -60,8 +71,8 @@ def split_reduction(program: Program, context: Context) -> None:
     }
     hints = {axis: explain_refusal(outer_loops(program), axis) for axis in wanted}
     skipped = skipped_loops(program, ranges, context)
-    for block, loop in [*_loops_run_once(program.body)]:
-        reduction = None if loop.streamed else shared_reduction(loop, wanted)
+    for loop in outer_loops(program):
+        reduction = None if loop.streamed else shared_reduction(loop, wanted, with_fission=True)
         if not reduction or not (axis := reduction.loop.axis):
             continue
         if _is_sized_on_device(loop, program):
@@ -72,11 +83,12 @@ def split_reduction(program: Program, context: Context) -> None:
                 loop.location,
                 "use .stream_k(), or pass the extents as parameters",
             )
-        if loop in skipped and axis not in wanted:
+        if (loop in skipped and axis not in wanted) or not _allocation_site(loop, program):
             continue
         wanted.discard(axis)
         if (parts := defaults.parts(loop_info(loop, ranges, context), context, reduction)) > 1:
-            _Splitter(program, loop, reduction, ranges).split(block, parts)
+            _store_first(program, loop, reduction.loop)
+            _Splitter(program, loop, reduction, ranges).split(parts)
             tidy(program)
     for axis in wanted:
         raise ScheduleError(
@@ -85,14 +97,45 @@ def split_reduction(program: Program, context: Context) -> None:
         )
 
 
-def _loops_run_once(block: Block) -> Iterator[tuple[Block, ops.Parallel]]:
-    """Those of the host's straight code and branches, each with the block that holds it."""
-    for op in block.ops:
-        if isinstance(op, ops.Parallel):
-            yield block, op
-        elif isinstance(op, ops.If) and not any(x.cooperative for x in block.find(ops.Parallel)):
-            for branch in op.blocks:
-                yield from _loops_run_once(branch)
+def _allocation_site(loop: ops.Parallel, program: Program) -> Op | None:
+    """The op before which the host can allocate a loop's parts, once for all its runs."""
+    site = next(op for op in program.body.ops if loop in op.walk())
+    while isinstance(site, ops.If) and not loop.cooperative:
+        site = next(op for branch in site.blocks for op in branch.ops if loop in op.walk())
+    inner = {value for block in site.blocks for value in values_in(block)}
+    return site if inner.isdisjoint((*loop.starts, *loop.stops)) else None
+
+
+def _insert(program: Program, made: Block, before: Op) -> None:
+    home = next(block for block in blocks_in(program.body) if before in block.ops)
+    home.ops[home.ops.index(before) : home.ops.index(before)] = made.ops
+
+
+def _store_first(program: Program, loop: ops.Parallel, total: ops.For) -> None:
+    """Give the stores that come before a reduction a loop of their own."""
+    if not (stores := stores_before(total, loop.body)):
+        return
+    first = clone(loop, {})
+    del first.body.ops[loop.body.ops.index(stores[-1]) + 1 :]
+    drop_unused(first.body)
+    loop.body.ops = [op for op in loop.body.ops if op not in stores]
+    drop_unused(loop.body)
+    host = Builder(Block(), loop.location)
+    _rename_tiled(host, first, first.body.find(ops.For), axis_names(program))
+    host.block.ops.append(first)
+    _insert(program, host.block, loop)
+
+
+def _rename_tiled(
+    host: Builder, loop: ops.Parallel, serial: Iterable[ops.For], taken: set[str]
+) -> None:
+    """Give a loop's axes, and those of some loops in it, names that no schedule has."""
+    tiled = [*zip(loop.axes, loop.steps, strict=True), *((op.axis, op.step) for op in serial)]
+    names = {axis: fresh_axis(f"_{axis}", taken) for axis, _ in tiled if axis}
+    steps = {step: host.value(ops.TileSize(names[axis]), step.type) for axis, step in tiled if axis}
+    wrapper = Block((), [loop])
+    substitute(wrapper, steps)
+    rename_axes(wrapper, names)
 
 
 def _is_sized_on_device(loop: ops.Parallel, program: Program) -> bool:
@@ -106,22 +149,25 @@ class _Splitter:
     ) -> None:
         self.program, self.loop, self.ranges = program, loop, ranges
         self.reduction, self.total = reduction, reduction.loop
-        self.host = Builder(Block(), self.total.location)
+        self.host, self.once = (Builder(Block(), self.total.location) for _ in range(2))
+        """What runs just before the loop, and what runs before all of its runs."""
         self.taken = axis_names(program)
         self.contiguous = set(map(contiguous_axis, loop.body.find(ops.Store)))
 
-    def split(self, block: Block, parts: int) -> None:
+    def split(self, parts: int) -> None:
         """Where one block would merge too much, the totals first get a loop of their own."""
         first = 1 if parts * self.merged_together() > _MOST_MERGED else parts
         stores = [self.temporary(result, first) for result in self.total.results]
         self.reduction.guard_shifts()
         self.host.block.ops.append(sharing := self.sharing(stores, first))
+        site = _allocation_site(self.loop, self.program)
+        assert site
         self.finish(stores, first)
-        place = block.ops.index(self.loop)
-        block.ops[place:place] = self.host.block.ops
+        _insert(self.program, self.once.block, site)
+        _insert(self.program, self.host.block, self.loop)
         if first < parts and (reduction := shared_reduction(sharing, set())):
             ranges = ValueRanges(self.program)
-            _Splitter(self.program, sharing, reduction, ranges).split(block, parts)
+            _Splitter(self.program, sharing, reduction, ranges).split(parts)
 
     def merged_together(self) -> int:
         """The positions of the totals' whole axes along which something after them works."""
@@ -137,7 +183,7 @@ class _Splitter:
         return sorted(axes, key=self.contiguous.__contains__)
 
     def temporary(self, result: Value, parts: int) -> Value:
-        b, loop = self.host, self.loop
+        b, loop = self.once, self.loop
         sizes = [b.constant(parts)]
         for start, stop in zip(loop.starts, loop.stops, strict=True):
             plain = constant_of(start) == 0 and self.ranges.never_negative(stop)
@@ -179,7 +225,8 @@ class _Splitter:
         for memory, result in zip(stores, total.results, strict=True):
             indices = self.indices(b, Index(part), loop.body.arguments, result)
             b.emit(ops.Store(memory, indices, result))
-        starts, stops = (host.constant(0), *loop.starts), (host.constant(parts), *loop.stops)
+        once = self.once
+        starts, stops = (once.constant(0), *loop.starts), (once.constant(parts), *loop.stops)
         twin = ops.Parallel(
             (None, *loop.axes), starts, stops, (host.constant(1), *loop.steps), body
         )
@@ -205,7 +252,7 @@ class _Splitter:
         is_heavy = parts > UNROLLED_PARTS or len(self.reduction.folds) < len(total.results)
         if is_heavy and self.reduction.merges_along_an_axis(loop):
             across = fresh_axis("_part", self.taken)
-            self.host.emit(ops.Whole(across, parts))
+            self.once.emit(ops.Whole(across, parts))
             states = [loaded(Index(b.constant(0), ((across, 1),)))]
         else:
             states = [loaded(Index(b.constant(part))) for part in range(parts)]
@@ -220,17 +267,8 @@ class _Splitter:
         wholes = dict.fromkeys(axis for result in total.results for axis in self.wholes(result))
         for axis in filter(self.can_be_tiled, wholes):
             self.make_parallel(axis)
-        tiled = [*zip(loop.axes, loop.steps, strict=True)]
-        tiled += [(op.axis, op.step) for op in loop.body.find(ops.For) if op in earlier]
-        names = {axis: fresh_axis(f"_{axis}", self.taken) for axis, _ in tiled if axis}
-        steps = {
-            step: self.host.value(ops.TileSize(names[axis]), step.type)
-            for axis, step in tiled
-            if axis
-        }
-        wrapper = Block((), [loop])
-        substitute(wrapper, steps)
-        rename_axes(wrapper, names)
+        repeated = [op for op in loop.body.find(ops.For) if op in earlier]
+        _rename_tiled(self.once, loop, repeated, self.taken)
 
     def can_be_tiled(self, axis: str) -> bool:
         """Whether each position of a whole axis can be finished apart from the others."""
@@ -255,7 +293,7 @@ class _Splitter:
 
     def make_parallel(self, axis: str) -> None:
         """More blocks then share the merge, whose loads each wait for L2."""
-        loop, host, counter = self.loop, self.host, Value(Tile(int64), axis)
+        loop, host, counter = self.loop, self.once, Value(Tile(int64), axis)
         start_at(loop.body, axis, counter)
         loop.body.arguments += (counter,)
         loop.axes += (axis,)
