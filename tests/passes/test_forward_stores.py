@@ -64,7 +64,7 @@ def check(case, program):
         (S.tile(n=32).split(n=2), "sm_90a", 3),
         (S.tile(n=32).split(n=1), "sm_90a", 3),
         (S.tile(n=16).split(n=3).persistent(), "sm_90a", 5),
-        (S.tile(n=32).split(n=2), "sm_80", 3),
+        (S.tile(n=32).split(n=1), "sm_80", 3),
         (S.tile(n=32).split(n=2), "sm_90a", 1),
     ],
 )

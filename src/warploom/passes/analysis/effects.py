@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from warploom.ir import Block, Value, ops
 from warploom.ir.aliasing import read_only, same_view
 from warploom.ir.ops.memory import RELEASING
+from warploom.ir.rewrite import written_tensors
 from warploom.passes.analysis.dots import sources
 
 
@@ -51,22 +52,22 @@ def updated_in_place(block: Block) -> set[ops.Access]:
     return found
 
 
-def walked_before_written(block: Block) -> set[ops.Load]:
-    """The loads of serial loops whose memory a tile writes only after that loop has ended.
+def disturbing_tensors(block: Block) -> set[Value]:
+    """The written tensors, less those that a tile only walks, and writes when its walks have ended.
 
-    No other tile writes what they read, so they may start as early as those of an input.
+    No other tile writes what those walks read, so they may load as early as from an input.
     """
-    order = {op: place for place, op in enumerate(block.walk())}
+    order = list(block.walk())
     loops = [op for op in order if isinstance(op, ops.For | ops.While)]
     serial = [loop for loop in loops if not (isinstance(loop, ops.For) and loop.unordered)]
-    repeated, found = {op for loop in serial for op in loop.walk()}, set[ops.Load]()
+    repeated, found = {op for loop in serial for op in loop.walk()}, written_tensors(block)
     if any(isinstance(op, ops.Atomic) and op.order != "relaxed" for op in order):
         return found
     for group in accesses_by_memory(block):
-        writes = [access for access in group if not isinstance(access, ops.Load)]
-        if writes and repeated.isdisjoint(writes):
-            earlier = (x for x in group if order[x] < order[writes[0]] and x in repeated)
-            found.update(load for load in earlier if isinstance(load, ops.Load))
+        loads = [access for access in group if isinstance(access, ops.Load)]
+        walked, rest = group[: len(loads)], group[len(loads) :]
+        if loads and loads == walked and repeated.issuperset(loads) and repeated.isdisjoint(rest):
+            found -= {access.tensor for access in rest}
     return found
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from warploom.ir import Op, Value, constant_of, ops
 from warploom.ir.aliasing import read_only
-from warploom.ir.rewrite import users, written_tensors
+from warploom.ir.rewrite import users
 from warploom.passes.analysis.accesses import (
     VECTOR_BYTES,
     contiguous_axis,
@@ -26,7 +26,7 @@ from warploom.passes.analysis.dots import (
     loads_behind,
     unpacked_along,
 )
-from warploom.passes.analysis.effects import walked_before_written
+from warploom.passes.analysis.effects import disturbing_tensors
 from warploom.passes.analysis.loop_info import LoopInfo, behind
 from warploom.passes.analysis.misalignment import is_misaligned
 from warploom.passes.analysis.partial_sums import loses_bits, scaling_of
@@ -252,11 +252,10 @@ class Products:
     def engines(self) -> dict[Op | None, str]:
         """How each operand that is loaded, and not computed, is likely to reach shared memory."""
         ranges, engines = self.info.ranges, dict[Op | None, str]()
-        body = self.info.loop.body
-        written, early = written_tensors(body), walked_before_written(body)
+        written = disturbing_tensors(self.info.loop.body)
         for load in (x.op for x in self.operands if isinstance(x.op, ops.Load)):
             engine = likely_engine(load, ranges)
-            barred = not self.target.tma or not (read_only(load.tensor, written) or load in early)
+            barred = not self.target.tma or not read_only(load.tensor, written)
             engines[load] = "copy" if engine == "tma" and barred else engine
             whole_vectors = row_alignment(load, ranges) == VECTOR_BYTES
             steps = (step for index in load.indices for step in index.steps)

@@ -17,7 +17,7 @@ from warploom.passes.analysis.accesses import (
 )
 from warploom.passes.analysis.comparisons import conjuncts
 from warploom.passes.analysis.dots import is_wgmma
-from warploom.passes.analysis.effects import is_repeatable, updated_in_place
+from warploom.passes.analysis.effects import disturbing_tensors, is_repeatable, updated_in_place
 from warploom.passes.analysis.prefetchable import prefetchable_loads
 from warploom.passes.analysis.register_budget import GROUP_WARPS
 from warploom.passes.analysis.value_ranges import ValueRanges
@@ -88,7 +88,7 @@ class Engines:
         self.places = {op: place for place in placed_blocks(launch.body) for op in place[0].ops}
         self.multiplies = bool(launch.body.find(ops.Dot))
         self._in_place = updated_in_place(launch.body)
-        self._written_in = cache(written_tensors)
+        self._written_in = cache(disturbing_tensors)
         self._copyable = cache(self._find_copyable)
         self._on_device = set(values_in(launch.body))
         self._compute_only = self._unrepeatable(launch.body)
@@ -137,7 +137,7 @@ class Engines:
         """What may change while the end of a path runs. Grid barriers keep other phases away."""
         loops = (op for _, op in path if isinstance(op, ops.For) and op.unordered)
         phase = next(loops, None)
-        return self._written_in(phase.body) if phase and self.launch.cooperative else self.written
+        return self._written_in((phase if phase and self.launch.cooperative else self.launch).body)
 
     def why_not_tma(self, load: ops.Load) -> str | None:
         if not self.target.tma:
@@ -223,7 +223,8 @@ class Engines:
     def _why_no_role(self, load: ops.Load, scalars: Iterable[Value] | None) -> str | None:
         """`scalars` are those that the role would need, or None if it would need tiles too."""
         warps, (_, path) = self.launch.warps, self.places[load]
-        if not is_repeatable(load, self.written) and load not in self._in_place:
+        written = self._written_in(self.launch.body)
+        if not is_repeatable(load, written) and load not in self._in_place:
             return "an earlier loop of the launch may write it, and a loader waits for no barrier"
         if any(isinstance(op, ops.For) and op.tile_counter for op in _inner_loops(path)):
             return (
