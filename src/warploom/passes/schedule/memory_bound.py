@@ -132,7 +132,11 @@ class MemoryBound(LoopTraits):
         """Enough for several blocks on each multiprocessor, if the parallel axes make too few."""
         tiles = self.choose().tiles
         wanted = 8 * self.target.multiprocessors // self.info.tiles(tiles)
-        parts = min(wanted, self.info.extents[axis] // tiles[axis] // _SHORTEST_PART)
+        steps = self.info.extents[axis] // tiles[axis]
+        parts = min(wanted, steps // _SHORTEST_PART)
+        if self.info.loop.cooperative and parts:  # Its blocks have started, and would only wait.
+            idle = self.target.multiprocessors // self.info.tiles(tiles)
+            parts = max(parts, min(idle, power_of_two_from(steps)))
         return power_of_two_from(parts + 1) // 2 if parts >= 4 else 1
 
     def elements_per_thread(self, contiguous_axes: int) -> int:
