@@ -166,11 +166,17 @@ def test_a_fixed_grid_that_could_deadlock_is_refused(driver):
     assert not driver.launches
 
 
-def test_a_limit_that_only_the_driver_knows_is_a_limit_error(driver):
+def test_persistent_blocks_shrink_to_a_limit_that_only_the_driver_knows(driver):
     driver["most_cooperative_blocks"] = 100
+    with pytest.raises(LimitError, match="101 blocks that wait for one another could deadlock"):
+        cooperating(101, persistent=False).launch([], [], 0)
+    plan = cooperating(4000, persistent=True)
+    for _ in range(2):
+        plan.launch([], [], 0)
+    assert [87 < launch.grid <= 100 for launch in driver.launches] == [True, True]
+    driver["most_cooperative_blocks"] = 0
     with pytest.raises(LimitError):
-        cooperating(4000, persistent=True).launch([], [], 0)
-    assert not driver.launches
+        plan.launch([], [], 0)
 
 
 def test_only_zeroed_temporaries_are_cleared_and_before_the_launch(driver):

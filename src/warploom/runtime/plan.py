@@ -86,9 +86,26 @@ class Plan:
             blocks = limits.blocks_to_start(op, target, launch.grid, fitting)
             return device.launcher(function, blocks, block, places)
 
+        granted: dict[int, int] = {}
+        """For a stream's multiprocessors, how many the driver has let a cooperative launch use."""
+
+        def together(stream: int) -> None:
+            """Only a refusal tells of a tighter limit, as under MPS. Fewer blocks then start."""
+            own = device.multiprocessors_of(stream)
+            share = granted.get(own, own)
+            while True:
+                try:
+                    on(share)(stream)
+                except LimitError:
+                    if not op.persistent or not (share := share * 7 // 8):
+                        raise
+                else:
+                    granted[own] = share
+                    return
+
         on_all = on(target.multiprocessors)
         if op.cooperative:
-            return lambda stream: on(device.multiprocessors_of(stream))(stream)
+            return together
         if op.persistent:
             return lambda stream: on(device.likely_multiprocessors_of(stream))(stream)
         return on_all
