@@ -27,13 +27,16 @@ from warploom.cli.verification import Verdict, verify_run
 from warploom.errors import KernelError, NoDeviceError
 from warploom.jit import emulation
 from warploom.targets import Target, get_target
-from warploom.trace import summarise, write_trace
+from warploom.trace import break_down, describe, summarise, write_trace
 from warploom.trace.logs import refuse_to_replace
 
 EmulateOption = Annotated[bool, typer.Option("--emulate", help="Use the emulator, not a GPU.")]
 GpuOption = Annotated[bool, typer.Option("--gpu", help="Exit with 77 if no GPU can run it.")]
 TraceOption = Annotated[
     bool, typer.Option("--trace", help="Record where and when each block runs. It needs a GPU.")
+]
+DetailOption = Annotated[
+    bool, typer.Option("--detail", help="Trace the loops and waits within each block too.")
 ]
 OutOption = Annotated[
     str | None, typer.Option("--out", metavar="FILE.json", help="Write the trace here, as a log.")
@@ -51,6 +54,7 @@ def command(
     emulate: EmulateOption = False,
     gpu: GpuOption = False,
     trace: TraceOption = False,
+    detail: DetailOption = False,
     out: OutOption = None,
     force: ForceOption = False,
     as_json: JsonOption = False,
@@ -66,6 +70,8 @@ def command(
         raise typer.BadParameter(f"--emulate and {demand} exclude each other")
     if out is not None and not trace:
         raise typer.BadParameter("--out names the file for a trace, so it needs --trace")
+    if detail and not trace:
+        raise typer.BadParameter("--detail adds to a trace, so it needs --trace")
     if out is not None and not force:
         refuse_to_replace([Path(out)], "--force")
     chosen = get_target(target) if target else None
@@ -79,8 +85,9 @@ def command(
     verdicts, reference, caveat = verify_run(subject, built, built if device else built.emulate)
     summaries = []
     if trace:
-        built.trace(*subject.arguments)  # The first launch of new code pays for cold caches.
-        recorded = built.trace(*subject.arguments)
+        if not detail:  # The first launch of new code pays for cold caches.
+            built.trace(*subject.arguments)
+        recorded = built.trace(*subject.arguments, detail=detail)
         summaries = summarise(recorded)
         if out is not None:
             write_trace(recorded, out)
@@ -98,6 +105,9 @@ def command(
         }
         if trace:
             report["trace"] = [summary._asdict() for summary in summaries]
+        if detail:
+            report["detail"] = [each.as_json() for each in break_down(recorded)]
+            report["overhead"] = recorded.overhead
         output.print_json(subject.summary() | report)
     else:
         output.say(f"ran {subject} for {chip.name} on {device or 'the emulator'}")
@@ -106,6 +116,8 @@ def command(
         output.say(f"{'verified' if passed else 'WRONG'} against the {reference}")
         for summary in summaries:
             output.say(f"traced {summary}")
+        if detail and summaries:
+            output.say(describe(recorded))
     if not passed:
         raise typer.Exit(output.FAILED)
 

@@ -24,6 +24,7 @@ from warploom.targets import Target, limits
 from warploom.targets.occupancy import occupancy
 
 if TYPE_CHECKING:
+    from warploom.jit.detail import Detailed
     from warploom.jit.tracing import Instrumented, Tracer
     from warploom.passes.context import Remark
     from warploom.trace import Trace
@@ -115,13 +116,25 @@ class Compiled(Dispatcher):
 
     @untraced
     def trace(self, /, *args: Any, **kwargs: Any) -> Trace:
-        """Run once on a GPU, and wait, with each block recording its SM, its start and its end."""
+        """Run once on a GPU, and wait, with each block recording its SM, its start and its end.
+
+        With `detail=True` each role also records its loops and waits, and the cost of that is
+        timed on copies of the outputs. A kernel's own parameter of that name goes first.
+        """
+        unbound = [parameter.name for parameter in self._source.parameters[len(args) :]]
+        detail = "detail" not in unbound and kwargs.pop("detail", False)
         call = Call(self._source.parameters, self._bind(args, kwargs))
         if call.device is None and (why := emulation.reason()):
             raise NoDeviceError(f"a trace needs a GPU, but {why}")
         device = runtime.get_device(call.device or 0)
-        tracer = self.tracer(device, *args, **kwargs)
         writes = writes_of(self._variant)
+        if detail:
+            from warploom.jit.detail import DetailTracer
+
+            checked = self._checked(args, kwargs)
+            tracer: Tracer = DetailTracer(device, self._detailed, checked, writes)
+        else:
+            tracer = self.tracer(device, *args, **kwargs)
         with writing(writes, call.arrays):
             if call.device is not None:
                 return tracer.run(call.addresses)
@@ -155,6 +168,12 @@ class Compiled(Dispatcher):
         from warploom.jit.tracing import Instrumented
 
         return Instrumented(self._code)
+
+    @cached_property
+    def _detailed(self) -> Detailed:
+        from warploom.jit.detail import Detailed
+
+        return Detailed(self._code)
 
     def _select(self, call: Call, target: Target) -> tuple[Variant, Code]:
         if (problem := self._variant.violation(call)) and not self._is_code_for(call):

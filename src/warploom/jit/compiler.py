@@ -74,13 +74,17 @@ class Code:
         with self._lock:
             if self._program is None:
                 self._check()
-                program = clone_program(self._chosen or parse(self.text, "the chosen program"))
-                passes.run(program, self.context, passes.LOWER)
-                for launch in program.body.find(ops.Launch):
-                    limits.check_block(launch, self.target)
-                facts.erase_divisors(program)
-                self._program = program
+                self._program = self.lowered()
             return self._program
+
+    def lowered(self, after: Callable[[str, Program], None] | None = None) -> Program:
+        """A thread-level program of the caller's own, which `after` sees when each pass is done."""
+        program = clone_program(self._chosen or parse(self.text, "the chosen program"))
+        passes.run(program, self.context, passes.LOWER, after)
+        for launch in program.body.find(ops.Launch):
+            limits.check_block(launch, self.target)
+        facts.erase_divisors(program)
+        return program
 
     def lower(self) -> Program:
         """The thread-level program, for a caller who is likely to want the binary next."""

@@ -1,8 +1,8 @@
-"""Host arrays on a GPU: there and back by copy."""
+"""Copies of arrays on a GPU: of the host's, there and back, and of its own for trial runs."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from math import prod
@@ -12,8 +12,14 @@ import numpy as np
 from warploom.errors import DeviceError
 from warploom.runtime.arrays import View
 from warploom.runtime.device import Device
+from warploom.runtime.writes import Writes
 
 _KEPT_ALIGNMENT = 16
+_LINE_BYTES = 128
+
+
+class NoRoomError(DeviceError):
+    """The GPU refused an allocation."""
 
 
 @dataclass
@@ -54,6 +60,47 @@ def _free(device: Device, address: int) -> None:
     # After a fault every call fails, and the first failure is the one to report.
     with suppress(DeviceError):
         device.free(address)
+
+
+@contextmanager
+def allocated(device: Device, size: int) -> Iterator[int]:
+    try:
+        address = device.allocate(size)
+    except DeviceError as error:
+        raise NoRoomError(error.message, hint=error.hint) from None
+    try:
+        yield address
+    finally:
+        _free(device, address)
+
+
+@contextmanager
+def for_rehearsal(
+    device: Device, views: Sequence[View], writes: Writes
+) -> Iterator[tuple[list[int], Callable[[], None]]]:
+    """Addresses at which a call on device views leaves them alone, and what undoes such a call.
+
+    The views that it writes are copied, with all that overlap them. The device must be current.
+    """
+    addresses, originals = [view.address for view in views], []
+
+    def reset() -> None:
+        for start, contents in originals:
+            device.upload(start, contents.ctypes.data, contents.nbytes)
+        device.synchronize(0)
+
+    with ExitStack() as allocations:
+        for region in _regions(views):
+            if set(writes.written).isdisjoint(region.members):
+                continue
+            lead, size = region.start % _LINE_BYTES, region.stop - region.start
+            start = allocations.enter_context(allocated(device, lead + size)) + lead
+            for number in region.members:
+                addresses[number] += start - region.start
+            if not set(writes.replaced).issuperset(region.members):
+                originals.append((start, contents := np.empty(size, np.uint8)))
+                device.download(contents.ctypes.data, region.start, size)
+        yield addresses, reset
 
 
 @contextmanager

@@ -27,12 +27,14 @@ def time_interleaved(
     warmups: int = 5,
     repeats: int = 20,
     device: Device | None = None,
+    before: Callable[[], object] = lambda: None,
 ) -> dict[str, Timing]:
     """Time functions that each put work on `stream`, which belongs to `device` or the first GPU.
 
     Each round calls every contender once, and starts one further along than the round before, so
     that a chip that warms up favours nobody. The host never waits between calls. Work that is
-    shorter than its own launch is best given as the replay of a graph that repeats it.
+    shorter than its own launch is best given as the replay of a graph that repeats it. `before`
+    runs ahead of each call, and is not timed.
     """
     if warmups < 0 or repeats < 1:
         raise ArgumentError(
@@ -52,6 +54,7 @@ def time_interleaved(
         for round_ in range(-warmups, repeats):
             for turn in range(len(names)):
                 name = names[(round_ + turn) % len(names)]
+                before()
                 if round_ < 0:
                     contenders[name]()
                     continue

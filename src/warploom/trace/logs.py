@@ -11,15 +11,15 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warploom.errors import ArgumentError, WarploomError
 from warploom.files import has_contents, read_text, write_whole
-from warploom.trace.documents import Node, parse
-from warploom.trace.records import Iteration, KernelRun, Trace
+from warploom.trace.documents import MOST_NESTING, Node, parse
+from warploom.trace.records import SPAN, Detail, Iteration, KernelRun, Site, SiteKind, Trace
 
 FORMAT_VERSION = 1
 MOST_BYTES = 256 * 2**20
@@ -50,6 +50,7 @@ def to_json(trace: Trace) -> str:
             "clock_error": trace.clock_error,
             "clock_step": trace.clock_step,
             "stopped": trace.stopped,
+            **({} if trace.overhead is None else {"overhead": trace.overhead}),
         },
     }
     lines = [f'"{key}": {json.dumps(value)},' for key, value in header.items() if value is not None]
@@ -109,8 +110,20 @@ def _records(iterations: Iterable[Iteration]) -> Iterator[str]:
                 "block_smids": json.dumps(kernel.sms.tolist(), separators=(",", ":")),
                 "cpu_core": kernel.cpu_core,
             }
-            extra = {"resident_blocks": kernel.resident} if kernel.resident else {}
-            yield _object(members | extra)
+            if kernel.resident:
+                members["resident_blocks"] = kernel.resident
+            if kernel.detail:
+                members["detail"] = _detail_text(kernel.detail)
+            yield _object(members)
+
+
+def _detail_text(detail: Detail) -> str:
+    spans = detail.spans
+    members = {"sites": [site._asdict() for site in detail.sites]}
+    members |= {f"span_{name}s": spans[name].tolist() for name in ("block", "site", "depth")}
+    texts = {key: json.dumps(items, separators=(",", ":")) for key, items in members.items()}
+    times = _seconds(np.c_[spans["start"], spans["end"]].ravel().tolist())
+    return _object(texts | {"span_times": times})
 
 
 def _seconds(times: Iterable[float]) -> str:
@@ -164,6 +177,7 @@ def _with_additions(trace: Trace, ours: Node) -> Trace:
         clock_error=optional("clock_error"),
         clock_step=optional("clock_step"),
         stopped=ours.get("stopped", "").text(),
+        overhead=optional("overhead"),
     )
 
 
@@ -183,9 +197,7 @@ def _iterations(times: Node) -> tuple[Iteration, ...]:
 def _kernel(record: Node) -> KernelRun:
     blocks = record.get("block_count").integer()
     times, ids = _numbers(record.get("block_times"), 2 * blocks), record.get("block_smids")
-    sms = _numbers(ids, blocks)
-    if ((sms < 0) | (sms >= MOST_MULTIPROCESSORS) | (sms % 1 != 0)).any():
-        ids.refuse(f"must hold whole numbers from 0 to {MOST_MULTIPROCESSORS - 1}")
+    sms = _below(MOST_MULTIPROCESSORS, ids, blocks)
     return KernelRun(
         record.get("kernel_name", "").text(),
         record.get("thread_count").integer(0, 2**31),
@@ -193,10 +205,39 @@ def _kernel(record: Node) -> KernelRun:
         tuple(_numbers(record.get("cuda_launch_times", [0, 0, 0]), 3).tolist()),
         times[0::2],
         times[1::2],
-        sms.astype(np.int64),
+        sms,
         record.get("cpu_core", -1).integer(-1),
         record.get("resident_blocks", 0).integer(),
+        _detail(record.get("detail"), blocks) if "detail" in record else None,
     )
+
+
+def _detail(node: Node, blocks: int) -> Detail:
+    sites = tuple(map(_site, node.get("sites").items()))
+    depths = node.get("span_depths")
+    if not isinstance(depths.value, list):
+        depths.expected("an array")
+    spans = np.zeros(count := len(depths.value), SPAN)
+    spans["block"] = _below(blocks, node.get("span_blocks"), count)
+    spans["site"] = _below(len(sites), node.get("span_sites"), count)
+    spans["depth"] = _below(MOST_NESTING, depths, count)
+    spans["start"], spans["end"] = _numbers(node.get("span_times"), 2 * count).reshape(-1, 2).T
+    is_role = np.array([site.kind == "role" for site in sites], bool)[spans["site"]]
+    if (np.diff(spans["depth"], prepend=-1) > 1).any() or (is_role != (spans["depth"] == 0)).any():
+        depths.refuse("must be 0 for roles alone, start at 0, and rise by at most 1 at a time")
+    return Detail(sites, spans)
+
+
+def _site(node: Node) -> Site:
+    kind = cast(SiteKind, node.get("kind").choice(get_args(SiteKind)))
+    return Site(kind, node.get("what").text(), node.get("file").text(), node.get("line").integer())
+
+
+def _below(limit: int, node: Node, count: int) -> NDArray[np.int64]:
+    numbers = _numbers(node, count)
+    if ((numbers < 0) | (numbers >= limit) | (numbers % 1 != 0)).any():
+        node.refuse(f"must hold whole numbers from 0 to {limit - 1}")
+    return numbers.astype(np.int64)
 
 
 def _numbers(node: Node, count: int) -> NDArray[np.float64]:

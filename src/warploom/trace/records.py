@@ -3,12 +3,51 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Span = tuple[float, float]
 """A start and an end."""
+
+SiteKind = Literal["role", "loop", "wait", "sum", "dropped"]
+SPAN = np.dtype([("block", "i8"), ("site", "i8"), ("depth", "i8"), ("start", "f8"), ("end", "f8")])
+
+
+class Site(NamedTuple):
+    """What a span is of. Line 0 is no place.
+
+    A `sum` is all that one run of a loop waited there. Its length is measured, but not its place:
+    a loop's sums lie end to end from its start. `dropped` is the time after a role's last record.
+    """
+
+    kind: SiteKind
+    what: str
+    """A role's or a loop's name, or what was waited for."""
+    file: str = ""
+    line: int = 0
+
+    @property
+    def is_wait(self) -> bool:
+        return self.kind in ("wait", "sum")
+
+
+@dataclass(frozen=True, eq=False)
+class Detail:
+    """What the roles of some of a launch's blocks did."""
+
+    sites: tuple[Site, ...]
+    spans: NDArray[np.void]
+    """With the fields of `SPAN`. A role's has depth 0, and each is followed by those within it."""
+
+    @classmethod
+    def empty(cls) -> Detail:
+        return cls((), np.zeros(0, SPAN))
+
+    @property
+    def blocks(self) -> list[int]:
+        return list(map(int, np.unique(self.spans["block"])))
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +66,7 @@ class KernelRun:
     cpu_core: int = -1
     resident: int = 0
     """How many of its blocks the chip can hold at once, or 0 if that is unknown."""
+    detail: Detail | None = None
 
     @property
     def blocks(self) -> int:
@@ -70,6 +110,8 @@ class Trace:
     """The resolution of the GPU's timer."""
     stopped: str = ""
     """Why the run was cut short, if it was."""
+    overhead: float | None = None
+    """By what part recording in detail lengthened the call, where that was measured."""
 
     @property
     def title(self) -> str:

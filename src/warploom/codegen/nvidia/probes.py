@@ -16,7 +16,10 @@ def _global_time(emitter: Emitter, op: GlobalTime) -> None:
 
 @RULES.of(Cycles)
 def _cycles(emitter: Emitter, op: Cycles) -> None:
-    emitter.define(op.result, Inline(emitter.code, ["i32"]).emit("mov.u32 $0, %clock;"))
+    """With only the low half in use, ptxas reads it by `S2UR`, which is far slower than `CS2R`."""
+    halves = ".reg .b64 $$t; .reg .b32 $$a, $$b; mov.u64 $$t, %clock64; mov.b64 {$$a, $$b}, $$t;"
+    ptx = Inline(emitter.code, ["i32"])
+    emitter.define(op.result, ptx.emit(f"{{ {halves} add.u32 $0, $$a, $$b; }}"))
 
 
 @RULES.of(MultiprocessorId)

@@ -12,7 +12,7 @@ class GlobalTime(Op, name="global_time", returns="scalar", effects=Effect.STATE,
 
 
 class Cycles(Op, name="cycles", returns="scalar", effects=Effect.STATE, level="threads"):
-    """The uint32 count of the multiprocessor's own cycles, which wraps round."""
+    """A uint32 count of the multiprocessor's own cycles. It may skip one as it wraps round."""
 
 
 class MultiprocessorId(
