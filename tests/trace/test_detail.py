@@ -12,6 +12,7 @@ from warploom.ir import to_text
 from warploom.ir.parser import parse
 from warploom.ir.verifier import verify
 from warploom.jit import detail as tracing
+from warploom.kernels.catalog import KERNELS
 from warploom.runtime.plan import Plan
 from warploom.trace import tracks
 
