@@ -50,6 +50,11 @@ def _how(op: ops.Access, ranges: ValueRanges) -> str:
             pipeline := op.pipeline.op, ops.Pipeline
         ):
             slots = f"into a pipeline of {pipeline.slots} slot" + "s" * (pipeline.slots > 1)
+            if ring := pipeline.ring:
+                slots = (
+                    f"into the loops' ring of {ring.bytes >> 10} KB, which holds "
+                    f"{ring.pages // pipeline.pages} of these steps"
+                )
             if isinstance(op, ops.CopyPixels):
                 return f"TMA in im2col mode {slots}" + ", if its window is small" * pipeline.gathers
             if isinstance(op, ops.CopyRows):

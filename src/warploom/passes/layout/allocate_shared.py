@@ -2,6 +2,9 @@
 
     %a = allocate() : shared(…)       →       %a = allocate(offset=16384) : shared(…)
 
+A ring comes first, and grows into what the others leave. The offset of a buffer in it is that within
+an entry.
+
 This is also where a tile that is too large for the chip is refused.
 """
 
@@ -12,6 +15,7 @@ from dataclasses import dataclass
 
 from warploom.errors import LimitError
 from warploom.ir import Program, Tile, ops
+from warploom.ir.ops.staging import MOST_PAGES
 from warploom.passes.analysis.buffers import allocation_of, pipeline_of
 from warploom.passes.analysis.register_budget import most_for_a_tile
 from warploom.passes.context import Context
@@ -20,8 +24,14 @@ from warploom.targets import Target
 MBARRIER_BYTES = 8
 CURSOR_BYTES = 4
 """After a pipeline's mbarriers lies a word for each team: the next slot that it waits for."""
+RING_BYTES = MOST_PAGES * (3 * MBARRIER_BYTES + CURSOR_BYTES)
+"""A ring has three mbarriers and a word for each page."""
 SMALL = 1024
 """Reusing a buffer costs a barrier, which this few bytes are not worth."""
+
+
+_Entries = dict[ops.Pipeline, list[ops.Allocate]]
+"""The buffers of each pipeline that takes its slots from a ring."""
 
 
 @dataclass
@@ -37,7 +47,11 @@ def allocate_shared(program: Program, context: Context) -> None:
     for launch in program.body.find(ops.Launch):
         _check_registers(launch, context.target)
         placed: list[tuple[int, _Claim]] = []
-        for claim in sorted(_claims(launch), key=lambda c: (-c.alignment, -c.bytes)):
+        entries = _entries(launch)
+        claims = sorted(_claims(launch, entries), key=lambda c: (-c.alignment, -c.bytes))
+        if entries:  # The ring was planned for the lasting buffers, and one loop's beside them.
+            claims.sort(key=lambda claim: claim.last != float("inf"))
+        for claim in claims:
             offset = 0
             for start, other in placed:
                 together = claim.first <= other.last and other.first <= claim.last
@@ -46,6 +60,8 @@ def allocate_shared(program: Program, context: Context) -> None:
             claim.op.offset = offset
             insort(placed, (offset, claim), key=lambda pair: pair[0])
         launch.shared_bytes = max((start + claim.bytes for start, claim in placed), default=0)
+        if entries:
+            _put_ring_first(launch, entries, [claim.op for claim in claims], context.target)
         if launch.shared_bytes > context.target.shared_per_block:
             largest = max((claim for _, claim in placed), key=lambda claim: claim.bytes)
             raise LimitError(
@@ -63,7 +79,34 @@ def team_stride(op: ops.Allocate) -> int:
     return kind.bytes + -kind.bytes % kind.alignment
 
 
-def _claims(launch: ops.Launch) -> list[_Claim]:
+def _entries(launch: ops.Launch) -> _Entries:
+    found: _Entries = {}
+    for slot in (op.result for op in launch.body.find(ops.Slot)):
+        pipeline, buffer = pipeline_of(slot), allocation_of(slot)
+        if pipeline and pipeline.ring and buffer and buffer not in found.setdefault(pipeline, []):
+            found[pipeline].append(buffer)
+    return found
+
+
+def _put_ring_first(
+    launch: ops.Launch, entries: _Entries, others: list[ops.Allocate | ops.Pipeline], target: Target
+) -> None:
+    first = next(iter(entries))
+    ring = first.ring
+    assert ring
+    if not launch.stages:
+        fitting = (target.shared_per_block - launch.shared_bytes) // ring.page_bytes
+        ring = ring._replace(pages=max(ring.pages, min(fitting, MOST_PAGES)))
+    launch.shared_bytes += ring.bytes
+    for op in others:
+        op.offset = (op.offset or 0) + ring.bytes
+    for pipeline, buffers in entries.items():
+        pipeline.ring, pipeline.offset, offset = ring, first.offset, 0
+        for buffer in sorted(buffers, key=lambda op: -op.result.shared.alignment):
+            buffer.offset, offset = offset, offset + buffer.result.shared.slot_bytes
+
+
+def _claims(launch: ops.Launch, entries: _Entries) -> list[_Claim]:
     body, teams = launch.body, launch.teams
     order = list(body.walk())
     number = {op: place for place, op in enumerate(order)}
@@ -79,18 +122,20 @@ def _claims(launch: ops.Launch) -> list[_Claim]:
                 if pipeline:
                     end = max(end, drains.get(pipeline, 0))
                 # Other roles and other blocks keep no step with this one's order.
-                remote = isinstance(op, ops.CopyOut | ops.StoreRows | ops.Reduce) or (
-                    pipeline and pipeline.engine != "copy"
-                )
+                remote = isinstance(op, ops.CopyOut | ops.StoreRows)
+                remote |= isinstance(op, ops.Reduce) and not entries
+                remote |= pipeline is not None and pipeline.engine != "copy"
                 ends[allocation] = max(ends.get(allocation, 0), float("inf") if remote else end)
 
     cursors = teams * CURSOR_BYTES if teams > 1 else 0
     claims = [
         _Claim(pipeline, 2 * pipeline.slots * MBARRIER_BYTES + cursors, MBARRIER_BYTES)
         for pipeline in body.find(ops.Pipeline)
-        if pipeline.engine != "copy"
+        if pipeline.engine != "copy" and not pipeline.ring
     ]
-    for op in body.find(ops.Allocate):
+    claims += [_Claim(pipeline, RING_BYTES, MBARRIER_BYTES) for pipeline in list(entries)[:1]]
+    in_ring = {buffer for buffers in entries.values() for buffer in buffers}
+    for op in (op for op in body.find(ops.Allocate) if op not in in_ring):
         kind, death = op.result.shared, ends.get(op, 0)
         claims.append(_Claim(op, kind.bytes, kind.alignment))
         if teams > 1 and op not in body.ops:

@@ -12,6 +12,20 @@ from warploom.passes.layout.allocate_shared import CURSOR_BYTES, MBARRIER_BYTES
 from warploom.passes.lower.threads import Threads
 
 
+def read_by_threads(launch: ops.Launch) -> set[ops.Pipeline]:
+    """No mbarrier orders such reads before TMA's next write, unless a proxy fence follows."""
+    readers = (x for x in launch.body.walk() if isinstance(x, ops.Read | ops.Dot))
+    found = (pipeline_of(x) for op in readers if not is_wgmma(op) for x in op.operands)
+    return {pipeline for pipeline in found if pipeline}
+
+
+def finish_reading(b: Threads) -> None:
+    """Let one lane release a slot that all lanes have read."""
+    body = b.launch.body
+    if body.find(ops.Read) or not all(map(is_wgmma, body.find(ops.Dot))):
+        b.emit(ops.Barrier("warp"))
+
+
 class Cursor:
     """A slot's number, and a parity that flips each time round."""
 
@@ -138,11 +152,7 @@ class TmaPipeline(MbarrierPipeline):
         super().__init__(b, op, producers, consumers=b.launch.warps * self.sharers)
         self.by_hand = False
         """The loader writes the slot last acquired itself, and no TMA will complete it."""
-        readers = (x for x in b.launch.body.walk() if isinstance(x, ops.Read | ops.Dot))
-        self.read_by_threads = any(
-            op in map(pipeline_of, x.operands) for x in readers if not is_wgmma(x)
-        )
-        """No mbarrier orders such reads before TMA's next write, unless a proxy fence follows."""
+        self.read_by_threads = op in read_by_threads(b.launch)
 
     def producing(self) -> AbstractContextManager[None]:
         """A thread that takes no part in filling a slot could fall a whole phase behind."""
@@ -164,9 +174,8 @@ class TmaPipeline(MbarrierPipeline):
 
     def release(self, when: Value | None) -> None:
         """One lane of each warp tells each block that fills the pipeline."""
-        b, body = self.builder, self.builder.launch.body
-        if body.find(ops.Read) or not all(map(is_wgmma, body.find(ops.Dot))):
-            b.emit(ops.Barrier("warp"))
+        b = self.builder
+        finish_reading(b)
         slot, _ = self.freed.advance()
         mask, block = b.all_of([b.less(b.lane, self.sharers), when]), b.lane
         b.emit(
@@ -176,6 +185,9 @@ class TmaPipeline(MbarrierPipeline):
         )
         if when:
             b.emit(ops.Set(self.freed.slot, b.select(when, self.freed.peek(), slot)))
+
+    def oldest(self) -> Value:
+        return self.freed.peek()
 
     def hand_over(self, team: Value) -> None:
         """Store the next slot and its parity in shared memory, for that team's `take_over`."""

@@ -54,6 +54,12 @@ def _interrupts(op: Op, dots: Iterable[ops.Dot]) -> bool:
     return False
 
 
+def _holds_up(wait: ops.Wait, flights: list[_Flight]) -> bool:
+    """The warps hold a ring's entries of only one pipeline at a time."""
+    pipelines = {wait.pipeline.op} | {x.pipeline.op for flight in flights for x in flight.releases}
+    return sum(isinstance(op, ops.Pipeline) and bool(op.ring) for op in pipelines) > 1
+
+
 class _AwaitPlacer:
     def __init__(self, block: Block, loop: ops.For | None = None) -> None:
         self.block, self.loop, self.builder = block, loop, Builder(block)
@@ -85,6 +91,7 @@ class _AwaitPlacer:
             if flight.dot.result in needed or self.overwriter(flight.dot) is op
         ]
         interrupts = _interrupts(op, [flight.dot for flight in self.flights])
+        interrupts |= isinstance(op, ops.Wait) and _holds_up(op, self.flights)
         self.await_oldest(len(self.flights) if interrupts else max(used, default=0))
         substitute(Block((), [op]), self.awaited)
 

@@ -8,7 +8,7 @@ from warploom.ir import ops
 from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
-from warploom.passes.pipeline.buffers import Plan
+from warploom.passes.pipeline.groups import Plan
 from warploom.passes.pipeline.engines import Engines
 
 

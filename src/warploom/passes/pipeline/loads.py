@@ -32,7 +32,7 @@ from warploom.passes.analysis.dots import is_wgmma, scale_loads
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
-from warploom.passes.pipeline.buffers import LoadGroup, Plan
+from warploom.passes.pipeline.groups import LoadGroup, Plan
 from warploom.passes.pipeline.engines import Engines, tma_buffer, why_no_buffer
 from warploom.passes.pipeline.gathers import copy_rows
 from warploom.passes.pipeline.im2col import copy_pixels

@@ -10,7 +10,8 @@ Each step has a file of its own:
 
 | Step | Decides |
 |---|---|
-| `buffers` | Which loads share a pipeline, and how many slots fit in shared memory |
+| `groups`, `buffers` | Which loads share a pipeline, and how many slots fit in shared memory |
+| `ring` | How the loops of a cooperative launch share that memory |
 | `loads`, `stores` | The producer's and the consumer's ops of each pipeline |
 | `im2col`, `runs`, `gathers` | How the load role copies gathered rows: by TMA, or one by one |
 | `scatters` | How a dot's result goes to rows that TMA cannot address |

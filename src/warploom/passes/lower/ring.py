@@ -1,0 +1,113 @@
+"""The pipelines of a ring, as one set of cursors and mbarriers.
+
+An entry's number is that of its first page, whose `full` and `empty` mbarriers it uses. Pages are
+not all first equally often, so each side keeps a word with a parity for each.
+"""
+
+from __future__ import annotations
+
+from warploom.ir import Handle, Tile, Value, ops
+from warploom.ir.dtypes import int32
+from warploom.ir.ops.staging import MOST_PAGES
+from warploom.passes.layout.allocate_shared import MBARRIER_BYTES
+from warploom.passes.lower.pipelines import finish_reading, read_by_threads
+from warploom.passes.lower.threads import Threads
+
+
+class _Variable:
+    def __init__(self, b: Threads, hint: str, initial: int = 0) -> None:
+        self.builder = b
+        self.handle = b.named(hint, b.value(ops.Variable(b.number(initial)), Handle("variable")))
+
+    def get(self) -> Value:
+        return self.builder.value(ops.Get(self.handle), Tile(int32))
+
+    def set(self, value: Value) -> None:
+        self.builder.emit(ops.Set(self.handle, value))
+
+
+class Pages:
+    """What all pipelines of a ring share. A cursor is the page after the last entry."""
+
+    def __init__(self, b: Threads, op: ops.Pipeline) -> None:
+        assert op.ring
+        self.builder, self.count = b, op.ring.pages
+        self.full = b.named("full", b.address_of(op))
+        self.empty = b.named("empty", b.add(self.full, MOST_PAGES * MBARRIER_BYTES))
+        self.head, self.tail, self.freed = (_Variable(b, x) for x in ("head", "tail", "freed"))
+        # Waiting for parity 1 of a fresh mbarrier passes at once: all pages start empty.
+        self.head_parities = _Variable(b, "head_parities", -1)
+        self.tail_parities = _Variable(b, "tail_parities")
+        self.read_by_threads = any(pipeline.ring for pipeline in read_by_threads(b.launch))
+        with b.when(b.less(b.thread, self.count)):
+            b.emit(ops.MbarrierInit(self.at(self.full, b.thread), 1))
+            b.emit(ops.MbarrierInit(self.at(self.empty, b.thread), b.launch.warps))
+
+    def at(self, mbarriers: Value, page: Value) -> Value:
+        return self.builder.add(mbarriers, self.builder.mul(page, MBARRIER_BYTES))
+
+    def wait(self, mbarriers: Value, page: Value, parities: Value) -> None:
+        b = self.builder
+        parity = b.apply("and", b.apply("shr", parities, page), 1)
+        b.emit(ops.MbarrierWait(self.at(mbarriers, page), parity))
+
+    def flip(self, parities: _Variable, page: Value) -> None:
+        b = self.builder
+        parities.set(b.apply("xor", parities.get(), b.apply("shl", b.number(1), page)))
+
+
+class RingPipeline:
+    def __init__(self, ring: Pages, op: ops.Pipeline) -> None:
+        self.builder, self.ring, self.pages = ring.builder, ring, op.pages
+        self.filling = ring.full
+        """The `full` mbarrier of the entry last acquired."""
+
+    def place(self, cursor: Value) -> Value:
+        """The first page of this pipeline's entry after a cursor."""
+        b = self.builder
+        return b.select(b.less(self.ring.count - self.pages, cursor), 0, cursor)
+
+    def advance(self, cursor: _Variable) -> Value:
+        page = self.place(cursor.get())
+        cursor.set(self.builder.add(page, self.pages))
+        return page
+
+    def acquire(self, size: int) -> Value:
+        """An older entry on these pages starts at one of them, or an earlier acquire has met it.
+
+        It most often starts at the first, so that wait comes last.
+        """
+        b, ring = self.builder, self.ring
+        page, parities = self.advance(ring.head), ring.head_parities.get()
+        for later in reversed(range(self.pages)):
+            ring.wait(ring.empty, b.add(page, later), parities)
+        ring.flip(ring.head_parities, page)
+        self.filling = ring.at(ring.full, page)
+        if ring.read_by_threads:
+            b.emit(ops.Fence("proxy"))
+        b.emit(ops.MbarrierArrive(self.filling, size))
+        return page
+
+    def commit(self) -> None:
+        """TMA completes the mbarrier."""
+
+    def wait(self) -> Value:
+        ring = self.ring
+        page = self.advance(ring.tail)
+        ring.wait(ring.full, page, ring.tail_parities.get())
+        ring.flip(ring.tail_parities, page)
+        return page
+
+    def oldest(self) -> Value:
+        return self.place(self.ring.freed.get())
+
+    def release(self, when: Value | None) -> None:
+        b, ring = self.builder, self.ring
+        finish_reading(b)
+        page, mask = self.oldest(), b.all_of([b.equal(b.lane, 0), when])
+        b.emit(ops.MbarrierArrive(ring.at(ring.empty, page), 0, mask))
+        after = b.add(page, self.pages)
+        ring.freed.set(b.select(when, after, ring.freed.get()) if when else after)
+
+    def drain(self) -> None:
+        raise AssertionError("no other block signals a ring")
