@@ -39,6 +39,7 @@ class Causality:
         self.actors: set[int] = set()
         """Those that have made an access, and so need a column."""
         self._heard = [NOTHING] * clocks.warps
+        self._fenced = [NOTHING] * clocks.warps
         self._unheard: defaultdict[int, defaultdict[int, deque[tuple[int, Array]]]]
         self._unheard = defaultdict(lambda: defaultdict(deque))
         """For each warp, the stamps and clocks of the other warps' acquires."""
@@ -57,6 +58,14 @@ class Causality:
             return False
         heard = self._catch_up(warp)
         return column < len(heard) and bool(stamp <= heard[column])
+
+    def fence(self, warp: int) -> None:
+        """A proxy fence for global memory covers all that the warp knows to be over."""
+        self._fenced[warp] = self.release(warp) if self.actors else NOTHING
+
+    def is_fenced(self, warp: int, cluster: int, actor: int, stamp: int) -> bool:
+        column, fenced = self.columns.get((cluster, actor)), self._fenced[warp]
+        return column is not None and column < len(fenced) and bool(stamp <= fenced[column])
 
     def release(self, warp: int) -> Array:
         """The clock that a warp's release leaves."""

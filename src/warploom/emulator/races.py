@@ -304,9 +304,14 @@ class Detector:
             self._report(groups, wrong, int(stores[groups.of_cell][wrong][0]))
 
     def _check_proxy(self, groups: _Groups, writes: Array) -> None:
-        """Proxy fences cover only shared memory, so TMA cannot read what its launch wrote."""
-        if writes.any():
-            row = int(writes.max())
+        """TMA reads what threads wrote only after a proxy fence in the warp that starts it."""
+        for row, warp in set(zip(writes.tolist(), groups.warps.tolist(), strict=True)):
+            write = self.history.accesses[self.history.rows.item(row, ACCESS)] if row else None
+            if not write or isinstance(write.op, ops.TmaStore):
+                continue
+            actor = self.history.rows.item(row, WARP)
+            if self.causality.is_fenced(warp, write.blocks[0], actor, write.stamp):
+                continue
             element = groups.cells.offsets[(writes == row)[groups.of_cell]][0]
             raise Fault(
                 f"missing proxy fence: it reads {groups.access.memory.element(int(element))}, "

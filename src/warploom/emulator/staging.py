@@ -59,19 +59,29 @@ class _View:
 
 @dataclass
 class _Pipeline:
-    """How many slots have been through each of the four steps."""
+    """How many slots have been through each of the four steps.
+
+    A joint pipeline has a `leader`, which counts the load role's acquires and commits.
+    """
 
     op: ops.Pipeline
     acquired: int = 0
     committed: int = 0
     waited: int = 0
     released: int = 0
+    leader: _Pipeline | None = None
 
     def __str__(self) -> str:
         return (
             f"a {self.op.engine} pipeline of {self.op.slots} ({self.acquired} acquired, "
             f"{self.committed} committed, {self.waited} waited for, {self.released} released)"
         )
+
+
+def _side(frame: Frame, op: ops.Acquire | ops.Commit) -> _Pipeline:
+    """The counts that a producer's step belongs to."""
+    pipeline: _Pipeline = frame.values[op.pipeline]
+    return pipeline.leader if pipeline.leader and not op.dependent else pipeline
 
 
 @handles(ops.Allocate)
@@ -116,15 +126,19 @@ def _read(frame: Frame, op: ops.Read) -> None:
 
 @handles(ops.Pipeline)
 def _pipeline(frame: Frame, op: ops.Pipeline) -> None:
-    frame.give(_Pipeline(op))
+    frame.give(_Pipeline(op, leader=_Pipeline(op) if op.joint else None))
 
 
 @handles(ops.Acquire)
 def _acquire(frame: Frame, op: ops.Acquire) -> Coroutine:
-    pipeline: _Pipeline = frame.values[op.pipeline]
+    whole, pipeline = frame.values[op.pipeline], _side(frame, op)
+
+    def limit() -> int:
+        return int(pipeline.leader.committed if pipeline.leader else whole.released + slots)
+
+    slots = pipeline.op.slots
     yield from frame.until(
-        lambda: pipeline.acquired - pipeline.released < pipeline.op.slots,
-        lambda: f"for a free slot of {pipeline}",
+        lambda: pipeline.acquired < limit(), lambda: f"for a free slot of {pipeline}"
     )
     frame.give(scalar(pipeline.acquired % pipeline.op.slots, op.result))
     pipeline.acquired += 1
@@ -132,7 +146,8 @@ def _acquire(frame: Frame, op: ops.Acquire) -> Coroutine:
 
 @handles(ops.CopyIn, ops.CopyPixels, ops.CopyRows)
 def _copy_in(frame: Frame, op: ops.CopyIn | ops.CopyPixels | ops.CopyRows) -> None:
-    pipeline: _Pipeline = frame.values[op.pipeline]
+    step = op.buffer.op.number.op if isinstance(op.buffer.op, ops.Slot) else None
+    pipeline = _side(frame, step) if isinstance(step, ops.Acquire) else frame.values[op.pipeline]
     if pipeline.acquired == pipeline.committed:
         raise Fault(f"it copies with no slot acquired from {pipeline}")
     if isinstance(op, ops.CopyRows):
@@ -152,7 +167,7 @@ def _copy_in(frame: Frame, op: ops.CopyIn | ops.CopyPixels | ops.CopyRows) -> No
 
 @handles(ops.Commit)
 def _commit(frame: Frame, op: ops.Commit) -> None:
-    pipeline: _Pipeline = frame.values[op.pipeline]
+    pipeline = _side(frame, op)
     if pipeline.acquired == pipeline.committed:
         raise Fault(f"it commits with no slot acquired from {pipeline}")
     pipeline.committed += 1

@@ -76,6 +76,9 @@ def _fence(frame: Warpgroup, op: ops.Fence) -> None:
     if op.kind == "proxy":
         for warp in frame.running_warps():
             frame.clocks.fence(warp)
+    elif op.kind == "global" and frame.detector:
+        for warp in frame.running_warps():
+            frame.detector.causality.fence(warp)
 
 
 @handles(ops.MbarrierInit)
@@ -141,4 +144,4 @@ def _wait_group(frame: Warpgroup, op: ops.WaitGroup) -> None:
         queue = clocks.actor(Agent[op.queue.upper()], warp)
         finished = clocks.retire(queue, op.pending)
         if op.queue == "bulk":
-            clocks.known[warp, ORDERED, queue] = finished
+            clocks.known[warp, BOTH_MEMORIES if op.written else ORDERED, queue] = finished

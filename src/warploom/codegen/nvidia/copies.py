@@ -27,7 +27,8 @@ def _commit_group(emitter: Emitter, op: ops.CommitGroup) -> None:
 
 @RULES.of(ops.WaitGroup)
 def _wait_group(emitter: Emitter, op: ops.WaitGroup) -> None:
-    Inline(emitter.code).emit(f"{_WAITS[op.queue]} {op.pending};")
+    opcode = _WAITS[op.queue].removesuffix(".read" * op.written)
+    Inline(emitter.code).emit(f"{opcode} {op.pending};")
 
 
 @RULES.of(ops.CopyAsync)

@@ -18,6 +18,7 @@ _SHUFFLES = {"index": ("idx", 31), "xor": ("bfly", 31), "up": ("up", 0)}
 
 _FENCES = {
     "proxy": "fence.proxy.async.shared::cta;",
+    "global": "fence.proxy.async.global;",
     "mbarrier": "fence.mbarrier_init.release.cluster;",
 }
 

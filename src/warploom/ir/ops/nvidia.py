@@ -138,11 +138,13 @@ class CommitGroup(Op, name="commit_group", effects=STATE, level="threads"):
 class WaitGroup(Op, name="wait_group", effects=STATE, level="threads"):
     """Waits until at most `pending` groups are unfinished. For wgmma, `await` does this.
 
-    A group of TMA stores counts as finished once it has read its shared memory.
+    A group of TMA stores counts as finished once it has read its shared memory, or with
+    `written`, once its writes are done.
     """
 
     queue: Literal["copy", "bulk"]
     pending: int
+    written: bool = False
 
     @property
     def waits_for(self) -> str:

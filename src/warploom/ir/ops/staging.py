@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from warploom.ir.core import (
     Block,
@@ -20,6 +20,22 @@ from warploom.ir.ops.values import Combiner, misfit
 from warploom.ir.types import Tile
 
 STATE = Effect.STATE
+MOST_PAGES = 32
+"""A word has a bit for each page of a ring."""
+
+
+class Ring(NamedTuple):
+    """Shared memory from which several pipelines take their slots, as runs of pages."""
+
+    pages: int
+    page_bytes: int
+
+    @property
+    def bytes(self) -> int:
+        return self.pages * self.page_bytes
+
+    def pages_for(self, size: int) -> int:
+        return -(-size // self.page_bytes)
 
 
 class Allocate(Op, name="allocate", returns="shared", effects=STATE, level="tiles"):
@@ -105,6 +121,14 @@ class Pipeline(Op, name="pipeline", returns="pipeline", effects=STATE, level="ti
     offset: int | None = None
     gathers: bool = False
     """`copy_rows` fills its slots, alone or beside TMA."""
+    ring: Ring | None = None
+    """Each slot takes `pages` of the launch's ring, and `slots` is how many are sure to fit.
+
+    The ring's pipelines share one order, in which slots are acquired, waited for and released.
+    """
+    pages: int = 0
+    joint: bool = False
+    """The load role acquires each slot of the ring, and the dependent role then adds to it."""
 
 
 class Acquire(Op, name="acquire", returns="scalar", effects=STATE, level="tiles"):
@@ -112,6 +136,8 @@ class Acquire(Op, name="acquire", returns="scalar", effects=STATE, level="tiles"
 
     pipeline: PipelineValue
     bytes: int = 0
+    dependent: bool = False
+    """It and its copies are the dependent role's. If `joint`, it follows the load role's."""
 
     @property
     def waits_for(self) -> str:
@@ -122,6 +148,7 @@ class Commit(Op, name="commit", effects=STATE, level="tiles"):
     """Says that all copies into the slot last acquired have started."""
 
     pipeline: PipelineValue
+    dependent: bool = False
 
 
 class Wait(Op, name="wait", returns="scalar", effects=STATE, level="tiles"):
@@ -281,11 +308,14 @@ class CopyOutSlot(Access, name="copy_out_slot", effects=Effect.WRITE | STATE, le
         return self.buffer.tile
 
 
-RoleKind = Literal["load", "compute", "store"]
+RoleKind = Literal["load", "dependent", "compute", "store"]
 
 
 class Role(Op, name="role", effects=STATE, level="tiles"):
-    """The program of some of a block's warps. `load` and `store` are one thread each."""
+    """The program of some of a block's warps. All but `compute` are one thread each.
+
+    `dependent` loads what earlier loops of the launch write, and waits for them as `load` must not.
+    """
 
     kind: RoleKind
     body: Block
@@ -368,7 +398,9 @@ class Fence(Op, name="fence", effects=STATE):
     """Orders this thread's earlier accesses before later ones of another kind.
 
     `proxy`: ordinary shared-memory accesses before those of TMA and wgmma.
+    `global`: ordinary accesses to global memory, and those that it has acquired, before TMA's.
+    `stores`: at the tile level, its TMA stores before anything, since it waits for their end.
     `mbarrier`: the initialisation of mbarriers before their use from the rest of the cluster.
     """
 
-    kind: Literal["proxy", "mbarrier"]
+    kind: Literal["proxy", "global", "stores", "mbarrier"]

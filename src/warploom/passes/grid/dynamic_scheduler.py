@@ -28,11 +28,8 @@ def dynamic_scheduler(program: Program, context: Context) -> None:
     for launch in program.body.find(ops.Launch):
         for roles in launch.body.find(ops.Roles):
             prelude = Builder(Block(), roles.location)
-            for counter in [
-                loop.tile_counter
-                for loop in roles.by_kind["load"].find(ops.For)
-                if loop.tile_counter
-            ]:
+            loops = roles.by_kind.get("load", Block()).find(ops.For)
+            for counter in [loop.tile_counter for loop in loops if loop.tile_counter]:
                 relay = _Relay(prelude)
                 _take_from(relay.send, roles.by_kind["load"], counter)
                 _take_from(relay.receive, roles.by_kind["compute"], counter)

@@ -2,8 +2,8 @@
 
     %a = allocate() : shared(…)       →       %a = allocate(offset=16384) : shared(…)
 
-A ring comes first, and grows into what the others leave. The offset of a buffer in it is that within
-an entry.
+A ring comes first, and grows into what the others leave. The offset of a buffer in it is that
+within an entry.
 
 This is also where a tile that is too large for the chip is refused.
 """
@@ -122,8 +122,8 @@ def _claims(launch: ops.Launch, entries: _Entries) -> list[_Claim]:
                 if pipeline:
                     end = max(end, drains.get(pipeline, 0))
                 # Other roles and other blocks keep no step with this one's order.
-                remote = isinstance(op, ops.CopyOut | ops.StoreRows)
-                remote |= isinstance(op, ops.Reduce) and not entries
+                remote = isinstance(op, ops.StoreRows)
+                remote |= isinstance(op, ops.CopyOut | ops.Reduce) and not entries
                 remote |= pipeline is not None and pipeline.engine != "copy"
                 ends[allocation] = max(ends.get(allocation, 0), float("inf") if remote else end)
 

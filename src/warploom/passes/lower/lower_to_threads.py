@@ -17,6 +17,7 @@ from functools import cached_property
 from warploom.ir import Block, Builder, Op, Program, Value, ops
 from warploom.ir.ops.probes import Track
 from warploom.ir.rewrite import rewrite
+from warploom.passes.analysis.buffers import pipeline_of
 from warploom.passes.analysis.register_budget import GROUP_WARPS, loader_warps
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
@@ -47,10 +48,12 @@ from warploom.passes.lower.pipelines import (
     StorePipeline,
     TmaPipeline,
 )
+from warploom.passes.lower.ring import Pages, RingPipeline
 from warploom.passes.lower.threads import Threads, held
 from warploom.passes.simplify.cse import tidy
 from warploom.passes.simplify.hoist import hoist_to_host
 
+_Loaded = TmaPipeline | RingPipeline
 _PIPELINES: dict[str, type[CopyPipeline | StorePipeline | TmaPipeline]] = {
     "copy": CopyPipeline,
     "store": StorePipeline,
@@ -92,7 +95,8 @@ def lower_to_threads(program: Program, context: Context) -> None:
 class _Lowering:
     def __init__(self, builder: Threads) -> None:
         self.builder = builder
-        self.pipelines: dict[Value, CopyPipeline | StorePipeline | TmaPipeline] = {}
+        self.pipelines: dict[Value, CopyPipeline | StorePipeline | _Loaded] = {}
+        self.pages: Pages | None = None
         self.unfinished: dict[Value, Callable[[], Value]] = {}
         self.counting = counters.users_of_counters(builder.launch)
         self.rounds = collectives.open_cluster(builder) if builder.launch.spread else {}
@@ -186,7 +190,9 @@ class _Lowering:
             case ops.Allocate():
                 return b.address_of(op)
             case ops.Slot():
-                return b.add(b.get(op.buffer), b.mul(b.get(op.number), op.buffer.shared.slot_bytes))
+                ring = owner.ring if (owner := pipeline_of(op.result)) else None
+                stride = ring.page_bytes if ring else op.buffer.shared.slot_bytes
+                return b.add(b.get(op.buffer), b.mul(b.get(op.number), stride))
             case ops.View():
                 corner = {op.buffer.shared.axes[-1].name: b.number(op.start)}
                 return b.add(b.get(op.buffer), shared_memory.linear(b, op.buffer.shared, corner))
@@ -201,6 +207,11 @@ class _Lowering:
                 row_copies.store_rows(b, op)
             case ops.CopyOutSlot():
                 tma.copy_out_slot(b, op)
+            case ops.Pipeline() if op.ring:
+                self.pages = self.pages or Pages(b, op)
+                self.pipelines[op.result] = RingPipeline(self.pages, op)
+            case ops.Fence("stores"):
+                b.emit(ops.WaitGroup("bulk", 0, written=True))
             case ops.Pipeline():
                 kind = GatherPipeline if op.gathers else _PIPELINES[op.engine]
                 self.pipelines[op.result] = kind(b, op)
@@ -221,24 +232,26 @@ class _Lowering:
     def on_pipelines(self, op: Op) -> Value | None:
         b = self.builder
         match op:
+            case ops.Acquire(dependent=True) if isinstance(
+                joint := self.pipelines[op.pipeline], RingPipeline
+            ):
+                return joint.follow()
             case ops.Acquire():
                 return self.pipelines[op.pipeline].acquire(op.bytes)
             case ops.Wait():
                 return self.pipelines[op.pipeline].wait()
-            case ops.Oldest() if isinstance(pipeline := self.pipelines[op.pipeline], TmaPipeline):
-                return pipeline.freed.peek()
+            case ops.Oldest() if isinstance(pipeline := self.pipelines[op.pipeline], _Loaded):
+                return pipeline.oldest()
             case ops.Commit():
                 self.pipelines[op.pipeline].commit()
             case ops.Release():
                 self.pipelines[op.pipeline].release(op.when and b.get(op.when))
             case ops.Drain():
                 self.pipelines[op.pipeline].drain()
-            case ops.CopyIn() if isinstance(pipeline := self.pipelines[op.pipeline], TmaPipeline):
+            case ops.CopyIn() if isinstance(pipeline := self.pipelines[op.pipeline], _Loaded):
                 with b.tma_thread():
                     tma.copy_in(b, op, pipeline.filling)
-            case ops.CopyPixels() if isinstance(
-                pipeline := self.pipelines[op.pipeline], TmaPipeline
-            ):
+            case ops.CopyPixels() if isinstance(pipeline := self.pipelines[op.pipeline], _Loaded):
                 tma.copy_pixels(b, op, pipeline.filling)
             case ops.CopyRows():
                 row_copies.copy_rows(b, op)

@@ -2,6 +2,9 @@
 
 An entry's number is that of its first page, whose `full` and `empty` mbarriers it uses. Pages are
 not all first equally often, so each side keeps a word with a parity for each.
+
+The load role hands the entries of a joint pipeline on to the dependent role, through a queue of
+their numbers that is as long as the ring. Its one arrival expects the bytes of both.
 """
 
 from __future__ import annotations
@@ -9,8 +12,8 @@ from __future__ import annotations
 from warploom.ir import Handle, Tile, Value, ops
 from warploom.ir.dtypes import int32
 from warploom.ir.ops.staging import MOST_PAGES
-from warploom.passes.layout.allocate_shared import MBARRIER_BYTES
-from warploom.passes.lower.pipelines import finish_reading, read_by_threads
+from warploom.passes.layout.allocate_shared import CURSOR_BYTES, MBARRIER_BYTES
+from warploom.passes.lower.pipelines import Cursor, finish_reading, read_by_threads
 from warploom.passes.lower.threads import Threads
 
 
@@ -39,12 +42,20 @@ class Pages:
         self.head_parities = _Variable(b, "head_parities", -1)
         self.tail_parities = _Variable(b, "tail_parities")
         self.read_by_threads = any(pipeline.ring for pipeline in read_by_threads(b.launch))
+        self.handed = b.named("handed", b.add(self.empty, MOST_PAGES * MBARRIER_BYTES))
+        self.numbers = b.add(self.handed, MOST_PAGES * MBARRIER_BYTES)
+        self.queue = Cursor(b, self.count, "queue")
+        """Each of the two loading threads has its own."""
         with b.when(b.less(b.thread, self.count)):
+            b.emit(ops.MbarrierInit(self.at(self.handed, b.thread), 1))
             b.emit(ops.MbarrierInit(self.at(self.full, b.thread), 1))
             b.emit(ops.MbarrierInit(self.at(self.empty, b.thread), b.launch.warps))
 
     def at(self, mbarriers: Value, page: Value) -> Value:
         return self.builder.add(mbarriers, self.builder.mul(page, MBARRIER_BYTES))
+
+    def word(self, slot: Value) -> Value:
+        return self.builder.add(self.numbers, self.builder.mul(slot, CURSOR_BYTES))
 
     def wait(self, mbarriers: Value, page: Value, parities: Value) -> None:
         b = self.builder
@@ -59,7 +70,7 @@ class Pages:
 class RingPipeline:
     def __init__(self, ring: Pages, op: ops.Pipeline) -> None:
         self.builder, self.ring, self.pages = ring.builder, ring, op.pages
-        self.filling = ring.full
+        self.joint, self.filling = op.joint, ring.full
         """The `full` mbarrier of the entry last acquired."""
 
     def place(self, cursor: Value) -> Value:
@@ -86,6 +97,19 @@ class RingPipeline:
         if ring.read_by_threads:
             b.emit(ops.Fence("proxy"))
         b.emit(ops.MbarrierArrive(self.filling, size))
+        if self.joint:
+            slot, _ = ring.queue.advance()
+            b.emit(ops.StoreShared(ring.word(slot), page))
+            b.emit(ops.MbarrierArrive(ring.at(ring.handed, slot)))
+        return page
+
+    def follow(self) -> Value:
+        """The dependent role's `acquire`."""
+        b, ring = self.builder, self.ring
+        slot, parity = ring.queue.advance()
+        b.emit(ops.MbarrierWait(ring.at(ring.handed, slot), parity))
+        page = b.value(ops.LoadShared(ring.word(slot)), Tile(int32))
+        self.filling = ring.at(ring.full, page)
         return page
 
     def commit(self) -> None:

@@ -6,6 +6,8 @@
 The side of a pipeline that TMA serves belongs to a role of one thread. That role gets its own copy
 of the loops and branches around its ops, and of the indices that they need. A load role that
 gathers has a whole warpgroup, and works out each index in the outermost loop that it can.
+
+The dependent role also gets the waits for other blocks that stand around its copies.
 """
 
 from __future__ import annotations
@@ -15,9 +17,10 @@ from typing import TypeGuard
 
 from warploom.ir import Block, Builder, Op, Value, ops
 from warploom.ir.rewrite import blocks_in, clone_block, dependencies, written_tensors
-from warploom.passes.analysis.buffers import allocation_of, pipeline_of
+from warploom.passes.analysis.buffers import allocation_of, pipeline_of, slot_number
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.register_budget import GROUP_WARPS
+from warploom.passes.pipeline.phases import Phases
 from warploom.passes.simplify.cse import drop_unused
 from warploom.passes.simplify.hoist import invariant
 
@@ -35,8 +38,16 @@ def _role_of(op: Op) -> ops.RoleKind:
         return "store"
     engine = op.pipeline.op.engine if hasattr(op, "pipeline") else None
     if isinstance(op, ops.Acquire | ops.CopyIn | ops.CopyPixels | ops.CopyRows | ops.Commit):
+        step = op if isinstance(op, ops.Acquire | ops.Commit) else _acquire_of(op.buffer)
+        if step and step.dependent:
+            return "dependent"
         return "load" if engine == "tma" else "compute"
     return "store" if engine == "store" else "compute"
+
+
+def _acquire_of(slot: Value) -> ops.Acquire | None:
+    number = slot_number(slot)
+    return number.op if number and isinstance(number.op, ops.Acquire) else None
 
 
 def assign_roles(launch: ops.Launch) -> None:
@@ -46,7 +57,12 @@ def assign_roles(launch: ops.Launch) -> None:
         return
     pipelines = [op for op in body.find(ops.Pipeline) if op.engine != "copy"]
     slots = [op.result for op in body.find(ops.Slot) if pipeline_of(op.result) in pipelines]
-    common = {*pipelines, *map(allocation_of, slots)}
+    # All roles read these scalars before they part, so none can see what a later loop writes.
+    scalars = Phases(launch).at_entry()
+    for block in blocks_in(body):
+        block.ops = [op for op in block.ops if op not in scalars]
+    body.ops[:0] = scalars
+    common = {*scalars, *pipelines, *map(allocation_of, slots)}
     compute = Block((), [op for op in body.ops if op not in common])
     bodies = {kind: _stripped(clone_block(compute, {}), kind) for kind in others}
     for block in blocks_in(compute):
@@ -101,12 +117,16 @@ def _hoist_indices(block: Block, written: set[Value]) -> None:
 
 def _stripped(body: Block, kind: ops.RoleKind) -> Block:
     """Keep one role's ops, the loops and branches around them, and the indices that they need."""
+    kept = _INDEX_WORK | ops.WaitFor if kind == "dependent" else _INDEX_WORK
     for block in blocks_in(body):
         block.ops = [
             op
             for op in block.ops
-            if isinstance(op, _INDEX_WORK) or any(_role_of(inner) == kind for inner in op.walk())
+            if isinstance(op, kept) or any(_role_of(inner) == kind for inner in op.walk())
         ]
+        for wait in [op for op in block.ops if isinstance(op, ops.WaitFor)]:
+            block.ops.insert(block.ops.index(wait) + 1, fence := ops.Fence("global"))
+            fence.location = wait.location
         for op in block.ops:
             if isinstance(op, ops.If) or (isinstance(op, ops.For) and not op.unordered):
                 op.results = ()

@@ -34,7 +34,7 @@ def plan_buffers(
         return plan
     groups, stores, scatters = groups if len(groups) <= _MOST_GROUPS else [], [], {}
     if any(group.engine == "tma" for group in groups):
-        stores, scatters = tma_stores(launch, ranges), staged_scatters(engines)
+        stores, scatters = tma_stores(engines), staged_scatters(engines)
     pipelines = [group for group in groups if group.repeats]
     step = sum(group.bytes for group in pipelines)
     fed = sum(group.bytes for group in groups)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache, cached_property
 from typing import Literal
 
-from warploom.ir import Block, Op, Shared, Value, ops
+from warploom.ir import Block, Shared, Value, ops
 from warploom.ir.rewrite import users, values_in, written_tensors
 from warploom.passes.analysis.accesses import (
     TMA_BOX_SIDE,
@@ -24,13 +24,12 @@ from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.promote_shared import swizzle_for
 from warploom.passes.pipeline import gathers, relayout
 from warploom.passes.pipeline.im2col import Window, window_of
+from warploom.passes.pipeline.phases import Path, Phases
 from warploom.passes.pipeline.runs import Runs, find_runs
 from warploom.targets import Target
 
 Engine = Literal["tma", "pixels", "runs", "rows", "copy"]
 """TMA for a box, for pixels or for runs of rows; `cp.async` by a load role or by the others."""
-Path = tuple[tuple[Block, Op], ...]
-"""The ops that hold a block, outermost first, each with the block that it stands in."""
 
 _LOADED_WARPS = (4, 8, 12, 16)
 _TMA_ALIGNMENT = 128
@@ -60,14 +59,6 @@ def why_no_buffer(access: ops.Access) -> str:
     return f"the vector is over {TMA_BOX_SIDE} elements, or no multiple of {VECTOR_BYTES} bytes"
 
 
-def placed_blocks(block: Block, path: Path = ()) -> Iterator[tuple[Block, Path]]:
-    """A block and all within it, innermost first."""
-    for op in block.ops:
-        for inner in op.blocks:
-            yield from placed_blocks(inner, (*path, (block, op)))
-    yield block, path
-
-
 def steering(path: Path) -> list[Value]:
     """The scalars that decide how often the end of a path is reached."""
     found: list[Value] = []
@@ -85,7 +76,8 @@ class Engines:
     def __init__(self, launch: ops.Launch, ranges: ValueRanges, target: Target) -> None:
         self.launch, self.ranges, self.target = launch, ranges, target
         self.uses, self.written = users(launch.body), written_tensors(launch.body)
-        self.places = {op: place for place in placed_blocks(launch.body) for op in place[0].ops}
+        self.phases = Phases(launch)
+        self.places = self.phases.places
         self.multiplies = bool(launch.body.find(ops.Dot))
         self._in_place = updated_in_place(launch.body)
         self._written_in = cache(disturbing_tensors)
@@ -99,9 +91,11 @@ class Engines:
         steady = {*block.arguments, *(loop.counter for loop in loops)}
         steady |= {value for loop in loops if loop.unordered for value in loop.carried}
         found = set(values_in(block)) - steady
+        at_entry = self.phases.at_entry()
         for op in block.walk():
             scalar = len(op.results) == 1 and not op.result.axes
-            if scalar and is_repeatable(op, self.written) and found.isdisjoint(op.operands):
+            same = is_repeatable(op, self.written) or op in at_entry
+            if scalar and same and found.isdisjoint(op.operands):
                 found.remove(op.result)
         return found
 
@@ -128,13 +122,14 @@ class Engines:
     def _why_not_ahead(self, load: ops.Load) -> str | None:
         if load.fill:
             return "its `fill` is not the 0 that TMA gives outside the tensor"
-        changing = self._written_in_phase(self.places[load][1])
-        if not is_repeatable(load, changing) and load not in self._in_place:
+        changing, phase = self._written_in_phase(self.places[load][1]), self.phases.of(load)
+        only_awaited = phase and phase not in map(self.phases.of, self.phases.writers(load))
+        if not (is_repeatable(load, changing) or only_awaited or load in self._in_place):
             return "the kernel may write the same memory, so it cannot be read ahead"
         return None
 
     def _written_in_phase(self, path: Path) -> set[Value]:
-        """What may change while the end of a path runs. Grid barriers keep other phases away."""
+        """What may change while the end of a path runs. Waits keep other phases away."""
         loops = (op for _, op in path if isinstance(op, ops.For) and op.unordered)
         phase = next(loops, None)
         return self._written_in((phase if phase and self.launch.cooperative else self.launch).body)
@@ -159,7 +154,33 @@ class Engines:
             return reason
         if load.conditional:
             return "it has a `where`, and TMA takes no mask"
-        return self._why_no_role(load, [index.origin for index in load.indices])
+        origins = [index.origin for index in load.indices]
+        if not self.is_dependent(load):
+            return self._why_no_role(load, origins)
+        return self._why_no_dependent_role(load) or self._why_no_thread(load, origins)
+
+    def is_dependent(self, load: ops.Load) -> bool:
+        """Whether it must wait for an earlier loop of the launch."""
+        unwritten = is_repeatable(load, self._written_in(self.launch.body))
+        return not (unwritten or load in self._in_place or self.phases.is_fresh(load))
+
+    def _why_no_dependent_role(self, load: ops.Load) -> str | None:
+        block, path = self.places[load]
+        around = [block, *(outer for outer, _ in path)]
+        waits = [op for outer in around for op in outer.ops if isinstance(op, ops.WaitFor)]
+        reason = "an earlier loop of the launch may write it, and "
+        if self.launch.body.find(ops.GridBarrier):
+            return reason + "a loader waits for no grid barrier"
+        if any(isinstance(op, ops.For) and op.tile_counter for _, op in path):
+            return reason + "only one loader can follow the dynamic scheduler"
+        if any(x in self._compute_only for op in waits for x in op.operands):
+            return reason + "only the computing warps know how long to wait"
+        return reason + "all loading warps gather rows" if self._gathers else None
+
+    @cached_property
+    def _gathers(self) -> bool:
+        loads = (op for op in self.launch.body.find(ops.Load) if not self.is_dependent(op))
+        return any(self.choose(load) in ("rows", "pixels") for load in loads)
 
     def window_of(self, load: ops.Load) -> Window | None:
         """The pixels that a gathered tile is, if TMA's im2col mode may be able to fetch them."""
@@ -222,10 +243,12 @@ class Engines:
 
     def _why_no_role(self, load: ops.Load, scalars: Iterable[Value] | None) -> str | None:
         """`scalars` are those that the role would need, or None if it would need tiles too."""
+        if self.is_dependent(load):
+            return "an earlier loop of the launch may write it, and only a plain box can wait"
+        return self._why_no_thread(load, scalars)
+
+    def _why_no_thread(self, load: ops.Load, scalars: Iterable[Value] | None) -> str | None:
         warps, (_, path) = self.launch.warps, self.places[load]
-        written = self._written_in(self.launch.body)
-        if not is_repeatable(load, written) and load not in self._in_place:
-            return "an earlier loop of the launch may write it, and a loader waits for no barrier"
         if any(isinstance(op, ops.For) and op.tile_counter for op in _inner_loops(path)):
             return (
                 "its dynamic loop runs again, and a loader would claim the next run's tiles early"

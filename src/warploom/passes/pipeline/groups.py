@@ -10,8 +10,9 @@ from warploom.ir import Block, Builder, Handle, Op, Value, ops
 from warploom.ir.ops.staging import Ring
 from warploom.ir.rewrite import inputs
 from warploom.passes.analysis.dots import is_wgmma
-from warploom.passes.pipeline.engines import Engine, Engines, Path, placed_blocks
+from warploom.passes.pipeline.engines import Engine, Engines
 from warploom.passes.pipeline.im2col import Window
+from warploom.passes.pipeline.phases import Path, placed_blocks
 from warploom.passes.pipeline.relayout import Originals
 from warploom.passes.pipeline.runs import Runs
 
@@ -37,6 +38,8 @@ class LoadGroup:
     """Those that TMA copies in runs of rows."""
     windows: dict[ops.Load, Window] = field(default_factory=dict)
     """Those that it copies in im2col mode. One that has a condition is also `gathered`."""
+    dependent: set[ops.Load] = field(default_factory=set)
+    """Those that must wait for an earlier loop of the launch."""
     ring: Ring | None = None
     """Where its slots come from, if it has no memory of its own."""
 
@@ -77,12 +80,15 @@ class LoadGroup:
         return replace(
             self,
             writes=self.writes + other.writes,
+            dependent=self.dependent | other.dependent,
             runs=self.runs | other.runs,
             windows=self.windows | other.windows,
         )
 
     def note(self, load: ops.Load, engine: Engine, engines: Engines) -> None:
-        """Keep what the load role needs to copy a tile that is no box."""
+        """Keep what the load role needs to copy a tile that is no box, or that must wait."""
+        if engine == "tma" and engines.is_dependent(load):
+            self.dependent.add(load)
         if window := engines.window_of(load) if engine == "pixels" else None:
             self.windows[load] = window
         if engine == "rows" or (window and window.condition):
@@ -95,6 +101,7 @@ class LoadGroup:
         op = ops.Pipeline(self.engine, self.slots, multicast, gathers=bool(self.gathered))
         if self.ring:
             op.ring, op.pages = self.ring, self.ring.pages_for(self.bytes)
+            op.joint = bool(self.dependent)
         pipeline = builder.value(op, Handle("pipeline"))
         pipeline.hint, buffers = "pipeline", []
         for write in self.writes:
@@ -120,6 +127,10 @@ class Plan:
     """How much each slot could grow, if the pipelines kept the fewest slots that still overlap."""
     room_for_tiles: int
     """What is left for loads outside the loops, if the pipelines kept enough for full speed."""
+
+    @property
+    def has_ring(self) -> bool:
+        return any(group.ring for group in self.groups)
 
     @property
     def uses_tma(self) -> bool:

@@ -8,8 +8,8 @@ from warploom.ir import ops
 from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
-from warploom.passes.pipeline.groups import Plan
 from warploom.passes.pipeline.engines import Engines
+from warploom.passes.pipeline.groups import Plan
 
 
 def remark_on_loads(

@@ -32,9 +32,9 @@ from warploom.passes.analysis.dots import is_wgmma, scale_loads
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
-from warploom.passes.pipeline.groups import LoadGroup, Plan
 from warploom.passes.pipeline.engines import Engines, tma_buffer, why_no_buffer
 from warploom.passes.pipeline.gathers import copy_rows
+from warploom.passes.pipeline.groups import LoadGroup, Plan
 from warploom.passes.pipeline.im2col import copy_pixels
 from warploom.passes.pipeline.runs import copy_runs
 
@@ -103,8 +103,8 @@ def stage_register_loads(
 def _epilogue_matrices(engines: Engines, loops: set[Block]) -> Iterator[ops.Load]:
     """The matrices and long vectors that a tile loads once, after one of some loops."""
     for load in engines.launch.body.find(ops.Load):
-        block, path = engines.places[load]
-        once = all(isinstance(op, ops.For) and op.unordered for _, op in path)
+        block, _ = engines.places[load]
+        once = all(isinstance(op, ops.For) and op.unordered for op in engines.phases.within(load))
         earlier = (inner for op in block.ops[: block.ops.index(load)] for inner in op.blocks)
         is_large = len(load.tile.axes) == 2 or load.tile.registers > _LONG_VECTOR_REGISTERS
         if once and is_large and not loops.isdisjoint(earlier):
@@ -138,7 +138,16 @@ def _connect_to_load_role(
     def fill(by_rows: Collection[ops.Load]) -> None:
         pairs = sorted(zip(loads, buffers, strict=True), key=lambda pair: pair[0] in by_rows)
         size = sum(buffer.shared.filled_bytes for load, buffer in pairs if load not in by_rows)
-        number = builder.value(ops.Acquire(pipeline, size), Tile(int32))
+        if group.ring and group.dependent:
+            start([pair for pair in pairs if pair[0] not in group.dependent], by_rows, size, False)
+            start([pair for pair in pairs if pair[0] in group.dependent], by_rows, 0, True)
+        else:
+            start(pairs, by_rows, size, bool(group.dependent))
+
+    def start(
+        pairs: list[tuple[ops.Load, Value]], by_rows: Collection[ops.Load], size: int, waits: bool
+    ) -> None:
+        number = builder.value(ops.Acquire(pipeline, size, waits), Tile(int32))
         for load, buffer in pairs:
             builder.location = load.location
             slot = take_slot(builder, buffer, number)
@@ -151,7 +160,7 @@ def _connect_to_load_role(
             else:
                 copy = ops.CopyIn(load.tensor, load.indices, slot, pipeline, trimmed=load.trimmed)
                 builder.emit(replace(copy, multicast=load in multicast))
-        builder.emit(ops.Commit(pipeline))
+        builder.emit(ops.Commit(pipeline, waits))
 
     prelude.block.ops += [op for window in group.windows.values() for op in window.recipe.ops]
     if condition := prelude.all_of(window.condition for window in group.windows.values()):

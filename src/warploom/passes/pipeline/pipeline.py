@@ -11,7 +11,7 @@ Each step has a file of its own:
 | Step | Decides |
 |---|---|
 | `groups`, `buffers` | Which loads share a pipeline, and how many slots fit in shared memory |
-| `ring` | How the loops of a cooperative launch share that memory |
+| `phases`, `ring` | Which loads wait for a cooperative launch's loops, and how those share memory |
 | `loads`, `stores` | The producer's and the consumer's ops of each pipeline |
 | `im2col`, `runs`, `gathers` | How the load role copies gathered rows: by TMA, or one by one |
 | `scatters` | How a dot's result goes to rows that TMA cannot address |
@@ -81,7 +81,8 @@ def _connect_pipelines(launch: ops.Launch, ranges: ValueRanges, context: Context
     remark_on_loads(launch, plan, unstaged, ranges, context)
     if plan.uses_tma:
         spare_bytes = stage_scatters(Engines(launch, ranges, context.target), plan.spare_bytes)
-        stores.use_tma(Engines(launch, ranges, context.target), spare_bytes, context)
+        engines = Engines(launch, ranges, context.target)
+        stores.use_tma(engines, None if plan.has_ring else spare_bytes, context)
     for group in plan.groups:
         loads.connect(launch, group, ranges, context.target.lanes)
     widen_scatters(launch, ranges)

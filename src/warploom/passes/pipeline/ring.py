@@ -20,7 +20,7 @@ from functools import reduce
 from warploom.ir import Op, ops
 from warploom.ir.ops.staging import MOST_PAGES, Ring
 from warploom.passes.layout.allocate_shared import RING_BYTES, SMALL
-from warploom.passes.pipeline.engines import Engines, Path
+from warploom.passes.pipeline.engines import Engines
 from warploom.passes.pipeline.groups import MBARRIER_ROOM, MOST_SLOTS, LoadGroup, Plan
 from warploom.passes.pipeline.scatters import staged_scatters
 from warploom.passes.pipeline.stores import staging_bytes, tma_stores
@@ -35,7 +35,7 @@ _ENOUGH_ENTRIES = 3
 def plan_ring(engines: Engines, groups: list[LoadGroup]) -> Plan | None:
     """None where the launch has one loop, its load role gathers rows, or an entry would not fit."""
     launch, target = engines.launch, engines.target
-    if not _has_phases(engines) or launch.stages == 1 or any(group.gathered for group in groups):
+    if not engines.phases.loops or launch.stages == 1 or any(group.gathered for group in groups):
         return None
     by_tma = [group for group in groups if group.engine == "tma"]
     outside = [group for group in groups if group.engine == "copy" or _is_held(group, by_tma)]
@@ -45,9 +45,8 @@ def plan_ring(engines: Engines, groups: list[LoadGroup]) -> Plan | None:
     for group in outside:
         wanted = min(max(_COPY_BYTES // group.bytes, 2), MOST_SLOTS["copy"])
         group.slots = launch.stages or wanted if group.engine == "copy" else 1
-    staging = sum(staging_bytes(op, launch.warps) for op in tma_stores(launch, engines.ranges))
-    staging += sum(buffer.bytes for buffer in staged_scatters(engines).values())
-    room = target.shared_per_block - _bytes_beside(engines, entries, outside) - staging
+    scatters = sum(buffer.bytes for buffer in staged_scatters(engines).values())
+    room = target.shared_per_block - _bytes_beside(engines, entries, outside) - scatters
     sizes = [group.bytes for group in entries]
     if room < _whole_units(max(sizes)):
         return None
@@ -55,19 +54,7 @@ def plan_ring(engines: Engines, groups: list[LoadGroup]) -> Plan | None:
     for group in entries:
         group.ring, group.slots = ring, _sure_slots(ring, group.bytes)
     largest = room // _ENOUGH_ENTRIES
-    return Plan(entries + outside, staging, max(largest - max(sizes), 0), largest)
-
-
-def phase_of(path: Path) -> Op | None:
-    """The outermost parallel loop on a path."""
-    return next((op for _, op in path if isinstance(op, ops.For) and op.unordered), None)
-
-
-def _has_phases(engines: Engines) -> bool:
-    """Whether parallel loops follow one another, or one runs again."""
-    loops = [op for op in engines.launch.body.find(ops.For) if op.unordered]
-    paths = [path for loop in loops if not phase_of(path := engines.places[loop][1])]
-    return engines.launch.cooperative and (len(paths) > 1 or any(paths))
+    return Plan(entries + outside, scatters, max(largest - max(sizes), 0), largest)
 
 
 def _is_held(group: LoadGroup, others: list[LoadGroup]) -> bool:
@@ -97,15 +84,17 @@ def _entries(groups: list[LoadGroup], everything: list[LoadGroup]) -> Iterator[L
 def _bytes_beside(engines: Engines, entries: list[LoadGroup], outside: list[LoadGroup]) -> int:
     """The buffers that last, and the large ones of the loop that has most."""
     fed = {write.buffer.op for group in entries + outside for write in group.writes}
-    needs = Counter[Op | None]()
+    needs, phase_of = Counter[Op | None](), engines.phases.of
+    for store in tma_stores(engines):
+        needs[phase_of(store)] += staging_bytes(store, engines.launch.warps)
     for op in engines.launch.body.find(ops.Allocate):
         if op not in fed:
             size = op.result.shared.bytes
-            needs[phase_of(engines.places[op][1]) if size > SMALL else None] += size
+            needs[phase_of(op) if size > SMALL else None] += size
     for group in outside:
         for size in (group.slots * write.buffer.shared.bytes for write in group.writes):
             shares = group.engine == "copy" and size > SMALL
-            needs[phase_of(group.path) if shares else None] += size
+            needs[phase_of(group.writes[0]) if shares else None] += size
     lasting = needs.pop(None, 0) + RING_BYTES + MBARRIER_ROOM
     return _whole_units(lasting) + max(needs.values(), default=0)
 

@@ -10,10 +10,14 @@ Within a loop, the warps hand the tile to a store role, and do not wait for TMA 
                                           copy_out_slot(%dq, …, slot(%buffer, wait(…)), add=true)
 
 A tile that a mask cuts short, other than at the tensor's edge, takes the original way.
+
+Where another phase of the launch touches the tensor, the stores end before the block's signal.
+Beside a ring, each phase has its staging buffers only while it runs.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 from math import gcd
 
@@ -30,8 +34,9 @@ from warploom.ir import (
     constant_of,
     ops,
 )
+from warploom.ir.aliasing import may_overlap
 from warploom.ir.dtypes import float32, int32
-from warploom.ir.rewrite import Uses, rewrite, users
+from warploom.ir.rewrite import Uses, blocks_in, rewrite, users
 from warploom.passes.analysis.accesses import VECTOR_BYTES, contiguous_axis, tma_obstacle
 from warploom.passes.analysis.buffers import take_slot
 from warploom.passes.analysis.comparisons import Inequality, conjuncts, inequality
@@ -45,6 +50,8 @@ Output = ops.Store | ops.Atomic
 
 ROWS = 16
 """A warp's rows of an accumulator lie together in bands of this many."""
+_FEWEST_AWAITED_REGISTERS = 16
+"""A smaller tile that another phase waits for is there sooner by plain stores."""
 
 
 def _is_upright(store: Output) -> bool:
@@ -83,23 +90,39 @@ def _only_adds(op: ops.Access, uses: Uses) -> bool:
     return adds and op.tensor.dtype == float32 and not uses[op.result]
 
 
-def _obstacles(launch: ops.Launch, ranges: ValueRanges) -> dict[Output, str | None]:
+def _is_awaited(store: Output, engines: Engines) -> bool:
+    """Whether another phase, or another run of its own, may touch what it writes."""
+    if not (phase := engines.phases.of(store)):
+        return False
+    if any(isinstance(op, ops.For | ops.While) for _, op in engines.places[phase][1]):
+        return True
+    accesses = engines.launch.body.find(ops.Access)
+    rivals = (op for op in accesses if may_overlap(op.tensor, store.tensor))
+    return any(engines.phases.of(op) is not phase for op in rivals)
+
+
+def _obstacles(engines: Engines) -> dict[Output, str | None]:
     """For each matrix that is stored or added to a tensor, why TMA cannot do that, or None."""
+    launch, phase_of = engines.launch, engines.phases.of
     uses, in_place = users(launch.body), updated_in_place(launch.body)
     found: dict[Output, str | None] = {}
     for accesses in accesses_by_memory(launch.body):
-        unordered = len(accesses) == 1 or all(_only_adds(op, uses) for op in accesses)
         for op in (x for x in accesses if isinstance(x, Output) and len(x.tile.axes) == 2):
+            near = [x for x in accesses if not phase_of(op) or phase_of(x) in (None, phase_of(op))]
+            unordered = len(near) == 1 or all(_only_adds(x, uses) for x in near)
             if isinstance(op, ops.Atomic) and not _only_adds(op, uses):
                 found[op] = "Warploom uses it only for relaxed float32 adds whose results go unused"
             elif not unordered and op not in in_place:
                 found[op] = "TMA would keep no order with the other accesses to the same memory"
+            elif op.tile.registers < _FEWEST_AWAITED_REGISTERS and _is_awaited(op, engines):
+                found[op] = "another loop waits for it, and so small a tile is there sooner without"
             else:
-                found[op] = _obstacle(op, launch, ranges)
+                found[op] = _obstacle(op, engines)
     return found
 
 
-def _obstacle(store: Output, launch: ops.Launch, ranges: ValueRanges) -> str | None:
+def _obstacle(store: Output, engines: Engines) -> str | None:
+    ranges = engines.ranges
     if reason := tma_obstacle(store, ranges):
         return reason
     if _conditions(store, ranges) is None:
@@ -110,8 +133,8 @@ def _obstacle(store: Output, launch: ops.Launch, ranges: ValueRanges) -> str | N
         return "TMA writes whole pieces of 16 bytes, and a row may end within one"
     overwrites = isinstance(store, ops.Store) and any(
         not (isinstance(op, ops.For) and (op.unordered or _moves_on(store, op)))
-        for op in launch.body.walk()
-        if isinstance(op, ops.For | ops.While) and store in op.body.walk()
+        for op in engines.phases.within(store)
+        if isinstance(op, ops.For | ops.While)
     )
     return "its loop is not known to store each element only once" if overwrites else None
 
@@ -126,8 +149,8 @@ def _moves_on(store: Output, loop: ops.For) -> bool:
     )
 
 
-def tma_stores(launch: ops.Launch, ranges: ValueRanges) -> list[Output]:
-    return [op for op, obstacle in _obstacles(launch, ranges).items() if not obstacle]
+def tma_stores(engines: Engines) -> list[Output]:
+    return [op for op, obstacle in _obstacles(engines).items() if not obstacle]
 
 
 def staging_bytes(store: Output, warps: int) -> int:
@@ -136,9 +159,10 @@ def staging_bytes(store: Output, warps: int) -> int:
     return 2 * warps * panel.bytes if panel else 0
 
 
-def use_tma(engines: Engines, spare_bytes: int, context: Context) -> None:
-    launch, ranges = engines.launch, engines.ranges
-    obstacles = _obstacles(launch, ranges)
+def use_tma(engines: Engines, spare_bytes: int | None, context: Context) -> None:
+    """Beside a ring there are no `spare_bytes`, and each store has its `staging_bytes`."""
+    launch, ranges, has_ring = engines.launch, engines.ranges, spare_bytes is None
+    obstacles, spare_bytes = _obstacles(engines), spare_bytes or 0
     possible = [op for op, obstacle in obstacles.items() if not obstacle]
     by_role: dict[Op, Shared] = {}
     for op in possible:
@@ -148,17 +172,23 @@ def use_tma(engines: Engines, spare_bytes: int, context: Context) -> None:
     unsuited = "Warploom uses it only for tensor cores' results of 16 or 32 bits, in 32-byte rows"
     if any(dot.instruction for dot in launch.body.find(ops.Dot)):
         obstacles |= {op: unsuited for op in possible if op not in by_role and op not in others}
-    by_warps = {op: _staging(op, launch, spare_bytes // len(others)) for op in others}
+    share = spare_bytes // max(len(others), 1)
+    by_warps = {
+        op: _staging(op, launch, staging_bytes(op, launch.warps) if has_ring else share)
+        for op in others
+    }
     obstacles |= {op: "shared memory is full" for op, kind in by_warps.items() if not kind}
     for op, obstacle in obstacles.items():
         if obstacle:
             topic: Topic = "store" if isinstance(op, ops.Store) else "atomic"
             context.remark(op.location, topic, f"{op.tensor.hint}: not TMA, as {obstacle}")
-    prelude = Builder(Block())
+    preludes = defaultdict[ops.For | None, Builder](lambda: Builder(Block()))
+    awaited = {op for op, kind in by_warps.items() if kind and _is_awaited(op, engines)}
 
     def rule(builder: Builder, op: Op) -> list[Value] | None:
         if not isinstance(op, Output) or not (kind := by_role.get(op) or by_warps.get(op)):
             return None
+        prelude = preludes[engines.phases.of(op) if has_ring else None]
         prelude.location = op.location
         buffer = prelude.value(ops.Allocate(), kind)
         buffer.hint = "staging"
@@ -170,13 +200,33 @@ def use_tma(engines: Engines, spare_bytes: int, context: Context) -> None:
             if op in by_role:
                 _hand_to_store_role(builder, prelude, op, tile, buffer)
             else:
+                if op in awaited:
+                    builder.emit(ops.Fence("global"))
                 builder.emit(ops.CopyOut(op.tensor, op.indices, tile, buffer, add))
         if unmasked:
             builder.emit(ops.If(unmasked, block, Block((), [op])))
         return list(op.results)
 
     rewrite(launch.body, rule)
-    launch.body.ops[:0] = prelude.block.ops
+    launch.body.ops[:0] = preludes.pop(None, Builder(Block())).block.ops
+    for phase in engines.phases.loops:
+        is_awaited = phase in map(engines.phases.of, awaited)
+        if is_awaited or phase in preludes:
+            _enclose(engines.places[phase][0], phase, preludes[phase].block.ops, is_awaited)
+
+
+def _enclose(block: Block, phase: ops.For, buffers: list[Op], is_awaited: bool) -> None:
+    """End a phase's TMA stores with it, and keep other phases' accesses from its buffers."""
+    before, after = Builder(Block((), buffers), phase.location), Builder(Block(), phase.location)
+    after.emit(ops.Fence("stores"))
+    for builder in (before, after) if buffers else ():
+        builder.emit(ops.Barrier())
+    place = block.ops.index(phase)
+    block.ops[place : place + 1] = [*before.block.ops, phase, *after.block.ops]
+    for inner in blocks_in(phase.body) if is_awaited else ():
+        for signal in [op for op in inner.ops if isinstance(op, ops.Signal)]:
+            inner.ops.insert(inner.ops.index(signal), fence := ops.Fence("stores"))
+            fence.location = signal.location
 
 
 def _slot_for(store: Output) -> Shared | None:
@@ -188,7 +238,9 @@ def _slot_for(store: Output) -> Shared | None:
 
 
 def _suits_store_role(store: Output, engines: Engines) -> bool:
-    """One role cannot serve several teams, nor follow a dynamic tile scheduler."""
+    """One role cannot serve several teams, follow a dynamic tile scheduler, or signal."""
+    if _is_awaited(store, engines):
+        return False
     loops = [op for _, op in engines.places[store][1] if isinstance(op, ops.For)]
     if all(loop.unordered for loop in loops) or engines.launch.teams > 1:
         return False

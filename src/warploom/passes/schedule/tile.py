@@ -92,6 +92,8 @@ def _record(info: LoopInfo, choice: Choice, context: Context) -> None:
     cluster = {axis: blocks for axis, blocks in cluster.items() if blocks > 1}
     _check_cluster(info, choice, cluster, context)
     loop.warps, loop.stages = choice.warps, schedule.stage_count or choice.stages
+    if loop.cooperative and target.tma:  # Its stages are as many as the launch's ring holds.
+        loop.stages = schedule.stage_count or 0
     loop.resident, loop.teams = choice.resident, choice.teams
     loop.spread_scan = choice.spread_scan
     loop.register_tile = tuple(sorted(choice.register_tile.items()))
