@@ -30,7 +30,7 @@ def test_the_order_is_locked():
         *("dynamic-scheduler", "free-warps", "allocate-shared", "insert-barriers", "vectorize"),
         "realign",
         "batch-loads",
-        *("lower-to-threads", "prefetch-l2", "defer-shuffles"),
+        *("lower-to-threads", "overlap-launches", "prefetch-l2", "defer-shuffles"),
         *("fold-exponents", "skip-selects", "expand-math", "unroll"),
     ]
 

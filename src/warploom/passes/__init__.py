@@ -58,8 +58,8 @@ LOWER = (
     *_passes("layout", "free-warps", "allocate-shared", "insert-barriers", "vectorize"),
     *_passes("layout", "realign"),
     *_passes("layout", "batch-loads"),
-    *_passes("lower", "lower-to-threads", "prefetch-l2", "defer-shuffles", "fold-exponents"),
-    *_passes("lower", "skip-selects", "expand-math", "unroll"),
+    *_passes("lower", "lower-to-threads", "overlap-launches", "prefetch-l2", "defer-shuffles"),
+    *_passes("lower", "fold-exponents", "skip-selects", "expand-math", "unroll"),
 )
 """These depend on the program and the target."""
 

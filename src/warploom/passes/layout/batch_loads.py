@@ -10,19 +10,24 @@ Left alone, ptxas saves predicates by putting each masked gather right after the
 and a thread then waits for memory once for each element. It moves no load across a warp's barrier.
 
 Nor does it across a reduction's, so a scalar that is loaded after one is asked for before it.
+Nor across a store, so a thread that has few loads after its first store starts them before it.
 """
 
 from __future__ import annotations
 
 from functools import partial
+from math import prod
 
-from warploom.ir import Block, Builder, Op, Program, Value, ops
+from warploom.ir import Block, Builder, Op, Program, Tile, Value, ops
 from warploom.ir.rewrite import dependencies, rewrite, written_tensors
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.prefetchable import streaming_loads
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.pipeline.expand import Prefetch, Stages, expand
+
+_MOST_EARLY_BYTES = 64
+"""What a thread may hold of loads that have overtaken a store."""
 
 
 def batch_loads(program: Program, context: Context) -> None:
@@ -31,6 +36,7 @@ def batch_loads(program: Program, context: Context) -> None:
             written = written_tensors(launch.body)
             rewrite(launch.body, partial(_rule, ValueRanges(program), written))
         _start_scalar_loads(launch.body)
+        _load_before_storing(launch.body)
 
 
 def _start_scalar_loads(body: Block) -> None:
@@ -44,6 +50,27 @@ def _start_scalar_loads(body: Block) -> None:
         if all(is_repeatable(op, written) and not op.result.axes for op in recipe):
             early.update(recipe)
     body.ops[first:] = sorted(rest, key=lambda op: op not in early)
+
+
+def _load_before_storing(body: Block) -> None:
+    """Only in straight code. Loops have their pipelines, and dots need the registers."""
+    if any(op.blocks or isinstance(op, ops.Dot) for op in body.ops):
+        return
+    stores = (n for n, op in enumerate(body.ops) if isinstance(op, ops.Store))
+    first = next(stores, len(body.ops))
+    rest, written = body.ops[first:], written_tensors(body)
+    early = set[Op]()
+    for load in (op for op in rest if isinstance(op, ops.Load)):
+        recipe = {*early, *dependencies(load.results, rest)}
+        held = sum(_bytes_held(op.tile) for op in recipe if isinstance(op, ops.Load))
+        if held <= _MOST_EARLY_BYTES and all(is_repeatable(op, written) for op in recipe):
+            early = recipe
+    body.ops[first:] = sorted(rest, key=lambda op: op not in early)
+
+
+def _bytes_held(tile: Tile) -> int:
+    counts = (tile.layout.held(*axis) if tile.layout else axis.size for axis in tile.axes)
+    return prod(counts) * tile.dtype.bytes
 
 
 def _rule(ranges: ValueRanges, written: set[Value], b: Builder, loop: Op) -> None:

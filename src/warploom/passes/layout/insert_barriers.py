@@ -10,13 +10,15 @@ accesses to its own slots. An op with scratch space has its own barrier between 
 
 from __future__ import annotations
 
-from itertools import takewhile
+from itertools import permutations, takewhile
 from typing import Literal, NamedTuple
 
-from warploom.ir import Block, Builder, Index, Op, Program, Tile, Value, ops
+from warploom.ir import Axis, Block, Builder, Index, Op, Program, Tile, Value, ops
 from warploom.ir.aliasing import may_overlap, same_view
+from warploom.ir.memo import Memo
 from warploom.ir.ops.memory import ACQUIRING, RELEASING
 from warploom.ir.rewrite import users, values_in
+from warploom.passes.analysis.affine import Affine, as_sum
 from warploom.passes.analysis.buffers import allocation_of, pipeline_of
 from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.context import Context
@@ -78,6 +80,7 @@ def _aged(touch: Touch, changing: set[Value]) -> Touch:
 class _Inserter:
     def __init__(self, launch: ops.Launch) -> None:
         self.launch, self.uses = launch, users(launch.body)
+        self.affine = Memo(as_sum)
         wgmmas = [op for op in launch.body.walk() if is_wgmma(op)]
         read = (
             x.op.buffer if isinstance(x.op, ops.View) else x for op in wgmmas for x in op.operands
@@ -119,6 +122,8 @@ class _Inserter:
             unseen = not self.uses[a.result] and not self.uses[b.result]
             if unseen and a.function == b.function and a.function in _COMMUTING:
                 return False
+        if same_view(a.tensor, b.tensor) and self.lie_apart(a, b, moved):
+            return False
         # Each element is touched by one thread alone, and the same one both times.
         alike = (
             not moved and a is not b and same_view(a.tensor, b.tensor) and a.indices == b.indices
@@ -127,6 +132,22 @@ class _Inserter:
         return not (
             alike and distinct and a.tile.layout == b.tile.layout and not is_replicated(a.tile)
         )
+
+    def lie_apart(self, a: ops.Access, b: ops.Access, moved: bool) -> bool:
+        """Whether one ends before the other starts along some dimension, as two halves do."""
+
+        def span(access: ops.Access, index: Index) -> Affine:
+            steps = {Axis(axis, access.tile.sizes[axis]): step for axis, step in index.steps}
+            return self.affine(index.origin) + Affine(steps=steps)
+
+        for i, j in zip(a.indices, b.indices, strict=True):
+            if i.origin.axes or j.origin.axes or (moved and self.affine(i.origin).terms):
+                continue
+            for first, second in permutations((span(a, i), span(b, j))):
+                overlap = first.highest + (second * -1).highest
+                if overlap.is_constant and overlap.constant < 0:
+                    return True
+        return False
 
     def block(self, block: Block, pending: Pending) -> Pending:
         builder, old = Builder(block), block.ops

@@ -24,10 +24,14 @@ from warploom.targets import Target
 def prefetch_l2(program: Program, context: Context) -> None:
     for launch in program.body.find(ops.Launch):
         body = launch.body.ops
-        waits = [place for place, op in enumerate(body) if isinstance(op, ops.GridDependency)]
+        waits = [place for place, op in enumerate(body) if _is_wait(op)]
         for place in [] if launch.register_tile else waits[:1]:
             body[place:place] = _prefetches(launch, body[place:], context.target)
     tidy(program)
+
+
+def _is_wait(op: Op) -> bool:
+    return isinstance(op, ops.GridDependency) and op.action == "wait"
 
 
 def _prefetches(launch: ops.Launch, work: list[Op], target: Target) -> list[Op]:
