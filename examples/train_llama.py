@@ -43,6 +43,8 @@ SIZES = {
 }
 """The first are those of Llama 3.2 1B."""
 WARM_UP_STEPS = 10
+GREATEST_NORM = 1.0
+"""Longer gradients are clipped to it."""
 
 
 # The operators. Given no `backward`, each derives its own.
@@ -199,6 +201,7 @@ def train(model: nn.Module, batches: Iterable[Tensor], rate: float) -> Iterator[
     for tokens in batches:
         loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), GREATEST_NORM)
         optimizer.step()
         optimizer.zero_grad()
         warm_up.step()

@@ -1,7 +1,7 @@
 """Train one Llama in several ways, with the same weights, data and optimizer, and compare them.
 
-Each way compiles in a process of its own, and they then take turns on the GPU. The exit status is
-1 if one fails, or if its loss strays more than 1% from eager PyTorch's.
+Each way compiles in a process of its own. Once all have, they take turns on the GPU. The exit
+status is 1 if one fails, or if its loss strays more than 1% from eager PyTorch's.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ from __future__ import annotations
 import argparse
 import math
 import sys
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from statistics import median
 
 import warploom as wl
@@ -24,23 +24,33 @@ LOSS_TOLERANCE = 0.01
 KERNELS_SHOWN = 32
 
 
-def run(way: str, job: Job, turn: threading.Lock, deadline: float) -> Outcome | None:
-    """Prints its outcome, or else why there is none."""
-    worker, start = Worker(), time.monotonic()
+def compiled(way: str, job: Job, worker: Worker, seconds: float) -> bool:
     try:
-        worker.call(in_worker, "compile_way", way, job, timeout=deadline - start)
-        ready = time.monotonic() - start
-        with turn:
-            left = max(deadline - time.monotonic(), 0)
-            outcome: Outcome = worker.call(in_worker, "train_way", way, job, timeout=left)
-            worker.stop()  # The next way needs the memory.
+        worker.call(in_worker, "compile_way", way, job, timeout=seconds)
     except wl.WarploomError as error:
-        print(f"{way} failed: {error}\n", flush=True)
-        return None
-    finally:
-        worker.stop()
-    print(f"{way}, ready after {ready:.0f} s\n{described(outcome)}\n", flush=True)
-    return outcome
+        print(f"{way} failed to compile: {error}\n", flush=True)
+        return False
+    return True
+
+
+def run(ways: Sequence[str], job: Job, seconds: float) -> dict[str, Outcome]:
+    """Prints each way's outcome, or else why it has none."""
+    outcomes, start = {}, time.monotonic()
+    with ExitStack() as stack:
+        workers = {way: Worker() for way in ways}
+        for worker in workers.values():
+            stack.callback(worker.stop)
+        with ThreadPoolExecutor(len(workers)) as threads:
+            ready = {x: threads.submit(compiled, x, job, y, seconds) for x, y in workers.items()}
+        print(f"compiling took {time.monotonic() - start:.0f} s\n", flush=True)
+        for way in (way for way in workers if ready[way].result()):
+            try:
+                outcomes[way] = workers[way].call(in_worker, "train_way", way, job, timeout=seconds)
+                print(f"{way}\n{described(outcomes[way])}\n", flush=True)
+            except wl.WarploomError as error:
+                print(f"{way} failed: {error}\n", flush=True)
+            workers[way].stop()  # The next way needs the memory.
+    return outcomes
 
 
 def described(outcome: Outcome) -> str:
@@ -53,7 +63,6 @@ def described(outcome: Outcome) -> str:
     ]
     if outcome.kernels:
         shown = outcome.kernels[:KERNELS_SHOWN]
-        lines += ["a launch that starts early also counts its wait for the one before"]
         lines += [f"{1e3 * spent:8.2f} ms {count:5} x {name[:120]}" for spent, count, name in shown]
     return "\n".join(lines)
 
@@ -90,17 +99,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--rate", type=float, default=2e-4, help="AdamW's")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--profile", action="store_true", help="also list each way's kernels")
-    parser.add_argument("--seconds", type=float, default=600, help="give up on a way after this")
+    parser.add_argument("--seconds", type=float, default=600, help="for a way to compile, or run")
     options = parser.parse_intermixed_args(arguments)
     if min(options.steps, options.length) < 2 or options.batch < 1:
         parser.error("--steps and --length must be at least 2, and --batch at least 1")
     job = Job(*(getattr(options, name) for name in Job._fields))
     print(job, end="\n\n", flush=True)
-    turn, deadline = threading.Lock(), time.monotonic() + options.seconds
-    with ThreadPoolExecutor(len(options.ways)) as threads:
-        runs = {way: threads.submit(run, way, job, turn, deadline) for way in options.ways}
-    outcomes = {way: outcome for way, each in runs.items() if (outcome := each.result())}
-    return int(not compare(outcomes) or len(outcomes) < len(runs))
+    outcomes = run(options.ways, job, options.seconds)
+    return int(not compare(outcomes) or outcomes.keys() != {*options.ways})
 
 
 if __name__ == "__main__":

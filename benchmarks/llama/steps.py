@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice, pairwise
-from operator import attrgetter
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 from torch._inductor import config as inductor
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
 import warploom as wl
@@ -82,10 +83,21 @@ def _between(start: Any, end: Any) -> float:
 
 
 def _kernels(steps: Iterator[Tensor], gpu: bool) -> list[tuple[float, int, str]]:
-    """Those of one more step. On the CPU, they are PyTorch's operators."""
+    """Those of one more step. On the CPU, they are PyTorch's operators.
+
+    A launch that starts early is counted from the end of the one before.
+    """
     activity = ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU
     with torch.profiler.profile(activities=[activity]) as profile:
         float(next(steps))
-    spent = attrgetter("self_device_time_total" if gpu else "self_cpu_time_total")
-    found = [(spent(x) / 1e6, x.count, x.key) for x in profile.key_averages() if spent(x)]
-    return sorted(found, reverse=True)
+    place = DeviceType.CUDA if gpu else DeviceType.CPU
+    events = (x for x in profile.events() if x.device_type == place and not x.is_user_annotation)
+    spans = sorted((x.time_range.start, x.time_range.end, x.name) for x in events)
+    spent, counts, now = defaultdict[str, float](float), Counter[str](), spans[0][0]
+    for start, end, name in spans:
+        spent["idle"] += max(start - now, 0)
+        for row in name, "all kernels":
+            spent[row] += max(end - max(start, now), 0)
+            counts[row] += 1
+        now = max(now, end)
+    return sorted(((time / 1e6, counts[name], name) for name, time in spent.items()), reverse=True)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from warploom import kernels
 from warploom.pytorch import custom_op
@@ -69,6 +70,20 @@ def add_in_norm(model: Any) -> None:
         layer.forward = MethodType(forward, layer)
 
 
+def recompute_swiglu(model: Any) -> None:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        def down(gate: Tensor, up: Tensor) -> Any:
+            return self.down_proj(example.swiglu(gate, up))
+
+        rows = x.flatten(0, -2)
+        halves = self.gate_proj(rows), self.up_proj(rows)
+        y: Tensor = checkpoint(down, *halves, use_reentrant=False, preserve_rng_state=False)
+        return y.view(x.shape)
+
+    for layer in model.model.layers:
+        layer.mlp.forward = MethodType(forward, layer.mlp)
+
+
 def replace_linear_layers(model: Any) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         y: Tensor = kernels.gemm(x.flatten(0, -2), self.weight.T)
@@ -87,6 +102,7 @@ CHANGES: dict[str, Callable[[Any], object]] = {
     "warploom": example.use_warploom,
     "logits": store_logits,
     "chunks": chunk_tokens,
+    "recompute": recompute_swiglu,
     "residual": add_in_norm,
     "linear": replace_linear_layers,
 }
