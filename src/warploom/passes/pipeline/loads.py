@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
-from warploom.ir import Block, Builder, Op, Shared, Tile, Value, ops
+from warploom.ir import Block, Builder, Effect, Op, Shared, Tile, Value, ops
 from warploom.ir.dtypes import bool_, int32
 from warploom.ir.rewrite import (
     blocks_in,
@@ -43,6 +43,7 @@ SMALL_VECTOR_REGISTERS = 4
 MOST_VECTORS = 32
 _LONG_VECTOR_REGISTERS = 32
 _MOST_REGISTERS_WITH_RESULTS = 160
+_MOST_EARLY_REGISTERS = 32
 
 
 def stage_register_loads(
@@ -259,7 +260,10 @@ def _clear_overhang(
 
 
 def hoist_epilogue_loads(launch: ops.Launch, body: Block) -> None:
-    """Start a vector that is needed after a loop of dots, such as a bias, before that loop."""
+    """Start a vector that is needed after a loop of dots, such as a bias, before that loop.
+
+    In a cooperative launch, where other loops wait for each epilogue, a small matrix starts too.
+    """
     if launch.warps > 8 or not all(map(is_wgmma, body.find(ops.Dot))):
         return  # There are no registers to spare.
     written = written_tensors(launch.body)
@@ -267,6 +271,23 @@ def hoist_epilogue_loads(launch: ops.Launch, body: Block) -> None:
         for loop in [op for op in block.ops if isinstance(op, ops.For) and op.axis]:
             if any(isinstance(op, ops.Dot) for op in loop.body.ops):
                 _hoist_before(loop, block, written)
+                if launch.cooperative:
+                    _hoist_small_matrices(loop, block)
+
+
+def _hoist_small_matrices(loop: ops.For, block: Block) -> None:
+    """The tile may go on to write what it loads, as `x += …` does."""
+    place, spare = block.ops.index(loop), _MOST_EARLY_REGISTERS
+    if any(dot.result.tile.registers > _MOST_EARLY_REGISTERS for dot in loop.body.find(ops.Dot)):
+        return
+    for op in block.ops[place:]:
+        if any(isinstance(x, ops.WaitFor) or Effect.WRITE in x.effects for x in op.walk()):
+            return
+        if isinstance(op, ops.Load) and op.tile.axes and op.tile.registers <= spare:
+            moved = dependencies(op.results, block.ops[place:])
+            if all(is_repeatable(x, set()) for x in moved):
+                block.ops[place:] = dict.fromkeys(moved + block.ops[place:])
+                place, spare = place + len(moved), spare - op.tile.registers
 
 
 def _hoist_before(loop: ops.For, block: Block, written: set[Value]) -> None:

@@ -5,7 +5,8 @@
     %c = mul(%x, %y)
     store(%t, [%a], %b)
 
-Loads take part where nothing in the program writes their tensor.
+Loads take part where nothing in the program writes their tensor, or where they stand in one block
+with no lasting effect between them.
 """
 
 from __future__ import annotations
@@ -30,24 +31,29 @@ def tidy(program: Program) -> None:
     drop_unused(program.body)
 
 
-def _key(op: Op, written: set[Value]) -> Hashable | None:
+def _key(op: Op, written: set[Value], since: Op | Block) -> Hashable | None:
+    """`since` is the last op of the block that has a lasting effect, or else the block."""
     if isinstance(op, ops.Constant):
         return repr(op.value), op.result.type
-    steady = isinstance(op, ops.Load) and read_only(op.tensor, written)
-    if (op.effects and not steady) or op.blocks or isinstance(op, ops.Temporary):
+    if (op.effects and not isinstance(op, ops.Load)) or op.blocks or isinstance(op, ops.Temporary):
         return None
     if isinstance(op, ops.Dot) and op.asynchronous:
         return None  # The awaits have counted it.
-    return op.name, *(x.type for x in op.results), *(getattr(op, name) for name in op.field_names)
+    fields = (getattr(op, name) for name in op.field_names)
+    changes = isinstance(op, ops.Load) and not read_only(op.tensor, written)
+    return op.name, changes and since, *(x.type for x in op.results), *fields
 
 
 def _merge(block: Block, seen: dict[Hashable, Op], same: Mapping, written: set[Value]) -> None:
     kept, outside = [], len(seen)
+    since: Op | Block = block
     for op in block.ops:
         op.map_operands(lambda value: same.get(value, value))
         for inner in op.blocks:
             _merge(inner, seen, same, written)
-        key = _key(op, written)
+        key = _key(op, written, since)
+        if op.blocks or (op.effects and _lasts(op)):
+            since = op
         first = op if key is None else seen.setdefault(key, op)
         if first is op:
             kept.append(op)

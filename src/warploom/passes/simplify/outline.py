@@ -16,7 +16,15 @@ from __future__ import annotations
 
 from warploom.errors import KernelError
 from warploom.ir import Block, Builder, Effect, Index, Op, Program, Value, ops
-from warploom.ir.rewrite import captures, clone, dependencies, effects, inputs, substitute
+from warploom.ir.rewrite import (
+    captures,
+    clone,
+    dependencies,
+    effects,
+    inputs,
+    substitute,
+    written_tensors,
+)
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.loop_info import holds_parallel, outer_loops
 from warploom.passes.analysis.value_ranges import ValueRanges
@@ -66,9 +74,21 @@ def _is_steered(block: Block, on_device: set[Value]) -> bool:
     return False
 
 
+def _is_written_last(op: Op, stray: list[Op], rest: list[Op]) -> bool:
+    """Whether a scalar's load gives the same in each later loop, as nothing writes it until then.
+
+    `stray` are the ops before it that have no loop yet, and `rest` all from it on.
+    """
+    loops = [place for place, later in enumerate(rest) if holds_parallel(later)]
+    if not isinstance(op, ops.Load) or op.result.axes or not loops:
+        return False
+    return is_repeatable(op, written_tensors(Block((), stray + rest[: loops[-1] + 1])))
+
+
 class _Outliner:
     def __init__(self, program: Program, cooperative: bool) -> None:
         self.ranges, self.cooperative = ValueRanges(program), cooperative
+        self.body = program.body
         self.top = Builder(Block(), program.location)
         self.recipes: list[Op] = []
         """The ops that a loop copies to get the values that are `on_device`."""
@@ -89,7 +109,10 @@ class _Outliner:
             else:
                 self.on_device.update(op.results)
                 made = {value for earlier in stray for value in earlier.results}
-                cheap = is_repeatable(op, self.ranges.written) and made.isdisjoint(op.operands)
+                steady = is_repeatable(op, self.ranges.written) or (
+                    block is self.body and _is_written_last(op, stray, old[position:])
+                )
+                cheap = steady and made.isdisjoint(op.operands)
                 (self.recipes if cheap else stray).append(op)
         self.run_once(builder, stray, list(block.yields))
 
