@@ -394,7 +394,7 @@ class Pad {
     showResources(kernels);
     const isPython =
       this.sources.draft.language === "python" || "source" in this.sources.base.origin;
-    this.runPanel.describe(kernels[0], isPython);
+    this.runPanel.describe(kernels[0], isPython, this.sources.draft.language === "python");
   }
 
   private showOutcome(remark = ""): void {

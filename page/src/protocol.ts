@@ -71,6 +71,15 @@ export interface Trace {
   multiprocessors: number;
   /** Times are in nanoseconds. */
   blocks: [multiprocessor: number, start: number, end: number][];
+  detail: Detail | null;
+}
+
+export interface Detail {
+  summary: string;
+  rows: string[];
+  activities: [label: string, colour: string][];
+  /** `bottom` and `height` are shares of a row. */
+  boxes: [row: number, activity: number, start: number, end: number, bottom: number, height: number][];
 }
 
 export type Distances = [row: number, distance: number][];

@@ -17,6 +17,8 @@ export class RunPanel {
   private button = find<HTMLButtonElement>("#run-button");
   private result = find("#run-result");
   private launch: Launch = { grid: "", block: "", shared: "", arguments: [] };
+  private detail = element("input", { type: "checkbox" });
+  private offer = element("label", { className: "detail" }, this.detail, "Trace loops and waits");
   private key = "";
   private lastMedian = 0;
 
@@ -53,7 +55,8 @@ export class RunPanel {
   }
 
   /** What was typed for a kernel is kept for as long as its parameters stay the same. */
-  describe(kernel: Kernel | undefined, hasOwnLaunch: boolean): void {
+  describe(kernel: Kernel | undefined, hasOwnLaunch: boolean, isTraced = false): void {
+    this.offer.hidden = !isTraced;
     const key = kernel?.is_kernel ? `launch ${kernel.symbol} ${kernel.arguments.length}` : "";
     if (key === this.key) return;
     const before = JSON.stringify(this.block);
@@ -61,8 +64,9 @@ export class RunPanel {
     const fresh = { grid: "", block: "", shared: "", arguments: kernel?.arguments ?? [] };
     this.launch = hasOwnLaunch ? fresh : load(key, fresh);
     this.result.replaceChildren();
-    const own = element("p", {}, key && "It runs on the arrays that its inputs function makes.");
-    this.form.replaceChildren(...(key && !hasOwnLaunch ? this.fields(kernel!) : [own]));
+    const own = element("p", {}, "It runs on the arrays that its inputs function makes.");
+    const others = key ? [own, this.offer] : [];
+    this.form.replaceChildren(...(key && !hasOwnLaunch ? this.fields(kernel!) : others));
     if (JSON.stringify(this.block) !== before) this.reshaped();
   }
 
@@ -83,6 +87,7 @@ export class RunPanel {
       ...this.block,
       grid: typed("grid"),
       block: typed("block"),
+      detail: this.detail.checked,
     });
   }
 

@@ -24,13 +24,14 @@ from warploom.scheduling.plots.scene import scenes
 from warploom.targets import Target, get_target
 from warploom.trace import Trace, write_trace
 from warploom.trace.logs import read_traces, refuse_to_replace
+from warploom.trace.picture import chosen_blocks
 
-KINDS = (*FIGURES, "html", "perfetto")
+KINDS = (*FIGURES, "detail", "html", "perfetto")
 
 _USAGE = {
     "run": ("CONFIG", "out", "force"),
     "simulate": ("CONFIG", "out", "force", "target", "block_duration"),
-    "plot": ("LOG...", "out", "force", "kind", "file_format", "start", "end", "key"),
+    "plot": ("LOG...", "out", "force", "kind", "file_format", "start", "end", "key", "blocks"),
     "compare": ("PREDICTED RECORDED", "at_least"),
 }
 """Each action's files and options."""
@@ -57,6 +58,9 @@ def command(
     end: Annotated[float | None, _option("--end", "S", "plot: up to this second.")] = None,
     key: Annotated[
         str | None, _option("--key", "NAME", f"plot: one of {', '.join(TIME_KEYS)}.")
+    ] = None,
+    blocks: Annotated[
+        str | None, _option("--blocks", "0-7,64", "plot: the detail of only these blocks.")
     ] = None,
     at_least: Annotated[
         float, _option("--at-least", "PERCENT", "compare: fail if fewer starts are on time.")
@@ -85,7 +89,8 @@ def command(
             logs = _simulate(scenario, get_target(target), block_duration, out)
         _report(logs, as_json)
     elif action == "plot":
-        drawn = _plots(files, split_list(",".join(kind or KINDS)), file_format, start, end, key)
+        kinds = split_list(",".join(kind)) if kind else None
+        drawn = _plots(files, kinds, file_format, start, end, key, _numbers(blocks))
         paths = {Path(out or "plots", name): contents for name, contents in drawn}
         Destination("sched", force, tuple(files)).write(paths)
         _list(list(paths), as_json)
@@ -122,29 +127,48 @@ def _simulate(
     return logs
 
 
+def _numbers(text: str | None) -> set[int] | None:
+    if text is None:
+        return None
+    numbers = set[int]()
+    for part in text.split(","):
+        if not (found := re.fullmatch(r" *([0-9]{1,7})(?:-([0-9]{1,7}))? *", part)):
+            raise typer.BadParameter(
+                f"--blocks takes numbers and ranges as in 0-7,64, not {part!r}"
+            )
+        numbers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return numbers
+
+
 def _plots(
     logs: list[str],
-    kinds: list[str],
+    kinds: list[str] | None,
     file_format: str,
     start: float | None,
     end: float | None,
     key: str | None,
+    blocks: set[int] | None,
 ) -> Iterator[tuple[str, bytes | str]]:
     """The name and the contents of each file."""
-    if unknown := [name for name in kinds if name not in KINDS]:
+    if unknown := [name for name in kinds or () if name not in KINDS]:
         raise ArgumentError(f"there is no plot {unknown[0]!r}", hint=f"use {', '.join(KINDS)}")
-    uses = Counter[str]()
-    for scene in scenes(read_traces(logs).values()):
+    uses, found = Counter[str](), scenes(read_traces(logs).values())
+    if blocks is not None or "detail" in (kinds or ()):
+        chosen_blocks([run for scene in found for _, run in scene.kernels], blocks)
+    for scene in found:
         stem = re.sub(r"\W+", "-", scene.name).strip("-")[:50].lower() or "scenario"
         uses[stem] += 1
         stem = stem if uses[stem] == 1 else f"{stem}.{uses[stem]}"
-        for kind in kinds:
+        shown: dict[str, Any] = {"start": start, "end": end, "blocks": blocks}
+        for kind in kinds or KINDS:
             if kind == "html":
-                yield f"{stem}.html", plots.to_page(scene, start=start, end=end)
+                yield f"{stem}.html", plots.to_page(scene, **shown)
+                if scene.has_detail:
+                    yield f"{stem}.detail.html", plots.to_page(scene, detail=True, **shown)
             elif kind == "perfetto":
-                yield f"{stem}.perfetto.json", plots.to_perfetto(scene, start=start, end=end)
-            else:
-                figure = plots.draw(scene, kind, file_format, start=start, end=end, key=key)
+                yield f"{stem}.perfetto.json", plots.to_perfetto(scene, **shown)
+            elif kind != "detail" or scene.has_detail:
+                figure = plots.draw(scene, kind, file_format, key=key, **shown)
                 yield f"{stem}.{kind}.{file_format}", figure
 
 

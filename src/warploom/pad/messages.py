@@ -101,7 +101,8 @@ class Message:
             for item in self.get("arguments", list[Any]())
         )
         shared_bytes = self.count("shared_bytes", 0)
-        return Launch(self._size("grid"), self._size("block"), shared_bytes, tuple(arguments))
+        sizes = self._size("grid"), self._size("block")
+        return Launch(*sizes, shared_bytes, tuple(arguments), self.get("detail", False))
 
     def _located(self) -> tuple[tuple[str, str], ...]:
         texts = self.get("located", dict[str, Any]())

@@ -23,7 +23,8 @@ from warploom.runtime import copies, frameworks
 from warploom.runtime.plan import Plan
 from warploom.runtime.shaped import Size, shaped_launcher
 from warploom.targets import TARGETS
-from warploom.trace import Trace
+from warploom.trace import Trace, describe
+from warploom.trace.picture import picture_of
 from warploom.trace.summary import summarise
 
 FILLS = ("random", "zeros", "ones", "index")
@@ -32,6 +33,7 @@ REPEATS = 20
 
 _SHOWN = 6
 _MOST_DRAWN = 20_000
+_ROWS = 8
 _C_TYPES = {
     "double": "float64",
     "float[234]?": "float32",
@@ -61,6 +63,8 @@ class Launch:
     block: Size
     shared_bytes: int = 0
     arguments: tuple[Argument, ...] = ()
+    detail: bool = False
+    """A Python kernel's trace also has the loops and waits within its blocks."""
 
 
 @dataclass
@@ -125,7 +129,8 @@ def run(request: Request, assembly: Assembly, symbol: str, launch: Launch) -> Ou
     if python is request:
         subject = python_kernels.compiled(request)
         with suppress(LimitError):
-            outcome.trace = _timeline(subject.built.trace(*deepcopy(subject.arguments)))
+            arguments = deepcopy(subject.arguments)
+            outcome.trace = _timeline(subject.built.trace(*arguments, detail=launch.detail))
     return outcome
 
 
@@ -211,7 +216,22 @@ def _timeline(trace: Trace) -> dict[str, Any]:
         table = np.column_stack([kernel.sms, kernel.starts * 1e9, kernel.ends * 1e9])
         blocks += table[:: kernel.blocks // _MOST_DRAWN + 1].astype(np.int64).tolist()
     launches = [summary._asdict() for summary in summarise(trace)]
-    return {"launches": launches, "multiprocessors": trace.multiprocessors, "blocks": blocks}
+    found = {"launches": launches, "multiprocessors": trace.multiprocessors, "blocks": blocks}
+    recorded = sorted({x for run in trace.kernels if run.detail for x in run.detail.blocks})
+    return found | {"detail": _detail(trace, recorded) if recorded else None}
+
+
+def _detail(trace: Trace, recorded: list[int]) -> dict[str, Any]:
+    """The summary counts every recorded block, but only a few, evenly spaced, are drawn."""
+    rows, activities, boxes, _ = picture_of(trace.kernels, recorded[:: len(recorded) // _ROWS + 1])
+    boxes = boxes[np.argsort(boxes["start"] - boxes["end"])[:_MOST_DRAWN]]
+    boxes["start"], boxes["end"] = (np.rint(boxes[edge] * 1e9) for edge in ("start", "end"))
+    return {
+        "summary": describe(trace),
+        "rows": [", ".join(row) for row in rows],
+        "activities": activities,
+        "boxes": boxes[["row", "activity", "start", "end", "bottom", "height"]].tolist(),
+    }
 
 
 def _device_for(assembly: Assembly) -> runtime.Device:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import io
 import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,13 @@ _MOST_TALL_LANES = 24
 """Up to this many lanes are drawn tall enough for labels."""
 _SAMPLES, _BOXES_PER_PATH = 2000, 200
 _LEGEND_ROWS_PER_INCH = 5
+_MOST_ROW_NAMES = 16
+_LEAST_NAMED = 0.002
+"""The legend of the detail leaves out what covers less of it."""
+_DETAIL_LEGEND: dict[str, Any] = {
+    **{"loc": "outside right center", "alignment": "left", "frameon": False},
+    **{"fontsize": 8, "title_fontsize": 8, "labelspacing": 0.3},
+}
 
 Floats = NDArray[np.float64]
 
@@ -52,6 +59,7 @@ class _View(NamedTuple):
     crop: Span
     """A distribution counts what runs at some time in here."""
     key: str | None
+    blocks: Collection[int] | None
 
 
 def draw(
@@ -62,8 +70,9 @@ def draw(
     start: float | None = None,
     end: float | None = None,
     key: str | None = None,
+    blocks: Collection[int] | None = None,
 ) -> bytes:
-    """One of `FIGURES`, as "png" or "svg".
+    """One of `FIGURES`, or "detail" for the `blocks` of those numbers, as "png" or "svg".
 
     `start` and `end` crop the scenario, in seconds. `key` says which times a distribution is of.
     """
@@ -71,16 +80,17 @@ def draw(
     from matplotlib.figure import Figure
     from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-    choices = (kind, FIGURES), (file_format, ("png", "svg")), (key or TIME_KEYS[0], TIME_KEYS)
+    figures = FIGURES | {"detail": _detail}
+    choices = (kind, figures), (file_format, ("png", "svg")), (key or TIME_KEYS[0], TIME_KEYS)
     for given, known in choices:
         if given not in known:
             raise ArgumentError(f"cannot plot {given!r}", hint=f"use one of {', '.join(known)}")
-    view = _View(scene, scene.window(start, end), crop(start, end), key)
+    view = _View(scene, scene.window(start, end), crop(start, end), key, blocks)
     with rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure, file = Figure((_WIDTH, 5), _DOTS_PER_INCH, layout="constrained"), io.BytesIO()
         figure.suptitle(scene.title, x=0.01, ha="left", fontsize=12)
-        FIGURES[kind](figure, view)
+        figures[kind](figure, view)
         # Laid out here, the figure is not drawn a first time just for that.
         ConstrainedLayoutEngine().execute(figure)
         figure.set_layout_engine(None)
@@ -154,7 +164,9 @@ def _blocks(figure: Figure, view: _View) -> None:
     _legend(figure, scene)
 
 
-def _add_boxes(axes: Axes, corners: Floats, colour: str, in_figure: int) -> None:
+def _add_boxes(
+    axes: Axes, corners: Floats, colour: str, in_figure: int, edges: bool = True
+) -> None:
     """Boxes go many to a path, as a path for each would take most of the time."""
     from matplotlib.collections import PathCollection
     from matplotlib.colors import to_rgb
@@ -164,9 +176,47 @@ def _add_boxes(axes: Axes, corners: Floats, colour: str, in_figure: int) -> None
     shapes = PathCollection([Path.make_compound_path_from_polys(batch) for batch in batches])
     # An edge keeps a block that is shorter than a pixel in sight, and a dark one parts neighbours.
     edge = np.multiply(to_rgb(colour), 0.6 if in_figure <= _MOST_OUTLINES else 1)
-    shapes.set(facecolor=colour, edgecolor=edge, linewidth=0.25, joinstyle="miter", in_layout=False)
+    shapes.set(
+        facecolor=colour, edgecolor=edge, linewidth=0.25 * edges, joinstyle="miter", in_layout=False
+    )
     shapes.set_rasterized(in_figure > _MOST_SHAPES)
     axes.add_collection(shapes, autolim=False)
+
+
+def _detail(figure: Figure, view: _View) -> None:
+    """A panel for each role, with the rows of `trace.picture`."""
+    from matplotlib.patches import Patch
+
+    rows, activities, boxes, caption = view.scene.picture(view.blocks)
+    boxes = boxes[(boxes["end"] > view.span[0]) & (boxes["start"] < view.span[1])]
+    roles = {role: [n for n, row in enumerate(rows) if row[0] == role] for role, _ in rows}
+    heights = [max(min(0.22 * len(own), 3.6), 0.5) for own in roles.values()]
+    figure.set_figheight(min(max(sum(heights) + 1, 4), 18))
+    panels = figure.subplots(len(roles), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    scale = _time_axis(panels[-1], view)
+    panels[-1].set_xlabel(f"{panels[-1].get_xlabel()}; {caption}")
+    left, right = (np.clip(boxes[edge], *view.span) * scale for edge in ("start", "end"))
+    for axes, (role, own) in zip(panels, roles.items(), strict=True):
+        full = 0.86 if len(own) <= 2 * _MOST_TALL_LANES else 1
+        low = boxes["row"] + full * (0.5 - boxes["bottom"])
+        high = low - full * boxes["height"]
+        corners = np.stack([left, low, right, low, right, high, left, high], 1).reshape(-1, 4, 2)
+        inside = (boxes["row"] >= own[0]) & (boxes["row"] <= own[-1])
+        for number, (_, colour) in enumerate(activities):
+            chosen = corners[inside & (boxes["activity"] == number)]
+            _add_boxes(axes, chosen, colour, len(boxes), edges=False)
+        ticks = own[:: -(-len(own) // _MOST_ROW_NAMES)]
+        axes.set_yticks(ticks, [rows[row][1] for row in ticks], fontsize=8)
+        axes.set(ylim=(own[-1] + 0.5, own[0] - 0.5), ylabel=printable(role))
+    areas = np.bincount(boxes["activity"], (right - left) * boxes["height"], len(activities))
+    large = np.argsort(-areas)[: int(_LEGEND_ROWS_PER_INCH * figure.get_figheight())]
+    named = [activities[n] for n in sorted(large) if areas[n] > _LEAST_NAMED * areas.sum()]
+    figure.legend(
+        [Patch(color=colour) for _, colour in named],
+        [printable(label, 64) for label, _ in named],
+        title="A pale part of a row's height is the share\nof a loop's run that it spent waiting",
+        **_DETAIL_LEGEND,
+    )
 
 
 def _running(view: _View) -> tuple[Floats, Floats]:

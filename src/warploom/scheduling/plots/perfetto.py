@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warploom.scheduling.plots.scene import Scene, crop
-from warploom.trace.records import Span
+from warploom.trace.breakdown import site_label
+from warploom.trace.picture import chosen_blocks
+from warploom.trace.records import Detail, Site, Span
 
 _HOST = 1
 """The process id of the host's tracks. Those of the SMs follow it."""
 
 
-def to_perfetto(scene: Scene, *, start: float | None = None, end: float | None = None) -> str:
+def to_perfetto(
+    scene: Scene,
+    *,
+    start: float | None = None,
+    end: float | None = None,
+    blocks: Collection[int] | None = None,
+) -> str:
     """A process for each SM, with a track for each place in its lane, and one for the host.
 
-    It holds, uncut, what runs at some time from `start` to `end`, in seconds.
+    It holds, uncut, what runs at some time from `start` to `end`, in seconds. Where there is
+    detail, each place has a track for each role too, of the `blocks` of those numbers.
     """
     scene.window(start, end)  # Refuses a range that holds no time.
     kept = crop(start, end)
     events = [*_host_events(scene, kept), *_block_events(scene, kept)]
+    if scene.has_detail:
+        events += _detail_events(scene, kept, blocks)
     return json.dumps({"traceEvents": events, "otherData": {"scenario": scene.title}})
 
 
@@ -54,11 +66,14 @@ def _host_events(scene: Scene, kept: Span) -> Iterator[dict[str, object]]:
                     yield _slice(what, start, end, _HOST, thread)
 
 
-def _block_events(scene: Scene, kept: Span) -> Iterator[dict[str, object]]:
+def _places(scene: Scene) -> NDArray[np.int64]:
     _, first_boxes = np.unique(scene.boxes.block, return_index=True)
-    places = scene.boxes.bottom[first_boxes]
+    return scene.boxes.bottom[first_boxes]
+
+
+def _block_events(scene: Scene, kept: Span) -> Iterator[dict[str, object]]:
     seen = (scene.blocks.end >= kept[0]) & (scene.blocks.start <= kept[1])
-    columns = [column[seen].tolist() for column in (*scene.blocks, places)]
+    columns = [column[seen].tolist() for column in (*scene.blocks, _places(scene))]
     names = [f"{scene.names[owner]}: {run.name}" for owner, run in scene.kernels]
     tracks: dict[tuple[int, int], int] = {}
     for kernel, number, sm, start, end, place in zip(*columns, strict=True):
@@ -70,3 +85,23 @@ def _block_events(scene: Scene, kept: Span) -> Iterator[dict[str, object]]:
         yield _name("process", f"SM {sm:03}", _HOST + 1 + sm)
     for (sm, place), thread in tracks.items():
         yield _name("thread", f"place {place:02}", _HOST + 1 + sm, thread)
+
+
+def _detail_events(
+    scene: Scene, kept: Span, blocks: Collection[int] | None
+) -> Iterator[dict[str, object]]:
+    runs, tracks = [run for _, run in scene.kernels], dict[tuple[int, int, str], int]()
+    chosen, places = set(chosen_blocks(runs, blocks)), _places(scene)
+    for number, run in enumerate(runs):
+        detail, own = run.detail or Detail.empty(), places[scene.blocks.kernel == number].tolist()
+        role, sms = Site("role", ""), run.sms.tolist()
+        for block, index, depth, *times in detail.spans.tolist():
+            site, (start, end) = detail.sites[index], (time - scene.origin for time in times)
+            role = role if depth else site
+            if (number, block) in chosen and kept[0] <= end and start <= kept[1] and start < end:
+                thread = tracks.setdefault((sms[block], own[block], role.what), len(tracks) + 10**7)
+                name = site_label(site, role.file) + " (in all)" * (site.kind == "sum")
+                event = _slice(name, start, end, _HOST + 1 + sms[block], thread)
+                yield event | {"cat": site.kind, "args": {"block": block}}
+    for (sm, place, name), thread in tracks.items():
+        yield _name("thread", f"place {place:02}: {name}", _HOST + 1 + sm, thread)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from warploom.errors import ArgumentError, LimitError
 from warploom.scheduling.comparison import start_time
 from warploom.trace import KernelRun, Trace
+from warploom.trace.picture import Picture, picture_of
 from warploom.trace.records import Span
 
 MOST_TRACES = 256
@@ -165,6 +166,17 @@ class Scene:
         used = np.unique(self.blocks.sm).tolist()
         caption = f"{len(used)} of {len(sms)} SMs in use; a lane is {peak} of {capacity} warps"
         return Lanes(used, peak, caption)
+
+    @property
+    def has_detail(self) -> bool:
+        return any(run.detail and len(run.detail.spans) for _, run in self.kernels)
+
+    def picture(self, blocks: Collection[int] | None = None) -> Picture:
+        """What the roles of some blocks did, in seconds from the scene's start."""
+        picture = picture_of([run for _, run in self.kernels], blocks)
+        for edge in ("start", "end"):
+            picture.boxes[edge] -= self.origin
+        return picture
 
     @property
     def is_sparse(self) -> bool:
