@@ -79,7 +79,14 @@ export interface Detail {
   rows: string[];
   activities: [label: string, colour: string][];
   /** `bottom` and `height` are shares of a row. */
-  boxes: [row: number, activity: number, start: number, end: number, bottom: number, height: number][];
+  boxes: [
+    row: number,
+    activity: number,
+    start: number,
+    end: number,
+    bottom: number,
+    height: number,
+  ][];
 }
 
 export type Distances = [row: number, distance: number][];

@@ -29,7 +29,13 @@ export function timeline({ launches, multiprocessors, blocks, detail }: Trace): 
     ];
     return element("p", { title: launch.name }, facts.join(" · "));
   });
-  return element("div", { className: "timeline" }, ...lines, canvas, ...(detail ? roles(detail) : []));
+  return element(
+    "div",
+    { className: "timeline" },
+    ...lines,
+    canvas,
+    ...(detail ? roles(detail) : []),
+  );
 }
 
 /** A row for each role of a few blocks, which says what lies under the pointer, and the summary. */
