@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from warploom.trace import read_trace
+from tests.trace.samples import detailed
+from warploom.trace import read_trace, write_trace
 
 ORIGINAL = Path(__file__).parents[1] / "trace" / "original"
 CONFIG = ORIGINAL / "scenario.json"
@@ -75,6 +76,20 @@ def test_tracing_a_kernel_needs_a_gpu(warploom, monkeypatch):
     monkeypatch.setenv("WARPLOOM_EMULATE", "1")
     assert warploom("run", "vecadd", "--trace").status == 77
     assert warploom("run", "vecadd", "--out", "trace.json").status == 2
+    assert "it needs --trace" in warploom("run", "vecadd", "--detail").err
+
+
+def test_detail_is_drawn_where_there_is_some(warploom):
+    write_trace(detailed(), "k.json")
+    drawn = warploom(
+        "sched", "plot", "k.json", "--kind", "detail,html", "--blocks", "1-3", "--json"
+    )
+    assert drawn.json["files"] == ["plots/k.detail.png", "plots/k.html", "plots/k.detail.html"]
+    page = Path("plots/k.detail.html").read_text("utf-8")
+    assert ("compute, block 0" in page, "compute, block 1" in page) == (False, True)
+    assert "there are 0, 1" in warploom("sched", "plot", "k.json", "--blocks", "7").err
+    assert "numbers and ranges" in warploom("sched", "plot", "k.json", "--blocks", "all").err
+    assert "no detail" in warploom("sched", "plot", ORIGINAL, "--kind", "detail").err
 
 
 @pytest.mark.gpu(alone=True)
@@ -83,6 +98,8 @@ def test_run_reports_a_trace_and_writes_it_as_a_log(warploom):
     (summary,) = outcome.json["trace"]
     assert summary["blocks"] == read_trace("trace.json").kernels[0].blocks
     assert 0 <= summary["idle_share"] < 1
+    outcome = warploom("run", "vecadd", "--trace", "--detail", "--json")
+    assert outcome.json["detail"][0]["shares"][0]["what"] == "compute"
 
 
 def test_the_manuals_configuration_is_simulated(warploom):

@@ -9,6 +9,7 @@ from importlib.resources import files
 import numpy as np
 import pytest
 
+from tests.trace.samples import detailed
 from warploom import runtime, sass
 from warploom.errors import ArgumentError, DeviceError
 from warploom.listing import Options
@@ -78,6 +79,14 @@ def test_a_cuda_kernel_runs_after_one_that_faulted(client) -> None:
     assert reply["timing"][0] > 0
 
 
+def test_a_few_blocks_are_sent_in_detail_and_all_are_summed_up() -> None:
+    detail = running._timeline(detailed(blocks=40))["detail"]
+    assert detail["rows"][:2] == ["compute, block 0", "compute, block 6"]
+    assert "over 40 blocks" in detail["summary"]
+    labels = [label for label, _ in detail["activities"]]
+    assert (1, labels.index("line 6: tiles"), 13_000, 16_000, 0, 1) in detail["boxes"]
+
+
 @pytest.mark.gpu
 def test_a_python_kernel_is_run_and_traced(client) -> None:
     target = client.next("gpu")["target"]
@@ -86,6 +95,8 @@ def test_a_python_kernel_is_run_and_traced(client) -> None:
     reply = client.next("ran", "not run")
     assert reply["outputs"] == {"c": ["2048"] * 6}
     assert len(reply["trace"]["blocks"]) == reply["trace"]["launches"][0]["blocks"] > 0
+    client.send("run", detail=True)
+    assert "loop over k" in client.next("ran", "not run")["trace"]["detail"]["summary"]
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.trace.samples import detailed
 from warploom import scheduling
 from warploom.scheduling import plots
 from warploom.targets import get_target
@@ -34,7 +35,10 @@ def show(browser, scenario, tmp_path):
     context.add_init_script(SPY)
 
     def open_page(*benchmarks, scheme="light", **crop):
-        traces = scheduling.simulate(scenario(*benchmarks), get_target("sm_90")).values()
+        if crop.get("detail"):
+            traces = [detailed()]
+        else:
+            traces = scheduling.simulate(scenario(*benchmarks), get_target("sm_90")).values()
         (tmp_path / "page.html").write_text(plots.to_page(plots.Scene(traces), **crop), "utf-8")
         page = context.new_page()
         page.on("pageerror", lambda error: errors.append(error.stack))
@@ -164,3 +168,11 @@ def test_the_theme_follows_the_system_and_can_be_switched(show):
     assert contrast(background(page), "#000000") < 1.2
     page.get_by_label("Dark").uncheck()
     assert background(page) == "#ffffff"
+
+
+def test_the_page_of_detail_names_its_rows_and_describes_a_sum(show):
+    page = show(detail=True)
+    texts = [each["text"] for each in drawn(page)["texts"]]
+    assert {"compute, block 0", "load, block 1", "line 6: tiles"} <= set(texts)
+    page.locator("canvas").hover(position={"x": 300, "y": 20})
+    assert "a load of w\nblock 0 on SM 0\n25.0% of the time" in page.locator("#tip").inner_text()
