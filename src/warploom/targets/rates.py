@@ -71,6 +71,8 @@ class Rates:
     cluster_cycles: float
     """What that costs besides in a cluster."""
     launch_cycles: float
+    dependence_cycles: float
+    """In a cooperative launch, from one loop's last store until another block has loaded it."""
     part_cycles: float
     """What each part of a plain product adds to the launch that sums them."""
 
@@ -112,9 +114,10 @@ HOPPER = Rates(
     block_cycles=163,
     cluster_cycles=716,
     launch_cycles=4580,
+    dependence_cycles=3500,
     part_cycles=94,
     source="The multipliers' rates are the chip's peaks. The rest are fitted to trials on an H200.",
-    assumed=frozenset({"mma_multiply_adds"}),
+    assumed=frozenset({"mma_multiply_adds", "dependence_cycles"}),
 )
 
 UNMEASURED = replace(HOPPER, source="Hopper's, for want of trials.", assumed=frozenset(NUMBERS))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from math import gcd
+from math import gcd, inf
 from typing import Literal
 
-from warploom.ir import Value, constant_of, ops
+from warploom.ir import Index, Value, constant_of, ops
 from warploom.passes.analysis.affine import Affine
 from warploom.passes.analysis.comparisons import conjuncts, inequality
 from warploom.passes.analysis.value_ranges import ValueRanges, divisor_of
@@ -37,6 +37,19 @@ def nearest_axis(access: ops.Access) -> str | None:
     ranked = sorted((pair for pair in pairs if pair[1].value != 0), key=lambda p: p[1].value == 1)
     names = [name for index, _ in ranked for name, _ in (*index.origin.axes, *index.steps)]
     return contiguous_axis(access) or (names[-1] if names else None)
+
+
+def never_repeats(index: Index, sizes: Mapping[str, int]) -> bool:
+    """Whether each step of an index is longer than all the shorter ones can go together.
+
+    An axis without a size may have any.
+    """
+    reach = 0.0
+    for step, size in sorted((step, sizes.get(axis, inf)) for axis, step in index.steps):
+        if step <= reach:
+            return False
+        reach += step * (size - 1)
+    return not index.origin.axes
 
 
 def aligned_width(access: ops.Access, ranges: ValueRanges) -> int:

@@ -117,7 +117,7 @@ def skipped_loops(program: Program, ranges: ValueRanges, context: Context) -> se
 
 
 def loop_info(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> LoopInfo:
-    estimates = {n: Memo(partial(_estimate, ranges, context, n)) for n in (0, _TYPICAL_TILE)}
+    estimates = {n: Memo(partial(_estimate, ranges, context, n)) for n in (0, 1, _TYPICAL_TILE)}
 
     def extent(start: Value, stop: Value, tile: int = _TYPICAL_TILE) -> int:
         ends = estimates[tile](start), estimates[tile](_usual_stop(start, stop))
@@ -146,6 +146,8 @@ def loop_info(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> Loop
     counters = {c: a for x in nest for a, c in zip(x.axes, x.body.arguments, strict=True) if a}
     diagonals, trips = {}, {}
     for x in loop.body.find(ops.For):
+        if x.axis and loop.cooperative and x.step in behind(x.start) and not x.mean_length:
+            extents[x.axis] = extent(x.start, x.stop, 1)  # A part, which is rounded up to steps.
         if x.axis and not even:
             low, high = (behind(end).intersection(counters) for end in (x.start, x.stop))
             if len(followed := [counters[counter] for counter in low | high]) == 1:

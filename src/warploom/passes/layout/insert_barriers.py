@@ -13,11 +13,12 @@ from __future__ import annotations
 from itertools import permutations, takewhile
 from typing import Literal, NamedTuple
 
-from warploom.ir import Axis, Block, Builder, Index, Op, Program, Tile, Value, ops
+from warploom.ir import Axis, Block, Builder, Index, Op, Program, Value, ops
 from warploom.ir.aliasing import may_overlap, same_view
 from warploom.ir.memo import Memo
 from warploom.ir.ops.memory import ACQUIRING, RELEASING
 from warploom.ir.rewrite import users, values_in
+from warploom.passes.analysis.accesses import never_repeats
 from warploom.passes.analysis.affine import Affine, as_sum
 from warploom.passes.analysis.buffers import allocation_of, pipeline_of
 from warploom.passes.analysis.dots import is_wgmma
@@ -58,16 +59,6 @@ def _region(buffer: Value, how: Literal["read", "write", "update"]) -> _Shared:
 def _writes(access: ops.Access) -> bool:
     reads_only = isinstance(access, ops.Atomic) and access.function == "load"
     return not reads_only and not isinstance(access, ops.Load)
-
-
-def _never_repeats(index: Index, tile: Tile) -> bool:
-    """Whether each step of an index is longer than all the shorter ones can go together."""
-    reach = 0
-    for step, size in sorted((step, tile.sizes[axis]) for axis, step in index.steps):
-        if step <= reach:
-            return False
-        reach += step * (size - 1)
-    return not index.origin.axes
 
 
 def _aged(touch: Touch, changing: set[Value]) -> Touch:
@@ -128,7 +119,7 @@ class _Inserter:
         alike = (
             not moved and a is not b and same_view(a.tensor, b.tensor) and a.indices == b.indices
         )
-        distinct = all(_never_repeats(index, a.tile) for index in a.indices)
+        distinct = all(never_repeats(index, a.tile.sizes) for index in a.indices)
         return not (
             alike and distinct and a.tile.layout == b.tile.layout and not is_replicated(a.tile)
         )

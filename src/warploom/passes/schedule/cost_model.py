@@ -79,11 +79,22 @@ class CostModel:
             total = self._by_waves(choice, parts, total, from_memory)
         else:
             total = _beside_memory(total, from_memory)
-        if parts > 1:  # The parts are stored, and a second launch loads them.
+        if parts > 1:  # The parts are stored, and a second loop loads them.
             moved = 2 * blocks * self._sum_bytes(choice)
-            total += rates.launch_cycles + moved / (rates.memory_bytes * chips)
+            total += self.merge_cycles + moved / (rates.memory_bytes * chips)
             total += plain * min(parts, UNROLLED_PARTS) * rates.part_cycles
         return total
+
+    @property
+    def merge_cycles(self) -> float:
+        """What it costs that a second loop must wait for this one's parts."""
+        rates = self.rates
+        return rates.dependence_cycles if self.info.loop.cooperative else rates.launch_cycles
+
+    @property
+    def has_one_block(self) -> bool:
+        """Whether it is part of a launch whose load role takes all of each multiprocessor."""
+        return self.info.loop.cooperative and bool(self.products and self.products.has_loader)
 
     def fits(self, choice: Choice) -> bool:
         """Whether a block has room for the tiles themselves. It may still spill other values."""
@@ -133,7 +144,7 @@ class CostModel:
 
     def resident(self, choice: Choice) -> int:
         """The blocks on a multiprocessor. A pipeline of no given depth takes all shared memory."""
-        if self.products and (not choice.stages or choice.resident == 1):
+        if self.has_one_block or (self.products and (not choice.stages or choice.resident == 1)):
             return 1
         warps, registers = choice.teams * choice.warps, self.registers(choice)
         if self.products and self.products.has_loader:

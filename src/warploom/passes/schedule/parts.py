@@ -7,7 +7,7 @@ from math import inf
 from operator import itemgetter
 
 from warploom.ir import Effect
-from warploom.ir.rewrite import dependencies, effects
+from warploom.ir.rewrite import dependencies, effects, inputs
 from warploom.ir.types import labels
 from warploom.passes.analysis.products import Products, loaded_bytes
 from warploom.passes.analysis.reductions import Reduction, later_walks
@@ -47,7 +47,9 @@ def best_parts(model: CostModel, context: Context, reduction: Reduction) -> int:
     if products.realigned and found[0].resident:
         return int(min(realigned_parts(model, found[0]), most))
     bounds = dependencies((reduction.loop.start, reduction.loop.stop), loop.body.ops)
-    is_ragged = any(Effect.READ in effects(op) for op in bounds)
+    is_ragged = any(Effect.READ in effects(op) for op in bounds) and any(
+        counter in inputs(op) for op in bounds for counter in loop.body.arguments
+    )
 
     def cycles(choice: Choice, parts: int) -> float:
         time = model.cycles(choice, parts)
@@ -91,7 +93,10 @@ def _counts(model: CostModel, products: Products, choice: Choice) -> list[int]:
         return [n for n in sorted({*_POWERS, *_BETWEEN, most}) if 1 < n <= most]
     if not products.chained:
         return [*_POWERS] if tiles <= _SPLIT_WAVES * chips else []
-    counts = {waves * _smallness(choice) * chips // tiles for waves in _CHAINED_WAVES}
+    # A lone block's tiles do not overlap, so more than one are worth it only to even out the work.
+    is_enough = model.has_one_block and 2 * tiles <= chips
+    waves = [1] if is_enough else [n * _smallness(choice) for n in _CHAINED_WAVES]
+    counts = {n * chips // tiles for n in waves}
     counts |= {n for n in _POWERS if n * tiles <= chips}
     return [n for n in sorted(counts) if 1 < n <= min(model.steps(choice), 2 * chips)]
 
@@ -105,4 +110,4 @@ def _streaming(model: CostModel, products: Products, choice: Choice, parts: int)
     places = chips * model.resident(replace(choice, stages=stages, resident=0))
     last = (blocks - 1) % places + 1
     waves = (blocks - last) / chips + max(last / chips, 1 / _LONE_SHARE)
-    return waves * each / rates.memory_bytes + (parts > 1) * rates.launch_cycles
+    return waves * each / rates.memory_bytes + (parts > 1) * model.merge_cycles

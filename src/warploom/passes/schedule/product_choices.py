@@ -202,7 +202,10 @@ class ProductChoices:
 
     def suit_warps(self, choice: Choice) -> None:
         """Find the warps for tiles that the user or a whole axis has fixed."""
-        if self.wgmma and choice.teams == 1 and not self.products.splits_columns:
+        by_columns = self.products.splits_columns or (
+            self.has_few_rows and self.model.has_one_block
+        )
+        if self.wgmma and choice.teams == 1 and not by_columns:
             rows = (self.info.wholes | choice.tiles)[self.products.rows]
             choice.warps = 12 if rows % 192 == 0 else 8 if rows % 128 == 0 else 4
         registers = self.model.registers(choice)

@@ -44,7 +44,7 @@ from warploom.ir.rewrite import (
     written_tensors,
 )
 from warploom.passes.analysis import trip_counts
-from warploom.passes.analysis.accesses import contiguous_axis
+from warploom.passes.analysis.accesses import contiguous_axis, never_repeats
 from warploom.passes.analysis.loop_info import holds_parallel, loop_info, outer_loops, skipped_loops
 from warploom.passes.analysis.reductions import (
     Reduction,
@@ -286,10 +286,10 @@ class _Splitter:
                     return False
         return len(body.find(ops.Store)) == len(written)
 
-    @staticmethod
-    def is_own_element(store: ops.Store, axis: str) -> bool:
-        bare = any(x.steps == ((axis, 1),) and not x.origin.axes for x in store.indices)
-        return bare and not store.tensor.tensor.overlap
+    def is_own_element(self, store: ops.Store, axis: str) -> bool:
+        indices = (x for x in store.indices if axis in dict(x.steps))
+        is_own = any(never_repeats(index, self.ranges.wholes) for index in indices)
+        return is_own and not store.tensor.tensor.overlap
 
     def make_parallel(self, axis: str) -> None:
         """More blocks then share the merge, whose loads each wait for L2."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from warploom.ir.dtypes import float32, float64
 from warploom.passes.analysis.accesses import contiguous_axis
-from warploom.passes.analysis.products import Products, Unit
+from warploom.passes.analysis.products import Products, Unit, loaded_bytes
 
 
 class Shape(NamedTuple):
@@ -65,6 +65,10 @@ _CHAINED = (
     *_SMALL,
 )
 """The work between chained dots is hidden by other warpgroups, so more of them are better."""
+_FEW_ROWS_ALONE = ((64, 256, 8), (64, 128, 8), (64, 128, 4))
+"""No other block hides a step's waits, and the operands are there early, so steps should be few."""
+_LONGEST_STEP = 64 << 10
+"""In bytes, so that shared memory holds three."""
 _UNPACKING = Menu(256, inf, ((64, 8, 4), (64, 16, 4)))
 _UNPACKING_CHAIN = Menu(256, inf, ((16, 64, 2), (16, 32, 2)))
 """Small blocks, many to a multiprocessor, spend little time on meeting."""
@@ -115,11 +119,18 @@ def listed_shapes(products: Products, teams: int, has_few_rows: bool) -> Iterato
     elif wgmma and teams > 1:
         yield from (Shape(*x, teams) for x in (*_IN_TEAMS, (64, 128, 4), *_SMALL))
     elif wgmma and products.chained:
+        if has_few_rows and products.info.loop.cooperative and products.has_loader:
+            yield from (Shape(*x) for x in _FEW_ROWS_ALONE if _is_short_step(products, x[1]))
         yield from (Shape(*x) for x in (_SMALL if has_few_rows else _CHAINED))
     else:
         if products.scaled and not products.nested:
             yield Shape(*_IN_BANDS)
         yield from (Shape(*x) for x in menu_for(products).shapes)
+
+
+def _is_short_step(products: Products, columns: int) -> bool:
+    sizes = products.info.extents | {products.columns: columns}
+    return sum(loaded_bytes(load, sizes) for load in products.moving) <= _LONGEST_STEP
 
 
 def teamed_shapes() -> list[Shape]:
