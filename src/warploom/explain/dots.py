@@ -27,10 +27,10 @@ def dot_remarks(program: Program) -> Iterator[Remark]:
 
 def declined_instructions(program: Program, target: Target) -> Iterator[Remark]:
     """`program` has its layouts, and its dots' operands are not in buffers yet."""
-    for launch in program.body.find(ops.Launch):
-        for dot in launch.body.find(ops.Dot):
-            if not is_wgmma(dot) and (text := _declined(dot, launch.warps, target)):
-                yield Remark(dot.location, "dot", text)
+    for dot in program.body.find(ops.Dot):
+        layout = None if is_wgmma(dot) else dot.result.tile.layout
+        if layout and (text := _declined(dot, layout.warp_count, target)):
+            yield Remark(dot.location, "dot", text)
 
 
 def _declined(dot: ops.Dot, warps: int, target: Target) -> str | None:

@@ -90,6 +90,10 @@ class Layout:
         return " ".join(f"{k}({', '.join(map(str, v))})" for k, v in owners.items() if v)
 
     @property
+    def warp_count(self) -> int:
+        return prod(digit.size for digit in self.warps)
+
+    @property
     def digits(self) -> tuple[Digit, ...]:
         """The digits of a thread's number within its cluster."""
         return self.lanes + self.warps + self.blocks

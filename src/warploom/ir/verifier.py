@@ -90,12 +90,23 @@ class _Verifier:
         for block in op.blocks:
             if block.yields and op.returns is None:
                 raise self.error(op, "its blocks must yield nothing")
-            self.block(block, op)
+            if isinstance(op, ops.If) and op.warps and block is op.then:
+                self.on_some_warps(op)
+            else:
+                self.block(block, op)
         if isinstance(op, ops.Role):
             self.role_warps, self.sound_types = 0, set()
         if op is self.launch:
             self.launch, self.sound_types = None, set()
         self.visible.update(op.results)
+
+    def on_some_warps(self, op: ops.If) -> None:
+        launch = self.launch
+        if not launch or self.program.level != "tiles" or not 0 < op.warps < launch.warps:
+            raise self.error(op, "its warps must be only some of those of a tile-level launch")
+        self.launch, self.sound_types = launch.narrowed(op), set()
+        self.block(op.then, op)
+        self.launch, self.sound_types = launch, set()
 
     def use(self, value: Value, user: Op | None) -> None:
         if value not in self.visible:

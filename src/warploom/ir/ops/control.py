@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from warploom.ir.core import Block, Effect, Op, ScalarValue, TensorValue, TileValue, Value
 from warploom.ir.dtypes import bool_
@@ -95,8 +96,12 @@ class If(Op, name="if", returns="many"):
     condition: ScalarValue
     then: Block
     otherwise: Block
+    warps: int = 0
+    """At the tile level, only the first so many computing warps take `then`, and hold its tiles."""
 
     def check(self) -> str | None:
+        if self.warps and self.results:
+            return "a branch that only some warps take has no results"
         if self.condition.dtype != bool_ or self.then.arguments or self.otherwise.arguments:
             return "it needs a bool condition and blocks without arguments"
         return _disagree(self.results, self.then.yields, self.otherwise.yields)
@@ -184,6 +189,10 @@ class Launch(Op, name="launch", effects=Effect.STATE):
     @property
     def all_warps(self) -> int:
         return self.warps * self.teams
+
+    def narrowed(self, branch: If) -> Launch:
+        """A branch that only some of its warps take, as if it were a launch of those."""
+        return replace(self, body=branch.then, warps=branch.warps)
 
     def check(self) -> str | None:
         if [str(value.type) for value in self.body.arguments] != ["i32", "i32"]:

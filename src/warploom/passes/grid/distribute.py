@@ -5,18 +5,20 @@
 
 A persistent block loops over every `%blocks`-th tile. Where only the device can count the tiles,
 as for a `parallel` inside a `grid`, all blocks walk the outer loop and share out the inner tiles.
-Cooperative loops all go into one launch, where `tile_dependencies` orders them.
+Cooperative loops all go into one launch, where `tile_dependencies` orders them. Its block
+has the warps of the largest, and a smaller loop stands in a branch that only its own warps take.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from math import prod
 
 from warploom.errors import KernelError
 from warploom.ir import Block, Builder, Op, Program, Tile, Value, ops
-from warploom.ir.dtypes import int32
+from warploom.ir.dtypes import bool_, int32
 from warploom.ir.rewrite import rewrite, values_in
 from warploom.passes.analysis.loop_info import outer_loops
 from warploom.passes.analysis.value_ranges import ValueRanges
@@ -70,6 +72,16 @@ def _launch_alone(host: Builder, scheduler: TileScheduler) -> None:
     host.emit(launch)
 
 
+@contextmanager
+def _on_warps(builder: Builder, warps: int) -> Iterator[None]:
+    """Leave some work to the block's first warps. Its own barriers do not reach the others."""
+    builder.emit(ops.Barrier())
+    with builder.inside(Block()) as then:
+        yield
+    builder.emit(ops.If(builder.constant(True, bool_), then, Block(), warps))
+    builder.emit(ops.Barrier())
+
+
 def _launch_together(
     program: Program,
     top: Builder,
@@ -93,11 +105,15 @@ def _launch_together(
         for scheduler in schedulers.values()
     ]
     tile_dependencies(top, body, dict(schedulers.items()), ranges)
-    _each_loop(
-        body, schedulers, lambda builder, scheduler: scheduler.work(builder, *body.arguments)
-    )
-    grid = reduce(lambda a, b: host.apply("max", a, b), grids)
     warps, stages = max(loop.warps for loop in schedulers), max(loop.stages for loop in schedulers)
+
+    def work(builder: Builder, scheduler: TileScheduler) -> None:
+        own = scheduler.loop.warps
+        with _on_warps(builder, own) if own < warps else nullcontext():
+            scheduler.work(builder, *body.arguments)
+
+    _each_loop(body, schedulers, work)
+    grid = reduce(lambda a, b: host.apply("max", a, b), grids)
     launch = ops.Launch(grid, body, warps, stages, persistent=True, cooperative=True)
     launch.register_tile = tuple(run for loop in schedulers for run in loop.register_tile)
     host.emit(launch)

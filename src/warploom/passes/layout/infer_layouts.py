@@ -18,7 +18,7 @@ from dataclasses import replace
 from functools import partial
 from math import gcd
 
-from warploom.ir import Axis, Builder, Layout, Op, Program, Tile, Value, ops
+from warploom.ir import Axis, Block, Builder, Layout, Op, Program, Tile, Value, ops
 from warploom.ir.memo import Memo, Recursion, each
 from warploom.ir.rewrite import Uses, rewrite, users, values_in
 from warploom.passes.analysis.accesses import (
@@ -65,9 +65,16 @@ _VECTORS_IN_A_RUN = 4
 def infer_layouts(program: Program, context: Context) -> None:
     ranges = ValueRanges(program)
     for launch in program.body.find(ops.Launch):
-        inference = _Inference(launch, ranges, context.target)
-        inference.spread()
-        inference.apply()
+        # No tile enters or leaves a branch that has its own warps, so it is laid out apart.
+        parts = {op: launch.narrowed(op) for op in launch.body.find(ops.If) if op.warps}
+        for branch in parts:
+            branch.then = Block()
+        for part in launch, *parts.values():
+            inference = _Inference(part, ranges, context.target)
+            inference.spread()
+            inference.apply()
+        for branch, part in parts.items():
+            branch.then = part.body
         rewrite(launch.body, partial(_within_warps_first, users(launch.body)))
     tidy(program)
 

@@ -217,6 +217,8 @@ class _Lowering:
                 self.pipelines[op.result] = kind(b, op)
             case ops.Roles():
                 roles.roles(b, op, self.block)
+            case ops.If() if op.warps:
+                roles.some_warps(b, op, self.block)
             case ops.PingPong():
                 self.ping_pong.step(op)
             case ops.NextTeam():

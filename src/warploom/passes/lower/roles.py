@@ -57,9 +57,19 @@ def roles(b: Threads, op: ops.Roles, lower: Callable[[Block], object]) -> None:
     b.emit(ops.If(b.less(b.warp, b.launch.all_warps), compute, others))
 
 
+def some_warps(b: Threads, op: ops.If, lower: Callable[[Block], object]) -> None:
+    """A branch that only the first of the computing warps take."""
+    with b.inside(Block()) as then, b.on_warps(range(op.warps)):
+        lower(op.then)
+    with b.inside(Block()) as otherwise, b.on_warps(range(op.warps, b.launch.warps)):
+        lower(op.otherwise)
+    b.location = op.location
+    b.emit(ops.If(b.apply("and", b.get(op.condition), b.less(b.warp, op.warps)), then, otherwise))
+
+
 def _gather(b: Threads, body: Block, lower: Callable[[Block], object]) -> None:
     """The whole warpgroup runs the load role, and stays until its copies have landed."""
-    with b.within_load_role():
+    with b.counting_from(b.launch.all_warps):
         b.follow_previous_kernel()
         lower(body)
     b.emit(ops.CommitGroup("copy"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from warploom.ir import Axis, Block, Builder, Digit, Layout, Tile, Value, ops
 from warploom.ir.dtypes import DType, bool_, int32
@@ -15,6 +16,7 @@ from warploom.targets import Target
 
 COMPUTE_BARRIER = 1
 """The named barrier of the first team, where there are other warps. Turns follow the teams'."""
+_LAST_BARRIER = 15
 
 
 def held(tile: Tile) -> Tile:
@@ -37,6 +39,7 @@ class Threads(Builder):
         self.starts_early = target.early_launch and not launch.cooperative
         self.alone = False
         """One thread runs the code that is being built."""
+        self._own_barrier, self._barrier_numbers = 0, dict[range, int]()
         self.written = written_tensors(launch.body)
         self.lowered: dict[Value, Value] = {}
         self.thread = self.named("thread", self.value(ops.ThreadId(), Tile(int32)))
@@ -125,8 +128,10 @@ class Threads(Builder):
 
     def block_barrier(self) -> None:
         """A barrier of all warps that compute a tile."""
-        if self.has_roles:
-            threads = self.launch.warps * self.target.lanes
+        threads = self.launch.warps * self.target.lanes
+        if self._own_barrier:
+            self.emit(ops.Barrier("block", self.number(self._own_barrier), threads))
+        elif self.has_roles:
             self.emit(ops.Barrier("block", self.add(self.team, COMPUTE_BARRIER), threads))
         else:
             self.emit(ops.Barrier())
@@ -149,13 +154,23 @@ class Threads(Builder):
         self.team, self.warp, self.thread = outside
 
     @contextmanager
-    def within_load_role(self) -> Iterator[None]:
-        """Number the threads and warps of a role that gathers as if they were the whole block."""
-        outside, first = (self.warp, self.thread), self.launch.all_warps
+    def counting_from(self, first: int) -> Iterator[None]:
+        """Number the threads and warps as if the block began at one of its warps."""
+        outside = self.warp, self.thread
         self.warp = self.sub(self.warp, first)
         self.thread = self.sub(self.thread, first * self.target.lanes)
         yield
         self.warp, self.thread = outside
+
+    @contextmanager
+    def on_warps(self, warps: range) -> Iterator[None]:
+        """Let some of the computing warps stand for all. Each such set has a barrier to itself."""
+        launch, numbers = self.launch, self._barrier_numbers
+        self._own_barrier = numbers.setdefault(warps, _LAST_BARRIER - len(numbers))
+        self.launch = replace(launch, warps=len(warps))
+        with self.counting_from(warps.start):
+            yield
+        self.launch, self._own_barrier = launch, 0
 
     @contextmanager
     def tma_thread(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ The dependent role also gets the waits for other blocks that stand around its co
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import TypeGuard
 
@@ -64,9 +65,11 @@ def assign_roles(launch: ops.Launch) -> None:
     body.ops[:0] = scalars
     common = {*scalars, *pipelines, *map(allocation_of, slots)}
     compute = Block((), [op for op in body.ops if op not in common])
-    bodies = {kind: _stripped(clone_block(compute, {}), kind) for kind in others}
+    bodies = {kind: _for_role(compute, kind) for kind in others}
     for block in blocks_in(compute):
         block.ops = [op for op in block.ops if _role_of(op) == "compute"]
+    for branch in (op for op in compute.find(ops.If) if op.warps):
+        branch.otherwise = _keeping_step(branch.then)
     # Other blocks of the cluster signal these pipelines, so this one must outlast their releases.
     for pipeline in (pipeline for pipeline in pipelines if pipeline.multicast):
         Builder(bodies["load"], pipeline.location).emit(ops.Drain(pipeline.result))
@@ -115,18 +118,34 @@ def _hoist_indices(block: Block, written: set[Value]) -> None:
     block.ops = moved
 
 
-def _stripped(body: Block, kind: ops.RoleKind) -> Block:
-    """Keep one role's ops, the loops and branches around them, and the indices that they need."""
-    kept = _INDEX_WORK | ops.WaitFor if kind == "dependent" else _INDEX_WORK
+def _keeping_step(work: Block) -> Block:
+    """For the warps that sit a loop out: they pass its slots on, since mbarriers count them too."""
+
+    def takes_turns(op: Op) -> bool:
+        return hasattr(op, "pipeline") and op.pipeline.op.engine != "copy"
+
+    idle = _stripped(clone_block(work, {}), takes_turns, waits=False)
+    if idle.find(ops.Load):  # The bounds of its loops may come from other blocks.
+        return _stripped(clone_block(work, {}), takes_turns, waits=True)
+    return idle
+
+
+def _for_role(compute: Block, kind: ops.RoleKind) -> Block:
+    body = _stripped(clone_block(compute, {}), lambda op: _role_of(op) == kind, kind == "dependent")
     for block in blocks_in(body):
-        block.ops = [
-            op
-            for op in block.ops
-            if isinstance(op, kept) or any(_role_of(inner) == kind for inner in op.walk())
-        ]
         for wait in [op for op in block.ops if isinstance(op, ops.WaitFor)]:
             block.ops.insert(block.ops.index(wait) + 1, fence := ops.Fence("global"))
             fence.location = wait.location
+    for branch in body.find(ops.If):
+        branch.warps = 0
+    return body
+
+
+def _stripped(body: Block, is_own: Callable[[Op], bool], waits: bool) -> Block:
+    """Keep some ops, the loops and branches around them, and the indices that they need."""
+    kept = _INDEX_WORK | ops.WaitFor if waits else _INDEX_WORK
+    for block in blocks_in(body):
+        block.ops = [op for op in block.ops if isinstance(op, kept) or any(map(is_own, op.walk()))]
         for op in block.ops:
             if isinstance(op, ops.If) or (isinstance(op, ops.For) and not op.unordered):
                 op.results = ()

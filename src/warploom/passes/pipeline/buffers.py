@@ -42,7 +42,7 @@ def plan_buffers(
     others = fed - step + launch.teams * own
     share = target.shared_per_multiprocessor // (launch.resident or 1) - target.shared_reserved
     room = min(share, target.shared_per_block) - MBARRIER_ROOM - others
-    staging = sum(staging_bytes(store, launch.all_warps) for store in stores)
+    staging = launch.teams * sum(map(staging_bytes, stores))
     staging += launch.teams * sum(buffer.bytes for buffer in scatters.values())
     slots = launch.stages
     if pipelines and not slots:

@@ -38,7 +38,8 @@ def insert_ping_pong(launch: ops.Launch, context: Context) -> None:
         text = f"{launch.teams} teams take tiles in turn, so an epilogue runs under another's dots"
         context.remark(launch.location, "ping-pong", text)
     elif launch.warps > GROUP_WARPS:
-        for loop in body.find(ops.For):
+        apart = {loop for op in body.find(ops.If) if op.warps for loop in op.walk()}
+        for loop in (loop for loop in body.find(ops.For) if loop not in apart):
             _alternate_dots(loop, context, has_loader=body is not launch.body)
     if body.find(ops.PingPong):
         body.ops = [_step("open", launch.location), *body.ops, _step("close", launch.location)]

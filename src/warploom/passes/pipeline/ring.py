@@ -86,7 +86,7 @@ def _bytes_beside(engines: Engines, entries: list[LoadGroup], outside: list[Load
     fed = {write.buffer.op for group in entries + outside for write in group.writes}
     needs, phase_of = Counter[Op | None](), engines.phases.of
     for store in tma_stores(engines):
-        needs[phase_of(store)] += staging_bytes(store, engines.launch.warps)
+        needs[phase_of(store)] += staging_bytes(store)
     for op in engines.launch.body.find(ops.Allocate):
         if op not in fed:
             size = op.result.shared.bytes

@@ -40,8 +40,8 @@ def staged_scatters(engines: Engines) -> dict[ops.Store, Shared]:
         vectors = [*(index.origin for index in store.indices), *conjuncts(store.mask)]
         repeatable = scalars_behind(vectors, engines.originals, engines.written) is not None
         obstacle = row_obstacle(store, panel, engines.ranges, engines.target.lanes)
-        if repeatable and not obstacle and _owners(store, panel):
-            found[store] = replace(panel, slots=launch.warps)
+        if repeatable and not obstacle and (owners := _owners(store, panel)):
+            found[store] = replace(panel, slots=owners.warp_count)
     return found
 
 

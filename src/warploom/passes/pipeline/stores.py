@@ -153,10 +153,10 @@ def tma_stores(engines: Engines) -> list[Output]:
     return [op for op, obstacle in _obstacles(engines).items() if not obstacle]
 
 
-def staging_bytes(store: Output, warps: int) -> int:
+def staging_bytes(store: Output) -> int:
     """Two panels for each warp, so that it can fill one while the other leaves."""
-    panel = panel_of(store)
-    return 2 * warps * panel.bytes if panel else 0
+    panel, layout = panel_of(store), store.tile.layout
+    return 2 * layout.warp_count * panel.bytes if panel and layout else 0
 
 
 def use_tma(engines: Engines, spare_bytes: int | None, context: Context) -> None:
@@ -173,10 +173,7 @@ def use_tma(engines: Engines, spare_bytes: int | None, context: Context) -> None
     if any(dot.instruction for dot in launch.body.find(ops.Dot)):
         obstacles |= {op: unsuited for op in possible if op not in by_role and op not in others}
     share = spare_bytes // max(len(others), 1)
-    by_warps = {
-        op: _staging(op, launch, staging_bytes(op, launch.warps) if has_ring else share)
-        for op in others
-    }
+    by_warps = {op: _staging(op, launch, staging_bytes(op) if has_ring else share) for op in others}
     obstacles |= {op: "shared memory is full" for op, kind in by_warps.items() if not kind}
     for op, obstacle in obstacles.items():
         if obstacle:
@@ -254,10 +251,12 @@ def _staging(store: Output, launch: ops.Launch, room: int) -> Shared | None:
     """A buffer with as many panels for each warp as fit, and as divide the warp's share."""
     panel = panel_of(store)
     assert panel
-    pieces = store.tile.elements // (launch.warps * panel.tile.elements)
-    most = min(room // (launch.all_warps * panel.bytes), pieces)
+    assert store.tile.layout
+    warps = store.tile.layout.warp_count
+    pieces = store.tile.elements // (warps * panel.tile.elements)
+    most = min(room // (launch.teams * warps * panel.bytes), pieces)
     slots = max((count for count in range(1, most + 1) if pieces % count == 0), default=0)
-    return Shared(panel.dtype, panel.axes, panel.swizzle, slots * launch.warps) if slots else None
+    return Shared(panel.dtype, panel.axes, panel.swizzle, slots * warps) if slots else None
 
 
 def _hand_to_store_role(

@@ -84,7 +84,7 @@ def fold(builder: Builder, op: Op) -> Value | Sequence[Value] | None:
                 return builder.broadcast(narrow, result)
         case ops.Broadcast():
             return builder.broadcast(narrowest(op.tile), op.result.tile)
-        case ops.If() if (known := constant_of(op.condition)) is not None:
+        case ops.If(warps=0) if (known := constant_of(op.condition)) is not None:
             return inline(builder, op.then if known else op.otherwise, ())
         case ops.Load() | ops.Store() | ops.Atomic() if op.mask and constant_of(op.mask):
             op.mask = None
