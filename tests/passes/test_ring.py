@@ -36,20 +36,19 @@ def layers(x: T, up: T, down: T):
 @wl.kernel
 def decode(x: T, w: T, keys: T, values: T, length: T, y: T):
     q = wl.temporary(y.shape, x.dtype)
-    e = wl.whole(y.shape[1])
+    e, now = wl.whole(y.shape[1]), length[0]
     for layer in range(w.shape[0]):
         for m, a in wl.parallel(*q.shape):
             q[m, a] = linear(x, w, m, a, layer)
         for r in wl.parallel(y.shape[0]):
             acc = wl.zeros((r, e), wl.float32)
-            for n in wl.serial(length[0]):
+            for n in wl.serial(now):
                 score = wl.dot(q[r, e], keys[layer, n, e], e)
                 acc += wl.dot(wl.tanh(score).astype(x.dtype), values[layer, n, e], n)
             y[r, e] += acc
         for i in wl.parallel(y.shape[1]):
             keys[layer, 0, i] = q[0, i]
-    for _ in wl.grid(1):
-        length[0] += 1
+    length[0] = now + 1
 
 
 def small(*shape):
@@ -121,6 +120,16 @@ def test_what_only_later_loops_write_runs_ahead():
     program = built("a cache whose length grows")[1]["pipeline"]
     assert copied_by(program, "load") == {"x", "w", "keys", "values"}
     assert copied_by(program, "dependent") == {"q"}
+
+
+def test_a_tile_that_is_held_through_a_loop_stays_out_of_the_ring():
+    copies = built("a cache whose length grows")[1]["pipeline"].body.find(ops.CopyIn)
+    assert {copy.tensor.hint for copy in copies if not copy.pipeline.op.ring} == {"q"}
+
+
+def test_a_written_scalar_needs_no_loop_of_its_own():
+    outlined = built("a cache whose length grows")[1]["outline"]
+    assert [op.result.hint for op in outlined.body.find(ops.Temporary)] == ["q"]
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ from warploom.passes.simplify.cse import tidy
 def hoist(program: Program, context: Context) -> None:
     hoist_scalars(program.body)
     for launch in program.body.find(ops.Launch):
-        _hoist_loads(launch.body, written_tensors(launch.body), Memo(_is_loaded))
+        written = written_tensors(launch.body)
+        _hoist_loads(launch.body, written, Memo(_is_loaded), launch.cooperative)
     tidy(program)
 
 
@@ -79,11 +80,16 @@ def _take(block: Block, taken: list[Op]) -> list[Op]:
     return taken
 
 
-def _hoist_loads(block: Block, written: set[Value], is_loaded: Memo[Value, bool]) -> None:
+def _hoist_loads(
+    block: Block, written: set[Value], is_loaded: Memo[Value, bool], has_phases: bool
+) -> None:
+    """While a phase of a cooperative launch runs, only its own writes can change what it reads."""
     moved: list[Op] = []
     for op in block.ops:
+        is_phase = has_phases and isinstance(op, ops.For) and op.unordered
         for inner in op.blocks:
-            _hoist_loads(inner, written, is_loaded)
+            changing = written_tensors(inner) if is_phase else written
+            _hoist_loads(inner, changing, is_loaded, has_phases and not is_phase)
         # A tile that left a persistent loop would hold its registers for the whole kernel.
         if isinstance(op, ops.For) and not op.unordered:
             steady = invariant(op.body, lambda x: is_repeatable(x, written))
