@@ -40,6 +40,12 @@ class _Map:
             raise Fault(f"a tensor map must list each dimension of {memory.name} once")
         self.sizes = [memory.shape[dimension] for dimension in op.dimensions]
         self.strides = [memory.strides[dimension] for dimension in op.dimensions]
+        if op.cut:
+            pieces, rest = divmod(self.sizes[0], box[0])
+            if rest:
+                raise Fault(f"the rows of {memory.name} are no whole pieces of {box[0]} elements")
+            self.sizes[:1] = box[0], pieces
+            self.strides.insert(1, box[0] * self.strides[0])
         self.bytes, self.room = (prod(sides) * memory.dtype.bytes for sides in (box, op.box))
         """Those that it moves, and those of the box before it was shortened."""
         if problem := next(self._problems(), None):

@@ -42,6 +42,12 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    def cut(self, order: tuple[int, ...], piece: int) -> tuple[Tensor, tuple[int, ...]]:
+        """The view in which the first of some dimensions counts pieces, and their new order."""
+        shape, strides, inner = [*self.shape, piece], [*self.strides, 1], order[0]
+        shape[inner], strides[inner] = shape[inner] // piece, piece
+        return self._replace(shape=tuple(shape), strides=tuple(strides)), (len(order), *order)
+
 
 class Scalar(NamedTuple):
     dtype: DType
@@ -237,7 +243,10 @@ class _Host:
             case ops.TensorMap():
                 tensor, im2col = self.known[op.tensor], tuple(map(self.integer, op.im2col))
                 box = (op.box[0], self.integer(op.rows), *op.box[2:]) if op.rows else op.box
-                return [TensorMap(tensor, op.dimensions, box, op.swizzle, op.typed, im2col)]
+                tensor, order = (
+                    tensor.cut(op.dimensions, box[0]) if op.cut else (tensor, op.dimensions)
+                )
+                return [TensorMap(tensor, order, box, op.swizzle, op.typed, im2col)]
             case ops.SameSize():
                 self.same_size(op)
             case ops.Launch():

@@ -83,6 +83,8 @@ class Load(Access, name="load", returns="tile", effects=Effect.READ, level="tile
     """What one row reads in place of memory, wherever it is not masked or outside."""
     patch_row: ScalarValue | None = None
     """Which row of the tile that is, along the axis that `patch` lacks. It may be none of them."""
+    streamed: bool = False
+    """A load role is to fetch it ahead, though no dot reads it."""
 
     @property
     def patched_axis(self) -> Axis | None:

@@ -222,6 +222,8 @@ class TensorMap(Op, name="tensor_map", returns="tensor_map", level="threads"):
     """
     rows: ScalarValue | None = None
     """An int64 that shortens the box's second side. A load leaves the rest of the box undefined."""
+    cut: bool = False
+    """The innermost dimension is cut into pieces of the box's first side, and so counts as two."""
 
 
 class PrefetchMap(Op, name="prefetch_map", effects=STATE, level="threads"):

@@ -13,6 +13,7 @@ from warploom.passes.analysis.value_ranges import ValueRanges, divisor_of
 
 VECTOR_BYTES = 16
 TMA_RANK = 5
+TMA_ALIGNMENT = 128
 TMA_BOX_SIDE = 256
 """The most elements that one copy takes along a dimension."""
 PANEL_BYTES = 128

@@ -11,6 +11,7 @@ from typing import Literal
 from warploom.ir import Block, Builder, Value, constant_of, ops
 from warploom.ir.dtypes import int64, uint32
 from warploom.ir.rewrite import dependencies
+from warploom.passes.analysis.streams import walks_tile
 from warploom.passes.analysis.trip_counts import capped_product, trips
 from warploom.passes.analysis.value_ranges import ValueRanges
 
@@ -92,7 +93,7 @@ def _bounds(loop: ops.Parallel, axis: int, end: Literal["start", "stop"]) -> boo
     """Whether a serial loop starts, or stops, where this axis does."""
     if loop.body.find(ops.While):
         return False
-    ends = [getattr(inner, end) for inner in loop.body.find(ops.For)]
+    ends = [getattr(x, end) for x in loop.body.find(ops.For) if not walks_tile(x, loop)]
     steering = dependencies(ends, loop.body.ops)
     if any(isinstance(op, ops.Access) for op in steering):
         return False

@@ -144,6 +144,9 @@ class _Inference:
         kinds = ops.Dot | ops.Sort | ops.Scan | ops.For
         self.has_short_rows = not any(isinstance(op, kinds) for op in self.body.walk())
         """Its reductions each have a whole row at hand, so their shuffles are what they cost."""
+        streams = (x for x in self.body.find(ops.Load) if x.streamed)
+        self.streamed = {x for load in streams for x in load.tile.sizes if x != nearest_axis(load)}
+        """The axes that number the rows of streams."""
         self.register_tile = dict(launch.register_tile)
         self.uses = users(self.body)
         self.stacked = stacked_axes(self.body)
@@ -240,11 +243,12 @@ class _Inference:
     def inherited(self, value: Value) -> Layout | None:
         """A small tile lies as the rows' totals that it is made of do, which spares barriers."""
         tile = value.tile
-        if tile.elements > _SMALL * self.threads.lanes * self.threads.warps:
+        is_small = tile.elements <= _SMALL * self.threads.lanes * self.threads.warps
+        if not (is_small and self.has_short_rows) and self.streamed.isdisjoint(tile.sizes):
             return None
         parts = (x for member in self.sharing(value) for x in self.neighbours[member])
         totals = (x for x in parts if x in self.layouts and set(x.axes) < set(tile.axes))
-        is_free = self.has_short_rows and self.stacked.isdisjoint(tile.axes)
+        is_free = self.stacked.isdisjoint(tile.axes)
         part = next(totals, None) if is_free else None
         return extended(self.layouts[part], part.tile, tile) if part else None
 

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from math import gcd, prod
 
@@ -22,12 +23,14 @@ from warploom.ir.dtypes import float64, int32, int64
 from warploom.ir.rewrite import blocks_in, rewrite, users, written_tensors
 from warploom.passes.analysis.accesses import (
     PANEL_BYTES,
+    TMA_ALIGNMENT,
     contiguous_axis,
     nearest_axis,
     start_within,
     suits_cp_async,
     vector_of,
 )
+from warploom.passes.analysis.comparisons import conjuncts
 from warploom.passes.analysis.dots import is_wgmma, loads_behind
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.prefetchable import streaming_loads
@@ -46,7 +49,9 @@ PARTS = "_part"
 def promote_shared(program: Program, context: Context) -> None:
     ranges = ValueRanges(program)
     for launch in program.body.find(ops.Launch):
-        if context.target.async_copy and not launch.body.find(ops.Dot):
+        if any(load.streamed for load in launch.body.find(ops.Load)):
+            rewrite(launch.body, partial(_stage_stream, ranges))
+        elif context.target.async_copy and not launch.body.find(ops.Dot):
             _stage(launch, {*_rows(launch, ranges), *_walks(launch, ranges)})
         _promote(launch, context.target)
         apply_patches(launch.body, context.target)
@@ -85,6 +90,21 @@ def _stage(launch: ops.Launch, loads: set[ops.Load]) -> None:
         return builder.value(ops.Convert(builder.value(replace(op), op.tile)), op.tile)
 
     rewrite(launch.body, rule)
+
+
+def _stage_stream(ranges: ValueRanges, builder: Builder, op: Op) -> Value | None:
+    """Send a stream through a buffer that lies as it does. TMA takes no mask, and needs none for
+    rows that do not exist, or for what lies beyond the tensor."""
+    if not isinstance(op, ops.Load) or not op.streamed or not (along := contiguous_axis(op)):
+        return None
+    axes = sorted(op.tile.axes, key=lambda axis: axis.name == along)
+    tile = builder.value(replace(op, clipped=True), op.tile)
+    buffer = builder.value(ops.Allocate(), Shared(op.tile.dtype, tuple(axes), align=TMA_ALIGNMENT))
+    buffer.hint = f"{op.tensor.hint}_shared"
+    builder.emit(ops.Write(buffer, tile))
+    tile = builder.value(ops.Read(buffer), op.tile)
+    mask = builder.all_of(x for x in conjuncts(op.mask) if along in x.tile.sizes)
+    return builder.select(mask, tile, 0) if mask else tile
 
 
 def _promote(launch: ops.Launch, target: Target) -> None:

@@ -12,6 +12,7 @@ from warploom.ir.dtypes import int32, int64, uint16
 from warploom.ir.types import LONGEST_REGULAR_DIMENSION
 from warploom.passes.analysis.accesses import TMA_BOX_SIDE
 from warploom.passes.analysis.pixels import upper_corner
+from warploom.passes.analysis.streams import piece_of
 from warploom.passes.lower import registers, shared_memory
 from warploom.passes.lower.math.division import wide_by_reciprocal
 from warploom.passes.lower.math.terms import Term
@@ -32,8 +33,11 @@ class _Boxes:
         self.order += [d for d in reversed(range(len(self.axes))) if d not in self.order]
         sides = (_panel_width(kind), rows)[: len(kind.axes)]
         box = sides + (1,) * (len(self.order) - len(sides))
+        self.piece = piece_of(access, box[0], b.ranges) if box[0] > TMA_BOX_SIDE else None
+        box = (self.piece, box[0] // self.piece, *box[1:]) if self.piece else box
         adds = isinstance(access, ops.CopyOut | ops.CopyOutSlot) and access.add
         encode = ops.TensorMap(access.tensor, tuple(self.order), box, kind.swizzle, typed=adds)
+        encode.cut = bool(self.piece)
         self.map = b.named(f"{access.tensor.hint}_map", b.value(encode, Handle("tensor_map")))
 
     def coordinates(self, corner: Mapping[str, Value]) -> tuple[Value, ...]:
@@ -41,6 +45,8 @@ class _Boxes:
         for dimension in self.order:
             origin, axis = _coordinate(b, self.access.indices[dimension]), self.axes[dimension]
             found.append(b.add(origin, corner[axis]) if axis else origin)
+        if self.piece:
+            found[:1] = b.number(0), b.floordiv(found[0], self.piece)
         return tuple(found)
 
 

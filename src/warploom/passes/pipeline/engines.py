@@ -9,6 +9,7 @@ from typing import Literal
 from warploom.ir import Block, Shared, Value, ops
 from warploom.ir.rewrite import users, values_in, written_tensors
 from warploom.passes.analysis.accesses import (
+    TMA_ALIGNMENT,
     TMA_BOX_SIDE,
     VECTOR_BYTES,
     contiguous_axis,
@@ -32,7 +33,6 @@ Engine = Literal["tma", "pixels", "runs", "rows", "copy"]
 """TMA for a box, for pixels or for runs of rows; `cp.async` by a load role or by the others."""
 
 _LOADED_WARPS = (4, 8, 12, 16)
-_TMA_ALIGNMENT = 128
 _MOST_RUNS, _MOST_RUNS_FOR_WGMMA = 8, 2
 """One thread holds the indices of two steps' runs, and beside wgmma it has few registers."""
 SCALE_REGISTERS = 8
@@ -49,7 +49,7 @@ def tma_buffer(access: ops.Access) -> Shared | None:
         isinstance(access, ops.Load) and tile.registers <= SCALE_REGISTERS
     )
     fits = max(tile.shape) <= TMA_BOX_SIDE and axes[-1].size * tile.dtype.bytes % VECTOR_BYTES == 0
-    return Shared(tile.dtype, tuple(axes), align=_TMA_ALIGNMENT) if is_small and fits else None
+    return Shared(tile.dtype, tuple(axes), align=TMA_ALIGNMENT) if is_small and fits else None
 
 
 def why_no_buffer(access: ops.Access) -> str:
@@ -137,14 +137,14 @@ class Engines:
     def why_not_tma(self, load: ops.Load) -> str | None:
         if not self.target.tma:
             return f"Warploom uses it only for sm_90a, and not for {self.target.name}"
-        if not self.multiplies:
+        if not self.multiplies and not load.streamed:
             return "Warploom uses it only in kernels with a dot"
         if not (write := self.write_of(load)):
             return "its values are needed in registers, and do not go straight to a dot"
         if reason := self.why_not_loader(load):
             return reason
         buffer = write.buffer.shared
-        if not (buffer.swizzle or buffer == tma_buffer(load)):
+        if not (buffer.swizzle or load.streamed or buffer == tma_buffer(load)):
             return why_no_buffer(load)
         return None
 

@@ -2,7 +2,8 @@
 
 The default schedule takes the first, and the tuner starts from all. A loop with dots gets a short
 list of tiles for its kind of multiplier, ranked by the cost model. Any other loop gets the one that
-the rules of `memory_bound.py` or `work_queues.py` make. What the user's schedule says holds in all.
+the rules of `memory_bound.py`, `stream_tiles.py` or `work_queues.py` make. What the user's schedule
+says holds in all.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from warploom.passes.schedule.cost_model import CostModel
 from warploom.passes.schedule.lockstep_tiles import for_lockstep
 from warploom.passes.schedule.memory_bound import MemoryBound
 from warploom.passes.schedule.product_choices import ProductChoices
+from warploom.passes.schedule.stream_tiles import for_streams
 from warploom.passes.schedule.work_queues import for_queue
 
 TIE = 1.02
@@ -27,7 +29,7 @@ def candidates(model: CostModel, context: Context) -> list[Choice]:
         return [MemoryBound(info, context).in_strips() or for_lockstep(info, context)]
     if info.loop.every_block:
         return [for_queue(info, context, found[0] if found else None)]
-    return found or [MemoryBound(info, context).choose()]
+    return found or [for_streams(info, context) or MemoryBound(info, context).choose()]
 
 
 def _ranked(model: CostModel, choices: list[Choice]) -> list[Choice]:

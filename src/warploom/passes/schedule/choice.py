@@ -29,6 +29,7 @@ class Choice:
     gathered: list[ops.Atomic] = field(default_factory=list)
     register_tile: dict[str, int] = field(default_factory=dict)
     trimmed: dict[ops.Load, str] = field(default_factory=dict)
+    streams: list[ops.Load] = field(default_factory=list)
     strips: dict[ops.For, int] = field(default_factory=dict)
 
 

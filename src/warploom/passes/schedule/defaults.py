@@ -19,6 +19,7 @@ from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_
 from warploom.passes.schedule.cost_model import CostModel
 from warploom.passes.schedule.parts import best_parts
 from warploom.passes.schedule.register_tiles import axis_to_walk
+from warploom.passes.schedule.stream_tiles import for_streams
 from warploom.passes.schedule.whole_axes import can_spread, longest_on_chip
 
 _COOPERATIVE_THREADS = 512
@@ -30,10 +31,10 @@ def choose(info: LoopInfo, context: Context) -> Choice:
 
 
 def with_common_warps(loop_infos: list[LoopInfo], context: Context) -> Context:
-    """The loops of one launch have one size of block: that of the products, or a large one."""
+    """The loops of one launch have one size of block: that of its pipelines, or a large one."""
     if context.schedule.warp_count or not any(info.loop.cooperative for info in loop_infos):
         return context
-    products = [info for info in loop_infos if matrix_dots(info)]
+    products = [info for info in loop_infos if matrix_dots(info) or for_streams(info, context)]
     warps = max(choose(info, context).warps for info in products or loop_infos)
     if warps > 1 and not products and not any(info.loop.every_block for info in loop_infos):
         warps = max(warps, _COOPERATIVE_THREADS // context.target.lanes)

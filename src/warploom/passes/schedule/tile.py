@@ -103,6 +103,8 @@ def _record(info: LoopInfo, choice: Choice, context: Context) -> None:
         inner.strip = steps
     for load, axis in choice.trimmed.items():
         load.trimmed = axis
+    for load in choice.streams:
+        load.streamed = True
     for atomic in choice.gathered:
         atomic.gathered = True
     asked = choice.persistent if schedule.is_persistent is None else schedule.is_persistent

@@ -27,12 +27,12 @@ _SHARE_OF_REGISTERS = 3
 def defer_reductions(program: Program, context: Context) -> None:
     target = context.target
     for launch in program.body.find(ops.Launch):
-        if launch.spread or launch.body.find(ops.Dot):
+        if launch.spread:
             continue
         threads = launch.warps * target.lanes
         each = target.registers_per_multiprocessor // (threads * (launch.resident or 1))
         budget = 4 * threads * min(each // _SHARE_OF_REGISTERS, _MOST_REGISTERS)
-        rewrite(launch.body, _Deferrer(budget).rule)
+        rewrite(launch.body, _Deferrer(budget, bool(launch.body.find(ops.Dot))).rule)
     tidy(program)
 
 
@@ -45,12 +45,14 @@ class _Gathered(NamedTuple):
 
 
 class _Deferrer:
-    def __init__(self, spare_bytes: int) -> None:
-        self.spare_bytes = spare_bytes
+    def __init__(self, spare_bytes: int, has_dots: bool) -> None:
+        self.spare_bytes, self.has_dots = spare_bytes, has_dots
 
     def rule(self, b: Builder, loop: Op) -> list[Value] | None:
         if not isinstance(loop, ops.For) or not loop.carried:
             return None
+        if self.has_dots and not any(isinstance(x, ops.Load) and x.streamed for x in loop.body.ops):
+            return None  # The dots have better use for the registers.
         uses, body = users(loop.body), loop.body
         found = (_gathered(loop, op, uses) for op in body.ops if isinstance(op, ops.Reduce))
         deferred = [each for each in found if each and self.can_afford(each.chain[0])]

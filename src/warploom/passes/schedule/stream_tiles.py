@@ -1,0 +1,91 @@
+"""Tiles for a loop whose serial loop reads streams: a share of the rows for each multiprocessor."""
+
+from __future__ import annotations
+
+from math import prod
+
+from warploom.ir import ops
+from warploom.passes.analysis.accesses import TMA_BOX_SIDE, contiguous_axis
+from warploom.passes.analysis.loop_info import LoopInfo
+from warploom.passes.analysis.streams import (
+    STREAM_WARPS,
+    can_stream,
+    piece_of,
+    runs_ahead,
+    walks_tile,
+)
+from warploom.passes.context import Context
+from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
+
+_MOST_ROWS = 128
+"""Of a tile. Each step compares its rows with all of them."""
+_STEP_BYTES = 40 * 1024
+"""The most of one load. A smaller one is not worth its wait and its shuffles."""
+_MOST_HELD = 80
+"""The elements that a thread keeps of what all rows share."""
+_IDLE = 1.15
+"""How much more than its share a block may get, so that its steps are full."""
+_SMALLEST_STREAM = 512
+"""In bytes."""
+
+
+def for_streams(info: LoopInfo, context: Context) -> Choice | None:
+    """The choice for a loop that walks its tile's rows, if it is one and has streams."""
+    walks = [op for op in info.loop.body.ops if isinstance(op, ops.For)]
+    if not can_stream(info, context) or len(walks) != 1 or not walks_tile(walks[0], info.loop):
+        return None
+    walk, ranges = walks[0], info.ranges
+    axis = info.loop.axes[info.loop.body.arguments.index(walk.start)]
+    loads = [op for op in (*info.loop.body.ops, *walk.body.ops) if isinstance(op, ops.Load)]
+    loads = [x for x in loads if contiguous_axis(x) in info.wholes and runs_ahead(x, ranges)]
+    if not axis or not walk.axis or not any(walk.axis in load.tile.sizes for load in loads):
+        return None
+    return _Rows(info, context, axis, walk.axis, loads).choose()
+
+
+class _Rows:
+    def __init__(
+        self, info: LoopInfo, context: Context, axis: str, step: str, loads: list[ops.Load]
+    ) -> None:
+        self.info, self.target, self.axis, self.step = info, context.target, axis, step
+        self.loads, self.warps = loads, context.schedule.warp_count or STREAM_WARPS[0]
+        self.fixed = given(context.schedule.tiles, info.parallel)
+        self.sizes = {name: padded(size) for name, size in (info.wholes | self.fixed).items()}
+
+    def choose(self) -> Choice:
+        share = self.fixed.get(self.axis) or self.share()
+        rows = min(power_of_two_from(share), TMA_BOX_SIDE)
+        while rows > 1 and not (self.fits(rows) and share + -share % rows <= _IDLE * share):
+            rows //= 2
+        tiles = dict.fromkeys(self.info.parallel, 1) | {self.axis: share + -share % rows}
+        tiles |= self.fixed | {self.step: rows}
+        streams = [load for load in self.loads if self.gains(load, rows)]
+        return Choice(tiles, self.warps, resident=1, streams=streams)
+
+    def share(self) -> int:
+        """The rows of a tile, so that the blocks have the same number of tiles, and few."""
+        extent, blocks = self.info.extents[self.axis], self.target.multiprocessors
+        planes = self.info.tiles(self.fixed | {self.axis: extent})
+        rounds = -(-planes * -(-extent // _MOST_ROWS) // blocks)
+        return -(-extent // (rounds * blocks // planes))
+
+    def fits(self, rows: int) -> bool:
+        """Warps that have different rows each hold all of what those share."""
+        shared = [shape for shape in self.info.shapes if shape.isdisjoint({self.axis, self.step})]
+        elements = max((prod(self.sizes.get(x, 1) for x in shape) for shape in shared), default=1)
+        held = elements * min(rows, self.warps) // (self.warps * self.target.lanes)
+        return held <= _MOST_HELD and all(self.bytes(x, rows) <= _STEP_BYTES for x in self.loads)
+
+    def bytes(self, load: ops.Load, rows: int) -> int:
+        sizes = self.sizes | {self.step: rows}
+        return prod(sizes.get(axis, 1) for axis in load.tile.sizes) * load.tile.dtype.bytes
+
+    def gains(self, load: ops.Load, rows: int) -> bool:
+        """Whether a load is one box for TMA, and is worth a slot."""
+        along = contiguous_axis(load) or ""
+        others = [self.sizes.get(axis, 1) for axis in load.tile.sizes if axis != along]
+        is_box = (
+            piece_of(load, self.sizes[along], self.info.ranges) and prod(others) <= TMA_BOX_SIDE
+        )
+        is_large = self.step in load.tile.sizes or self.bytes(load, rows) >= _SMALLEST_STREAM
+        return bool(is_box) and is_large and self.axis not in load.tile.sizes
