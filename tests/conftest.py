@@ -1,6 +1,8 @@
 """What all tests share: a disk cache of their own, turns at the GPU, a stand-in driver."""
 
 import fcntl
+import gc
+import os
 import shutil
 import sys
 import zlib
@@ -16,6 +18,9 @@ from warploom.runtime import discovery, libcuda
 
 from .runtime import stand_in
 
+# Passes make many small objects, and collecting after each 700 took a fifteenth of the time.
+gc.set_threshold(50_000, 5, 10)
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--update-golden", action="store_true", help="rewrite the golden IR files")
@@ -29,6 +34,17 @@ def _runs_alone(item: pytest.Item) -> bool:
 def _is_left_out(item: pytest.Item) -> bool:
     sampled = item.get_closest_marker("sampled") and not item.get_closest_marker("gpu")
     return bool(sampled) and zlib.crc32(item.name.encode()) % 2 == 1
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("--all"):
+        os.environ["WARPLOOM_ALL_STAGES"] = "1"
+    # Each worker has one core, on which the further threads of a BLAS would only spin.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish() -> None:
+    gc.freeze()  # No later collection need go through PyTorch's modules, or the tests themselves.
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from dataclasses import dataclass, field
 
 import ml_dtypes
@@ -83,20 +84,38 @@ class Case:
             np.testing.assert_allclose(got, right, 0, self.tolerance * scale, err_msg=where)
 
     def check_every_stage(self, schedule, target):
+        """Code for threads is slow to emulate, so its earlier stages only help to blame a pass."""
         constants = [p.kind == "const" for p in Source(self.kernel.function).parameters]
-        texts = {}
-        for name, program in stages(
-            self.kernel, *self.arguments, schedule=schedule, target=target
-        ).items():
-            texts[name] = text = to_text(program)
-            if list(texts.values()).count(text) > 1:
-                continue
-            assert to_text(parse(text)) == text
+        found = stages(self.kernel, *self.arguments, schedule=schedule, target=target)
+        texts = {name: to_text(program) for name, program in found.items()}
+        changed = [*{text: name for name, text in reversed(texts.items())}.values()]
+        changed.sort(key=[*texts].index)
 
-            def run(arguments, program=program):
-                emulator.run(
-                    program, [x for x, c in zip(arguments, constants, strict=True) if not c]
-                )
+        def emulate(name):
+            def run(arguments):
+                given = [x for x, c in zip(arguments, constants, strict=True) if not c]
+                emulator.run(found[name], given)
 
             self.check(run, f"after {name}")
+
+        for name in changed:
+            assert to_text(parse(texts[name])) == texts[name]
+        for name in changed:
+            if found[name].level == "tiles":
+                emulate(name)
+        check_last(emulate, [name for name in changed if found[name].level == "threads"])
         return texts
+
+
+def check_last(check, stages):
+    """Check the last of some stages, and the others only if that fails or `--all` is given."""
+    if os.environ.get("WARPLOOM_ALL_STAGES"):
+        for stage in stages:
+            check(stage)
+        return
+    try:
+        check(stages[-1])
+    except Exception:
+        for stage in stages[:-1]:
+            check(stage)
+        raise

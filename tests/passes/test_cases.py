@@ -27,7 +27,9 @@ def test_on_hopper(name):
     texts = case.check_every_stage(case.schedules[0], "sm_90a")
     for stage, text in case.has.items():
         assert text in texts[stage]
-    for schedule in case.schedules:
+    first = case.kernel.with_schedule(case.schedules[0])
+    assert not first.compile(*case.arguments, target="sm_90a").notices
+    for schedule in case.schedules[1:]:
         assert not emulated(case, schedule, "sm_90a").notices
 
 

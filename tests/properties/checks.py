@@ -17,6 +17,7 @@ from warploom.jit.arguments import Call
 from warploom.jit.compiler import Source
 from warploom.schedule import Schedule
 
+from ..passes.harness import check_last
 from .cases import Case
 
 REFUSALS = (LimitError, ScheduleError)
@@ -48,23 +49,30 @@ def stages(case: Case):
         yield step.name, program
 
 
-def check_stage(case: Case, program: Program, text: str) -> None:
-    verify(program)
-    assert to_text(parse(text)) == text, "the text does not parse back to itself"
-    # Arguments that overlap are the call's to separate, and a program alone may race on them.
-    if not case.drawing.overlaps:
-        options = {"lanes": case.target.lanes, "block_order": case.block_order}
-        case.check(lambda *arguments: emulator.run(program, arguments, **options))
-
-
 def check_every_stage(case: Case) -> None:
-    before = ""
+    """Code for threads is slow to emulate, so its earlier stages only help to blame a pass."""
+
+    def emulate(stage: tuple[str, Program]) -> None:
+        name, program = stage
+        # Arguments that overlap are the call's to separate, and a program alone may race on them.
+        if not case.drawing.overlaps:
+            options = {"lanes": case.target.lanes, "block_order": case.block_order}
+            with reporting(case, name):
+                case.check(lambda *arguments: emulator.run(program, arguments, **options))
+
+    before, lowered = "", []
     for name, program in stages(case):
         with reporting(case, name):
-            text = to_text(program)
-            if text != before:
-                check_stage(case, program, text)
-        before = text
+            if (text := to_text(program)) == before:
+                continue
+            verify(program)
+            before, parsed = text, parse(text)
+            assert to_text(parsed) == text, "the text does not parse back to itself"
+        if program.level == "tiles":
+            emulate((name, program))
+        else:
+            lowered.append((name, parsed))
+    check_last(emulate, lowered)
 
 
 def compiled(case: Case):

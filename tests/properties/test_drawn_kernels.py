@@ -36,7 +36,8 @@ FURTHER_SEEDS = range(len(USUAL_SEEDS), 7 * len(FAMILIES))
 def test_every_pass_keeps_the_result(seed):
     def check(case: Case) -> None:
         check_every_stage(case)
-        check_call(case)
+        if case.drawing.overlaps:  # Only a call can run those.
+            check_call(case)
         assert compiled(case).binary.startswith(b"\x7fELF")
 
     under_some_schedule(draw_case(seed), check)

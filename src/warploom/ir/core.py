@@ -153,24 +153,30 @@ class Op:
 
     def define(self, *types: Type) -> tuple[Value, ...]:
         """Give it fresh results."""
-        self.results = tuple(Value(type_, op=self) for type_ in types)
+        self.results = tuple([Value(type_, "", self) for type_ in types])
         return self.results
 
     @property
     def operands(self) -> list[Value]:
         found: list[Value] = []
         for name in self.field_names:
-            _collect(getattr(self, name), found)
+            if type(item := getattr(self, name)) is Value:
+                found.append(item)
+            elif isinstance(item, tuple):
+                _collect(item, found)
         return found
 
     @property
     def blocks(self) -> list[Block]:
-        return [getattr(self, name) for name in self.block_names]
+        return [getattr(self, name) for name in self.block_names] if self.block_names else []
 
     def map_operands(self, change: Callable[[Value], Value]) -> None:
         """Replace each operand, in place. Regions are left alone."""
         for name in self.field_names:
-            setattr(self, name, _mapped(getattr(self, name), change))
+            if type(item := getattr(self, name)) is Value:
+                setattr(self, name, change(item))
+            elif isinstance(item, tuple):
+                setattr(self, name, _mapped(item, change))
 
     def walk(self) -> Iterator[Op]:
         """This op and all within it, in program order."""

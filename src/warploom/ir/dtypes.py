@@ -19,6 +19,9 @@ class DType:
     kind: Literal["float", "int", "uint", "bool"]
     bytes: int
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -51,6 +54,8 @@ class DType:
     @property
     def info(self) -> np.finfo[Any]:
         """A float's precision and range."""
+        if self.name != "bfloat16" and not self.is_narrow:
+            return np.finfo(self.numpy)
         import ml_dtypes
 
         return cast("type[np.finfo[Any]]", ml_dtypes.finfo)(self.numpy)

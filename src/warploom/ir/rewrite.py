@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -19,11 +18,12 @@ Rule = Callable[[Builder, Op], Value | Sequence[Value] | None]
 
 def clone(op: OpT, mapping: Mapping) -> OpT:
     """A deep copy that uses `mapping` for its operands, and adds its own values to it."""
-    twin = copy.copy(op)
+    twin = object.__new__(type(op))  # As `copy.copy` does, in a fifth of its time.
+    vars(twin).update(vars(op))
     twin.map_operands(lambda value: mapping.get(value, value))
-    for name, block in zip(op.block_names, op.blocks, strict=True):
-        setattr(twin, name, clone_block(block, mapping))
-    twin.results = tuple(replace(result, op=twin) for result in op.results)
+    for name in op.block_names:
+        setattr(twin, name, clone_block(getattr(op, name), mapping))
+    twin.results = tuple([Value(result.type, result.hint, twin) for result in op.results])
     mapping.update(zip(op.results, twin.results, strict=True))
     return twin
 

@@ -80,7 +80,7 @@ class Tile:
         return -(-held * self.dtype.bytes // 4)
 
     def astype(self, dtype: DType) -> Tile:
-        return replace(self, dtype=dtype)
+        return self if dtype is self.dtype else Tile(dtype, self.axes, self.layout)
 
     def without(self, axis: str) -> Tile:
         return Tile.of(self.dtype, (a for a in self.axes if a.name != axis), self.layout)
