@@ -61,6 +61,7 @@ def test_the_disassembly_is_the_amdgcn_stage(name, chip, tmp_path):
 
 
 @each_case
+@pytest.mark.sampled
 def test_the_metadata_has_the_resources_and_the_launchers_arguments(name, chip, tmp_path):
     built = library_kernel(name, chip)
     launches = built.stages.program("unroll").body.find(ops.Launch)

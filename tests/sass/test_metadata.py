@@ -62,15 +62,16 @@ def test_a_kernel_with_an_mbarrier_can_move(from_ptx, target):
 @pytest.mark.parametrize("code", SITE_LISTS, ids=hex)
 @pytest.mark.sampled
 def test_offsets_in_attributes_follow_their_instructions(kernel, code, tmp_path):
-    if not named_offsets(listing_of(kernel("NOP").cubin, tmp_path)):
-        pytest.skip("this nvdisasm is too old to show which words are offsets")
     file = elf.read(kernel("!Unroll 12\nPMTRIG 0x1 {stall=1}").cubin)
     words = [0x10 * n for n in range(1, 1 + SITE_LISTS[code].size + SITE_LISTS[code].start)]
     file.section(".nv.info.k").data = struct.pack(
         f"<BBH{len(words)}I", 4, code, 4 * len(words), *words
     )
     new = sass.assemble(with_nops(sass.disassemble(old := elf.write(file)))).cubin
-    before, (*after, _exit) = (named_offsets(listing_of(each, tmp_path)) for each in (old, new))
+    before, after = (named_offsets(listing_of(each, tmp_path)) for each in (old, new))
+    if not after and not named_offsets(listing_of(kernel("NOP").cubin, tmp_path)):
+        pytest.skip("this nvdisasm is too old to show which words are offsets")
+    *after, _exit = after
     assert before
     assert after == [2 * offset for offset in before]
 

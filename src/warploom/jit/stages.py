@@ -6,7 +6,6 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from warploom import codegen, passes, toolchain
@@ -33,17 +32,18 @@ class Stages(Mapping[str, str]):
     """In order: `source`, `tile-ir`, the IR after each pass, any MLIR stages, and `llvm`. Then
     come `ptx` and `sass`, or `amdgcn`.
 
-    Compiling keeps none of the IR stages. The passes run again when the first is asked for.
+    Compiling keeps none of the IR stages. The passes run again, as far as one is asked for.
     """
 
     def __init__(self, function: Callable[..., Any], traced: Program, code: Code) -> None:
-        self._function, self._traced, self._code = function, traced, code
+        self._function, self._code = function, code
         self.ir_names = (TRACED, *_pass_names())
         """The stages that are Warploom's own IR."""
         self._built_names = codegen.stage_names(code.target, code.via)
         disassembly = ["sass"] if "ptx" in self._built_names else []
         self._names = ["source", *self.ir_names, *self._built_names, *disassembly]
         self._texts: dict[str, str] = {}
+        self._done: dict[int, tuple[Program, list[Remark]]] = {0: (traced, [])}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -82,20 +82,19 @@ class Stages(Mapping[str, str]):
         if name not in self.ir_names:
             hint = f"use one of {', '.join(self.ir_names)}"
             raise ArgumentError(f"{name!r} is no stage of the IR", hint=hint)
-        return self._traced if name == TRACED else self._rerun[0][name]
+        return self._after(self.ir_names.index(name))[0]
 
     @property
     def pass_remarks(self) -> tuple[Remark, ...]:
         """What the passes remarked, in the order that they ran."""
-        return self._rerun[1]
+        return tuple(self._after(len(passes.PASSES))[1])
 
-    @cached_property
-    def _rerun(self) -> tuple[dict[str, Program], tuple[Remark, ...]]:
-        copies: list[Program] = []
-        remarks: list[Remark] = []
-        passes.run(
-            clone_program(self._traced),
-            replace(self._code.context, on_remark=remarks.append),
-            after=lambda _, program: copies.append(clone_program(program)),
-        )
-        return dict(zip(self.ir_names[1:], copies, strict=True)), tuple(remarks)
+    def _after(self, count: int) -> tuple[Program, list[Remark]]:
+        """The program once so many passes have run, and their remarks."""
+        if count not in self._done:
+            before, earlier = self._after(count - 1)
+            program, remarks = clone_program(before), earlier.copy()
+            context = replace(self._code.context, on_remark=remarks.append)
+            passes.run(program, context, [passes.PASSES[count - 1]])
+            self._done.setdefault(count, (program, remarks))
+        return self._done[count]

@@ -26,6 +26,7 @@ def runner(driver, request):
 
 
 @pytest.mark.parametrize("experiment", catalog.EXPERIMENTS.values(), ids=catalog.EXPERIMENTS)
+@pytest.mark.sampled
 def test_every_version_builds_without_spills_at_a_real_size(
     driver, runner, experiment, monkeypatch
 ):
