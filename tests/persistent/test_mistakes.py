@@ -12,6 +12,7 @@ from warploom.ir.rewrite import rewrite
 from warploom.targets import get_target
 
 from ..passes.harness import stages
+from ..passes.stopping import after
 from .cases import CASES, DYNAMIC, PERSISTENT, STREAM_K
 
 
@@ -50,9 +51,9 @@ def test_loops_that_share_nothing_get_no_barrier():
 
 
 @pytest.mark.parametrize("lost", [0, 1])
-def test_some_order_of_blocks_shows_a_lost_wait(lost):
-    case, found = programs("loops_in_a_range")
-    program = found["distribute"]
+def test_some_order_of_blocks_shows_a_lost_wait_for_a_whole_loop(lost):
+    case = CASES["loops_in_a_range"]()
+    program = after("distribute", case.kernel, *case.arguments, schedule=case.schedules[1])
     wait = program.body.find(ops.WaitFor)[lost]
     rewrite(program.body, lambda builder, op: [] if op is wait else None)
     with pytest.raises((AssertionError, EmulationError)):

@@ -189,11 +189,11 @@ def test_only_zeroed_temporaries_are_cleared_and_before_the_launch(driver):
     assert seen[1] == bytes(12) != seen[0]
 
 
-def stamping(driver, words):
+def stamping(driver, words, kind="stamped"):
     """A plan with one stamped temporary, and a function that launches it and gives its address."""
     build, driver.expect = Host(), [c_uint64]
     memory = build.workspace("totals", int64, words, zeroed=True)
-    memory.op.stamped = True
+    setattr(memory.op, kind, True)
     build.launch(1, memory)
     plan = plan_of(build)
 
@@ -205,15 +205,23 @@ def stamping(driver, words):
     return launch
 
 
-def test_stamped_memory_is_cleared_once_for_each_stream_and_each_graph(driver):
-    launch, owners = stamping(driver, 100), [(0, 0), (STREAM, 0), (STREAM, 1), (STREAM, 2)]
+def test_counters_never_get_memory_that_was_stamped(driver):
+    stamped, restored = stamping(driver, 100), stamping(driver, 100, "restored")
+    taken = stamped(STREAM), stamped(STREAM, capture=1)
+    driver.library.end_graph(1)
+    assert restored(STREAM) not in taken and restored(STREAM, capture=2) not in taken
+
+
+@pytest.mark.parametrize("kind", ["stamped", "restored"])
+def test_kept_memory_is_cleared_once_for_each_stream_and_each_graph(driver, kind):
+    launch, owners = stamping(driver, 100, kind), [(0, 0), (STREAM, 0), (STREAM, 1), (STREAM, 2)]
     addresses = [launch(*owner) for owner in owners]
     assert len(set(addresses)) == 4 and all(string_at(x, 800) == bytes(800) for x in addresses)
     assert sum(line.startswith("fill") and f"on {STREAM}" in line for line in driver.log) == 1
     before = len(driver.log)
     assert [launch(*owner) for owner in owners] == addresses
     assert [line.split()[0] for line in driver.log[before:]] == ["launch"] * 4
-    larger = stamping(driver, 100_000)(STREAM)
+    larger = stamping(driver, 100_000, kind)(STREAM)
     assert larger not in addresses and launch(STREAM) == larger
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from warploom.emulator.interpreter import Frame
+from warploom.emulator.interpreter import Fault, Frame
 from warploom.emulator.shadows import History
 from warploom.emulator.tensors import Memory
 from warploom.emulator.values import scalar
@@ -30,9 +30,17 @@ def run_blocks(frame: Frame, op: ops.Launch, group: int, start: Starter) -> None
     groups = (interleave(start(first, count, history)) for first in range(0, count, group))
     if run.chance:
         finish(shuffle(groups, count if together else run.resident, run.chance))
-        return
-    for coroutine in [interleave(groups)] if together else groups:
-        finish(coroutine)
+    else:
+        for coroutine in [interleave(groups)] if together else groups:
+            finish(coroutine)
+    if op.cooperative and run.level == "threads":
+        _check_restored(frame)
+
+
+def _check_restored(host: Frame) -> None:
+    for value, memory in host.values.items():
+        if isinstance(value.op, ops.Temporary) and value.op.restored and memory.bits.any():
+            raise Fault(f"it leaves {value.hint} other than zeros, which its next call relies on")
 
 
 def _history(host: Frame, op: ops.Launch) -> History:

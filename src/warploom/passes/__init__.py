@@ -40,7 +40,7 @@ CHOOSE = (
     *_passes("schedule", "prepare-operands", "orient", "forward-stores"),
     *_passes("schedule", "split-reduction", "tile-grid"),
     *_passes("simplify", "extremes-first"),
-    *_passes("schedule", "walk-rows", "tile", "strip-mine"),
+    *_passes("schedule", "walk-rows", "tile", "choose-grain", "strip-mine"),
     *_passes("simplify", "drop-facts"),
 )
 """These read the schedule and the sizes, and write every choice into the program."""

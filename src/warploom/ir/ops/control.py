@@ -130,6 +130,10 @@ class Parallel(Op, name="parallel", level="tiles"):
     """Tiles run in bands this many deep along the second-last axis, to share operands in L2."""
     cooperative: bool = False
     """It shares one launch with the program's other loops, and with the scalars between them."""
+    fine_axes: tuple[int, ...] = ()
+    """In such a launch, the axes along which its tiles may wait and signal for themselves."""
+    long_tiles: bool = False
+    """Beside a tile's work, a signal or a wait costs little."""
     dynamic: bool = False
     """Its blocks take each tile after their first from an atomic counter."""
     streamed: str | None = None

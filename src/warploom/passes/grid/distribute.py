@@ -36,7 +36,7 @@ def distribute(program: Program, context: Context) -> None:
         loop: TileScheduler(top, loop, ranges, context.target) for loop in outer_loops(program)
     }
     if any(loop.cooperative for loop in schedulers):
-        _launch_together(program, top, schedulers, ranges)
+        _launch_together(program, schedulers, ranges, context)
     else:
         _each_loop(program.body, schedulers, _launch_alone)
     program.body.ops[:0] = top.block.ops
@@ -84,9 +84,9 @@ def _on_warps(builder: Builder, warps: int) -> Iterator[None]:
 
 def _launch_together(
     program: Program,
-    top: Builder,
     schedulers: dict[ops.Parallel, TileScheduler],
     ranges: ValueRanges,
+    context: Context,
 ) -> None:
     host, body = Builder(program.body, next(iter(schedulers)).location), launch_body()
     body.ops = take_device_work(program.body)
@@ -104,7 +104,7 @@ def _launch_together(
         else host.constant(scheduler.most_blocks)
         for scheduler in schedulers.values()
     ]
-    tile_dependencies(top, body, dict(schedulers.items()), ranges)
+    tile_dependencies(host, body, dict(schedulers.items()), ranges, context)
     warps, stages = max(loop.warps for loop in schedulers), max(loop.stages for loop in schedulers)
 
     def work(builder: Builder, scheduler: TileScheduler) -> None:

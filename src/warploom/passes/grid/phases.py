@@ -85,7 +85,7 @@ def find_phases(body: Block) -> list[Phase]:
     def visit(block: Block, scopes: tuple[Scope, ...], last: set[Phase]) -> set[Phase]:
         phase = None
         for op in block.ops:
-            if _is_scope(op) and (scopes or irregularity(op) is None):
+            if is_scope(op) and (scopes or irregularity(op) is None):
                 assert isinstance(op, ops.For | ops.If)
                 phase, first = None, len(phases)
                 ends = [visit(x, (*scopes, Scope(op, x)), last) for x in op.blocks]
@@ -121,11 +121,11 @@ def irregularity(nest: Op) -> Op | None:
         steering = (op.start, op.stop, op.step) if isinstance(op, ops.For) else op.operands
         if isinstance(op, ops.While) or not own.isdisjoint(steering):
             return op
-        scopes += (inner for block in op.blocks for inner in block.ops if _is_scope(inner))
+        scopes += (inner for block in op.blocks for inner in block.ops if is_scope(inner))
     return None
 
 
-def _is_scope(op: Op) -> bool:
+def is_scope(op: Op) -> bool:
     return not isinstance(op, ops.Parallel) and holds_parallel(op)
 
 
@@ -140,7 +140,7 @@ def _hoist(block: Block, written: set[Value]) -> None:
 
     moved: list[Op] = []
     for op in block.ops:
-        for inner in op.blocks if _is_scope(op) else ():
+        for inner in op.blocks if is_scope(op) else ():
             _hoist(inner, written)
             moved += (steady := invariant(inner, is_steady))
             inner.ops = [x for x in inner.ops if x not in steady]

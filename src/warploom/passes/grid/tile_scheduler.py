@@ -26,6 +26,8 @@ class TileScheduler:
     ) -> None:
         self.top, self.loop, self.ranges, self.target = top, loop, ranges, target
         self.nested = bool(loop.body.find(ops.Parallel))
+        self.mirrored = False
+        """It counts the blocks from the last."""
         sums = [x for x in loop.body.find(ops.For) if loop.streamed and x.axis == loop.streamed]
         if not sums or Reduction(sums[0]).stranger:
             loop.streamed = None  # Its sum has turned out to be unused, or tiling has hidden it.
@@ -63,6 +65,9 @@ class TileScheduler:
     def units(self, builder: Builder) -> Value:
         return TileOrder(builder, self.loop, self.ranges).units
 
+    def number_of(self, builder: Builder, block: Value, blocks: Value) -> Value:
+        return builder.sub(builder.sub(blocks, 1), block) if self.mirrored else block
+
     def grid(self, host: Builder) -> Value:
         """How many blocks are of use, for a host that knows the `bounds`."""
         if self.nested or self.loop.every_block:
@@ -75,6 +80,7 @@ class TileScheduler:
     def work(self, builder: Builder, block: Value, blocks: Value) -> None:
         """Add one block's share of the loop."""
         block, blocks = builder.cast(block, uint32), builder.cast(blocks, uint32)
+        block = self.number_of(builder, block, blocks)
         if self.loop.every_block:
             inline(builder, self.loop.body, ())
         elif self.nested:

@@ -22,12 +22,11 @@ def wait_for(b: Threads, op: ops.WaitFor) -> None:
     """Each run of counters has a warp, and each counter a lane, so all take one round trip."""
     for number, run in enumerate(zip(op.firsts, op.stops, op.goals, strict=True)):
         first, stop, goal = map(b.get, run)
-        wanted = b.less(0, goal)
         if b.alone:
-            with b.when(wanted):
+            with b.when(b.less(0, goal)):
                 _poll(b, op.counters, first, stop, 1, goal)
             continue
-        with b.when(b.apply("and", wanted, b.equal(b.warp, number % b.launch.warps))):
+        with b.when(b.equal(b.warp, number % b.launch.warps)), b.when(b.less(0, goal)):
             _poll(b, op.counters, b.add(first, b.cast(b.lane, int64)), stop, b.target.lanes, goal)
     if not b.alone:
         b.block_barrier()
