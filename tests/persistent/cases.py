@@ -110,7 +110,7 @@ def products_in_one_launch():
     x, u, v = normal(128, 64, dtype=BF16), normal(64, 128, dtype=BF16), normal(128, 64, dtype=BF16)
     right = wide((wide(x) @ wide(u)).astype(BF16)) @ wide(v)
     schedules = [y.tile(m=64, n=64, k=32) for y in (PERSISTENT, DYNAMIC, STREAM_K.persistent())]
-    has = {"pipeline": "pipeline(copy"}
+    has = {"pipeline": "role(dependent)"}
     return Case(
         two_layers, (x, u, v, np.zeros((128, 64), np.float32)), {3: right}, schedules, 4e-3, has
     )

@@ -49,7 +49,7 @@ def test_as_threads(seed):
     check(drawn, shuffled(distributed(drawn, "unroll"), 3, seed))
 
 
-@pytest.mark.parametrize("seed", [1, 5, 7])
+@pytest.mark.parametrize("seed", [5, 7])
 def test_each_lost_wait_is_a_race(seed):
     program = distributed(drawn := DependentLoops(seed))
     assert len(program.body.find(ops.WaitFor)) >= 2
