@@ -30,6 +30,6 @@ def steps(monkeypatch, tmp_path):
         monkeypatch.setattr(module, name, counted)
 
     count(language, "trace", lambda *_: "trace")
-    count(passes, "run", lambda program, context, group=None: groups.get(group, "other"))
+    count(passes, "run", lambda program, context, group=None, *_: groups.get(group, "other"))
     count(codegen, "build", lambda *_: "build")
     return counts

@@ -95,6 +95,6 @@ class Stages(Mapping[str, str]):
             before, earlier = self._after(count - 1)
             program, remarks = clone_program(before), earlier.copy()
             context = replace(self._code.context, on_remark=remarks.append)
-            passes.run(program, context, [passes.PASSES[count - 1]])
+            passes.run(program, context, passes.PASSES[count - 1 : count])
             self._done.setdefault(count, (program, remarks))
         return self._done[count]
