@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from warploom.bench.persistent import catalog, forests, search, stream_k
+from warploom.bench.persistent import barriers, catalog, forests, search, stream_k
 from warploom.bench.persistent.census import Census
 from warploom.bench.persistent.study import Study
+from warploom.ir import ops
 from warploom.measure.checker import POISON
 
+from ...passes.stopping import after
 from .stand_ins import EmulatedRunner, host_code
 
 TINY = {
@@ -45,6 +47,14 @@ def test_a_version_gives_the_answer(experiment, version):
         assert job.fault(job.output)
         run()
         assert job.fault(job.output) == ""
+
+
+def test_in_the_barrier_experiment_each_phase_waits_for_all_blocks():
+    arguments = np.zeros(1024, np.int32), 1024, 3
+    program = after("distribute", barriers.STAMP, *arguments, schedule=barriers.STAMP.schedule)
+    (tiles,) = (loop for loop in program.body.find(ops.For) if loop.unordered)
+    assert len(program.body.find(ops.WaitFor | ops.Signal)) == 2
+    assert not tiles.body.find(ops.WaitFor | ops.Signal)
 
 
 def test_cooperative_groups_has_one_barrier_between_phases():

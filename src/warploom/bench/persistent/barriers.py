@@ -27,7 +27,10 @@ def relay(x: wl.Tensor, rows: wl.Tensor, n: int, phases: int, fmas: int, one: fl
 
 @wl.kernel
 def stamp(stamps: wl.Tensor, n: int, phases: int) -> None:
-    """The least that needs a barrier: each phase overwrites what other blocks wrote."""
+    """The least that needs a barrier: each phase overwrites what other blocks wrote.
+
+    Its index does not tell which, so every block waits for all.
+    """
     for phase in range(phases):
         for i in wl.parallel(n):
             stamps[wl.where(phase % 2 == 1, n - 1 - i, wl.index(i))] = phase + i
@@ -38,7 +41,7 @@ RELAY, STAMP = (kernel.with_schedule(SCHEDULE.persistent()) for kernel in (relay
 
 
 class Synchronised(Experiment):
-    """A kernel with grid barriers, and its twin in `cooperative.cu` on the same grid."""
+    """A kernel of dependent phases, and its twin in `cooperative.cu` on the same grid."""
 
     kernel: wl.Kernel
     arguments: tuple[Any, ...]

@@ -1,7 +1,7 @@
-"""One launch for a whole program. Its parallel loops are phases, with grid barriers between.
+"""One launch for a whole program, and grid barriers for the nests that counters cannot order.
 
-Every block runs the loops, branches and scalar loads around the phases for itself. All get the
-same scalars, since a barrier also lies between such a load and the next write to its tensor.
+Every block runs the loops, branches and scalar loads around the parallel loops for itself. All get
+the same scalars, since a barrier or a wait lies between such a load and its tensor's next write.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from warploom.ir.rewrite import effects, inputs, written_tensors
 from warploom.passes.analysis.loop_info import holds_parallel
 
 Pending = frozenset[Op]
-"""The phases and the loads since the last barrier."""
+"""The parallel loops and the loads since the last barrier."""
 
 
 def take_device_work(program: Block) -> list[Op]:
