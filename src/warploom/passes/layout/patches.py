@@ -15,10 +15,10 @@ from dataclasses import replace
 from warploom.ir import Block, Builder, Op, Tile, Value, ops
 from warploom.ir.dtypes import int64, uint64
 from warploom.ir.rewrite import rewrite, users
-from warploom.targets import Target
+from warploom.passes.analysis.dots import is_wgmma
 
 
-def apply_patches(body: Block, target: Target) -> None:
+def apply_patches(body: Block) -> None:
     patched = [load for load in body.find(ops.Load) if load.patch]
     if not patched:
         return
@@ -31,36 +31,33 @@ def apply_patches(body: Block, target: Target) -> None:
     def rule(b: Builder, op: Op) -> Value | list[Value] | None:
         if isinstance(op, ops.Write) and (load := buffered.get(op)):
             b.block.ops.append(op)
-            _patch_buffer(b, load, op.buffer, target)
+            _patch_buffer(b, load, op.buffer, any(map(is_wgmma, uses[op.buffer])))
             load.patch = load.patch_row = None
             return []
         if isinstance(op, ops.Load) and op.patch and op not in buffered.values():
             plain = b.value(replace(op, patch=None, patch_row=None), op.tile)
-            return b.select(_in_row(b, op), op.patch, plain)
+            return b.select(*_row(b, op), plain)
         return None
 
     rewrite(body, rule)
 
 
-def _patch_buffer(b: Builder, load: ops.Load, buffer: Value, target: Target) -> None:
-    assert load.patch
+def _patch_buffer(b: Builder, load: ops.Load, buffer: Value, for_wgmma: bool) -> None:
     assert load.patch_row
     rows = load.patched_axis.size if load.patched_axis else 1
     with b.when(b.less(b.cast(load.patch_row, uint64), rows)):
-        b.emit(ops.Write(buffer, b.broadcast(load.patch, load.tile), _in_row(b, load)))
-        if target.tma:
+        in_row, row = _row(b, load)
+        b.emit(ops.Write(buffer, row, in_row))
+        if for_wgmma:
             b.emit(ops.Fence("proxy"))
         b.emit(ops.Barrier())
 
 
-def _in_row(b: Builder, load: ops.Load) -> Value:
-    """The positions that take the patch."""
+def _row(b: Builder, load: ops.Load) -> tuple[Value, Value]:
+    """The positions of the patched row, and what they hold. It is written whole, in vectors."""
+    assert load.patch
     assert load.patch_row
-    if axis := load.patched_axis:
-        position = b.value(ops.Iota(), Tile.of(int64, [axis], load.tile.layout))
-    else:
-        position = b.constant(0)
-    found = b.equal(position, load.patch_row)
-    if load.mask and not set(load.mask.axes) <= set(found.axes):
-        found = b.broadcast(found, load.tile)
-    return b.apply("and", found, load.mask) if load.mask else found
+    axis, row = load.patched_axis, b.broadcast(load.patch, load.tile)
+    kind = Tile.of(int64, [axis] if axis else [], load.tile.layout)
+    position = b.value(ops.Iota(), kind) if axis else b.constant(0)
+    return b.equal(position, load.patch_row), b.select(load.mask, row, 0) if load.mask else row

@@ -54,7 +54,7 @@ def promote_shared(program: Program, context: Context) -> None:
         elif context.target.async_copy and not launch.body.find(ops.Dot):
             _stage(launch, {*_rows(launch, ranges), *_walks(launch, ranges)})
         _promote(launch, context.target)
-        apply_patches(launch.body, context.target)
+        apply_patches(launch.body)
     tidy(program)
 
 

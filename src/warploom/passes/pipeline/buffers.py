@@ -36,21 +36,25 @@ def plan_buffers(
     if any(group.engine == "tma" for group in groups):
         stores, scatters = tma_stores(engines), staged_scatters(engines)
     pipelines = [group for group in groups if group.repeats]
-    step = sum(group.bytes for group in pipelines)
     fed = sum(group.bytes for group in groups)
     own = sum(op.result.shared.bytes for op in launch.body.find(ops.Allocate)) - fed
-    others = fed - step + launch.teams * own
+    others = fed - sum(group.bytes for group in pipelines) + launch.teams * own
     share = target.shared_per_multiprocessor // (launch.resident or 1) - target.shared_reserved
     room = min(share, target.shared_per_block) - MBARRIER_ROOM - others
     staging = launch.teams * sum(map(staging_bytes, stores))
     staging += launch.teams * sum(buffer.bytes for buffer in scatters.values())
-    slots = launch.stages
-    if pipelines and not slots:
-        wanted = _wanted_bytes(launch, groups, room - staging, others, target)
-        most = min(MOST_SLOTS[group.engine] for group in pipelines)
-        slots = max(min(wanted // step, most), min(room // step, 2), 1)
-    for group in pipelines:
-        group.slots = slots
+    slots, step = launch.stages, 0
+    for together in _live_together(engines, groups):
+        repeating = [group for group in together if group.repeats]
+        size, count = sum(group.bytes for group in repeating), launch.stages
+        if repeating and not count:
+            wanted = _wanted_bytes(launch, together, room - staging, others, target)
+            most = min(MOST_SLOTS[group.engine] for group in repeating)
+            count = max(min(wanted // size, most), min(room // size, 2), 1)
+        for group in repeating:
+            group.slots = count
+        if count * size >= slots * step:
+            slots, step = count, size
     groups = [group for group in groups if group.engine == "tma" or group.slots > 1]
     growth = room // (launch.stages or 2) - step
     for_tiles = room - staging - (launch.stages or min(slots, SLOTS_BESIDE_EPILOGUE)) * step
@@ -60,6 +64,15 @@ def plan_buffers(
         if launch.persistent and group.opens_tile and group.bytes <= room - staging:
             group.slots, room = 2, room - group.bytes
     return Plan(groups, room, growth, for_tiles)
+
+
+def _live_together(engines: Engines, groups: list[LoadGroup]) -> list[list[LoadGroup]]:
+    """A loop's `cp.async` pipelines end with it, so the next loop has all of their memory."""
+    if any(group.engine == "tma" for group in groups):
+        return [groups]
+    phases = [engines.phases.of(group.writes[0]) for group in groups]
+    pairs = list(zip(groups, phases, strict=True))
+    return [[group for group, own in pairs if own is phase] for phase in dict.fromkeys(phases)]
 
 
 def widen_panels(launch: ops.Launch, plan: Plan, ranges: ValueRanges) -> bool:

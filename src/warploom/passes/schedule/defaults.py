@@ -6,8 +6,6 @@ It is the first of the loop's candidates, which come from the IR, the sizes and 
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from warploom.ir import ops
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.analysis.products import LONGEST_MATRIX_SIDE, matrix_dots
@@ -19,26 +17,11 @@ from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_
 from warploom.passes.schedule.cost_model import CostModel
 from warploom.passes.schedule.parts import best_parts
 from warploom.passes.schedule.register_tiles import axis_to_walk
-from warploom.passes.schedule.stream_tiles import for_streams
 from warploom.passes.schedule.whole_axes import can_spread, longest_on_chip
-
-_COOPERATIVE_THREADS = 512
-"""A grid barrier takes an atomic from each block, so the blocks had better be few."""
 
 
 def choose(info: LoopInfo, context: Context) -> Choice:
     return candidates(CostModel(info, context.target), context)[0]
-
-
-def with_common_warps(loop_infos: list[LoopInfo], context: Context) -> Context:
-    """The loops of one launch have one size of block: that of its pipelines, or a large one."""
-    if context.schedule.warp_count or not any(info.loop.cooperative for info in loop_infos):
-        return context
-    products = [info for info in loop_infos if matrix_dots(info) or for_streams(info, context)]
-    warps = max(choose(info, context).warps for info in products or loop_infos)
-    if warps > 1 and not products and not any(info.loop.every_block for info in loop_infos):
-        warps = max(warps, _COOPERATIVE_THREADS // context.target.lanes)
-    return replace(context, schedule=context.schedule.warps(warps))
 
 
 def parts(info: LoopInfo, context: Context, reduction: Reduction) -> int:
@@ -92,5 +75,4 @@ __all__ = [
     "padded",
     "parts",
     "power_of_two_from",
-    "with_common_warps",
 ]

@@ -24,6 +24,7 @@ from warploom.passes.analysis.reordering import sorted_axes
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.schedule import defaults
+from warploom.passes.schedule.block_size import choose_together
 from warploom.passes.schedule.choice import padded_sizes, power_of_two_from
 from warploom.passes.schedule.defaults import Choice, given
 from warploom.passes.schedule.tile_grid import dimension_labels
@@ -36,9 +37,7 @@ def tile(program: Program, context: Context) -> None:
     _check_labels(program, ranges, context)
     steps: dict[str, int] = {}
     loop_infos = [loop_info(loop, ranges, context) for loop in outer_loops(program)]
-    context = defaults.with_common_warps(loop_infos, context)
-    for info in loop_infos:
-        choice = defaults.choose(info, context)
+    for info, choice in zip(loop_infos, choose_together(loop_infos, context), strict=True):
         _record(info, choice, context)
         _resize(info, _sizes(info, choice, context))
         steps |= choice.tiles
@@ -92,7 +91,7 @@ def _record(info: LoopInfo, choice: Choice, context: Context) -> None:
     cluster = {axis: blocks for axis, blocks in cluster.items() if blocks > 1}
     _check_cluster(info, choice, cluster, context)
     loop.warps, loop.stages = choice.warps, schedule.stage_count or choice.stages
-    if loop.cooperative and target.tma:  # Its stages are as many as the launch's ring holds.
+    if loop.cooperative:  # It has as many stages as fit in the memory that the loops take in turn.
         loop.stages = schedule.stage_count or 0
     loop.resident, loop.teams = choice.resident, choice.teams
     loop.spread_scan = choice.spread_scan
