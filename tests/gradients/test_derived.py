@@ -146,3 +146,20 @@ def test_a_ragged_scan_that_runs_past_its_output_is_an_error():
     kernel, _, (x, offsets, y, *others) = FORMS["ragged_recurrences"]
     with pytest.raises(wl.RunError, match="runs past it"):
         check(kernel, ["x"], x, offsets, y[:10], *others)
+
+
+@wl.kernel
+def capped(q: wl.Tensor, k: wl.Tensor, v: wl.Tensor, out: wl.Tensor) -> None:
+    n, d, e = wl.whole(k.shape[1]), wl.whole(q.shape[2]), wl.whole(v.shape[2])
+    for h, m in wl.parallel(q.shape[0], q.shape[1]):
+        s = 30 * wl.tanh(wl.dot(q[h, m, d], k[h, n, d], d) / 300)
+        p = wl.exp(s - wl.max(s, n))
+        out[h, m, e] = wl.dot((p / wl.sum(p, n)).astype(v.dtype), v[h, n, e], n)
+
+
+def test_a_crowded_chain_of_dots_keeps_two_warpgroups():
+    heads = wl.spec((32, 4096, 128), wl.bfloat16)
+    gradients = dict.fromkeys(["grad_out", "grad_q", "grad_k", "grad_v"], heads)
+    built = capped.grad("q", "k", "v").compile(*[heads] * 4, **gradients, target="sm_90a")
+    loops = built.stages.program("tile").body.find(ops.Parallel)
+    assert [x.warps for x in loops if len(x.body.find(ops.Dot)) == 5] == [8]

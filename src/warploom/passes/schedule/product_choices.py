@@ -30,6 +30,8 @@ from warploom.passes.schedule.tile_menus import (
 
 _MOST_SUMS = 128
 """Registers. More would leave the epilogue too few, unless another team gives it time."""
+_FEW_SPILLED = 12
+"""Registers. Up to about here, ptxas spills only addresses and other scalars."""
 _UNEVEN_ROUNDS = 6
 """Where tiles' lengths come from memory, a persistent block needs many to even them out."""
 _MOST_RESIDENT = 3
@@ -78,10 +80,23 @@ class ProductChoices:
                     found += [x for x in self.both_ways(choice) if x not in found]
                     break
                 crowded.append(choice)
+        found += self.worth_a_spill(found, crowded)
         if self.can_fit:  # Where teams can have a tile, they are no slower.
             teamed = [choice.tiles for choice in found if choice.teams > 1]
             found = [x for x in found if x.teams > 1 or x.tiles not in teamed]
         return found or [min(crowded, key=lambda choice: self.model.registers(choice).tiles)]
+
+    def worth_a_spill(self, roomy: list[Choice], crowded: list[Choice]) -> list[Choice]:
+        """One warpgroup alone on a multiprocessor hides none of the work between chained dots."""
+
+        def spills_little(choice: Choice) -> bool:
+            registers = self.model.registers(choice)
+            return registers.needed <= registers.budget + _FEW_SPILLED and self.model.fits(choice)
+
+        is_chain = self.wgmma and self.products.chained and self.is_free and not self.has_few_rows
+        if not (is_chain and roomy) or any(x.warps > GROUP_WARPS for x in roomy):
+            return []
+        return [x for x in crowded if x.warps > GROUP_WARPS and spills_little(x)]
 
     def has_room_for_all(self, choice: Choice) -> bool:
         """Whether the loop is plainly tiled, and a multiprocessor holds the resident blocks."""
