@@ -5,7 +5,9 @@ The first counter counts the roles that have left. The last of them sets all bac
 
 from __future__ import annotations
 
-from warploom.ir import Block, Tile, Value, ops
+from collections.abc import Iterator
+
+from warploom.ir import Block, Handle, Op, Tile, Value, ops
 from warploom.ir.dtypes import bool_, int32, int64
 from warploom.passes.lower.threads import Threads
 
@@ -44,14 +46,53 @@ def _poll(b: Threads, counters: Value, first: Value, stop: Value, step: int, goa
     b.emit(ops.While((first,), test, poll), _COUNT)
 
 
-def users_of_counters(launch: ops.Launch) -> dict[Block, Value]:
-    """The bodies of the roles that signal or wait, or else the launch's, with their counters."""
-    bodies = [role.body for role in launch.body.find(ops.Role)] or [launch.body]
-    found = ((body, op) for body in bodies for op in body.walk())
-    return {body: op.counters for body, op in found if isinstance(op, ops.Signal | ops.WaitFor)}
+class Departures:
+    """Each role that signals or waits leaves once, after its last such op.
+
+    That takes two round trips. So computing warps make them behind their last wait, where they
+    have loads to wait for anyway, and not at the launch's end.
+    """
+
+    def __init__(self, b: Threads) -> None:
+        self.builder, self.counters = b, dict[Block, Value]()
+        self.last_waits: dict[Op, list[ops.For]] = {}
+        roles = {role.kind: role.body for role in b.launch.body.find(ops.Role)}
+        for kind, body in (roles or {"compute": b.launch.body}).items():
+            for op, loops in list(_counter_ops(body, []))[-1:]:
+                self.counters[body] = op.counters
+                counted = [loop for loop in loops if isinstance(loop, ops.For)]
+                if kind == "compute" and isinstance(op, ops.WaitFor) and counted == loops:
+                    self.last_waits[op] = counted
+        if self.counters:
+            self.stays = b.value(ops.Variable(b.constant(True, bool_)), Handle("variable"))
+
+    def after(self, op: ops.WaitFor) -> None:
+        if (loops := self.last_waits.get(op)) is None:
+            return
+        b = self.builder
+        ends = (b.apply("le", b.get(x.stop), b.add(b.get(x.counter), b.get(x.step))) for x in loops)
+        with b.when(b.all_of(ends) or b.constant(True, bool_)):
+            _leave(b, op.counters, len(self.counters))
+            b.emit(ops.Set(self.stays, b.constant(False, bool_)))
+
+    def at_end_of(self, block: Block) -> None:
+        if block in self.counters:
+            with (b := self.builder).when(b.value(ops.Get(self.stays), Tile(bool_))):
+                _leave(b, self.counters[block], len(self.counters))
 
 
-def leave(b: Threads, counters: Value, roles: int) -> None:
+def _counter_ops(
+    block: Block, loops: list[Op]
+) -> Iterator[tuple[ops.Signal | ops.WaitFor, list[Op]]]:
+    for op in block.ops:
+        if isinstance(op, ops.Signal | ops.WaitFor):
+            yield op, loops
+        is_branch = isinstance(op, ops.If) and not (op.warps and op.otherwise.ops)
+        for inner in op.blocks:
+            yield from _counter_ops(inner, loops if is_branch else [*loops, op])
+
+
+def _leave(b: Threads, counters: Value, roles: int) -> None:
     if b.alone:
         with b.when(_is_last(b, counters, roles)):
             _clear(b, counters, b.constant(0), 1)

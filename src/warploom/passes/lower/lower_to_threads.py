@@ -98,7 +98,7 @@ class _Lowering:
         self.pipelines: dict[Value, CopyPipeline | StorePipeline | _Loaded] = {}
         self.pages: Pages | None = None
         self.unfinished: dict[Value, Callable[[], Value]] = {}
-        self.counting = counters.users_of_counters(builder.launch)
+        self.departures = counters.Departures(builder)
         self.rounds = collectives.open_cluster(builder) if builder.launch.spread else {}
 
     @cached_property
@@ -122,8 +122,7 @@ class _Lowering:
             for result, value in zip(op.results, values, strict=False):
                 b.lowered[result] = b.named(result.hint, value)
         loads.finish_before(None)
-        if block in self.counting:
-            counters.leave(b, self.counting[block], len(self.counting))
+        self.departures.at_end_of(block)
         return tuple(map(b.get, block.yields))
 
     def op(self, op: Op) -> Value | Sequence[Value] | None:
@@ -168,6 +167,7 @@ class _Lowering:
                 counters.signal(b, op)
             case ops.WaitFor():
                 counters.wait_for(b, op)
+                self.departures.after(op)
             case ops.ClaimTile():
                 return grid.claim_tile(b, op)
             case ops.Reduce():
