@@ -164,3 +164,18 @@ def test_large_products_keep_their_stages_and_tma_stores():
     assert [op.ring.pages // op.pages for op in body.find(ops.Pipeline)] == [4, 4]
     assert len({op.staging.op.offset for op in body.find(ops.CopyOut)}) == 1
     assert {op.tensor.hint for op in body.find(ops.CopyOut)} == {"inner", "y"}
+
+
+def test_short_loops_that_wait_for_the_ring_stay_rolled():
+    @wl.kernel
+    def fixed_depth(x: T, w: T, y: T):
+        for _ in range(y.shape[0]):
+            for m, n in wl.parallel(*y.shape):
+                acc = wl.zeros((m, n), wl.float32)
+                for k in wl.serial(256):
+                    acc += wl.dot(x[m, k], w[n, k], k)
+                y[m, n] += acc
+
+    x, y = wl.spec((256, 256), wl.bfloat16), wl.spec((256, 256), wl.float32)
+    programs = stages(fixed_depth, x, x, y, schedule=ONE.tile(m=64, n=64, k=64))
+    assert len(programs["unroll"].body.find(ops.Wgmma)) == 64 // 16
