@@ -2,11 +2,15 @@
 
 for %j in 0..2 { … %j … }       →       … %c0 …
                                         … %c1 …
+
+A cooperative launch keeps the loops that wait for TMA. It goes through all its code once a layer,
+and an instruction that misses the cache is fetched behind the loads that are in flight.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from warploom.ir import Block, Builder, Op, Program, Tile, Value, constant_of, ops
 from warploom.ir.ops.probes import Mark
@@ -21,13 +25,15 @@ _MOST_TRIPS = 16
 
 
 def unroll(program: Program, context: Context) -> None:
-    def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
+    def rule(launch: ops.Launch, builder: Builder, op: Op) -> Sequence[Value] | None:
         if not isinstance(op, ops.For) or any(
             isinstance(x, ops.For | ops.While) for x in op.body.walk()
         ):
             return None
         if op.body.find(ops.CopyAsyncArrive):
             return None  # LLVM would keep every trip's addresses, in a role with few registers.
+        if _stays_rolled(launch, op):
+            return None
         start, stop, step = map(constant_of, (op.start, op.stop, op.step))
         if start is None or stop is None or not step:
             return None
@@ -43,10 +49,14 @@ def unroll(program: Program, context: Context) -> None:
         return values
 
     for launch in program.body.find(ops.Launch):
-        rewrite(launch.body, rule)
+        rewrite(launch.body, partial(rule, launch))
         rewrite(launch.body, fold)
     hoist_to_host(program)
     tidy(program)
+
+
+def _stays_rolled(launch: ops.Launch, loop: ops.For) -> bool:
+    return launch.cooperative and bool(loop.body.find(ops.MbarrierWait))
 
 
 def _instructions(block: Block) -> int:

@@ -209,21 +209,32 @@ def use_tma(engines: Engines, spare_bytes: int | None, context: Context) -> None
     for phase in engines.phases.loops:
         is_awaited = phase in map(engines.phases.of, awaited)
         if is_awaited or phase in preludes:
-            _enclose(engines.places[phase][0], phase, preludes[phase].block.ops, is_awaited)
+            _enclose(engines, phase, preludes[phase].block.ops, is_awaited)
 
 
-def _enclose(block: Block, phase: ops.For, buffers: list[Op], is_awaited: bool) -> None:
+def _enclose(engines: Engines, phase: ops.For, buffers: list[Op], is_awaited: bool) -> None:
     """End a phase's TMA stores with it, and keep other phases' accesses from its buffers."""
     before, after = Builder(Block((), buffers), phase.location), Builder(Block(), phase.location)
-    after.emit(ops.Fence("stores"))
-    for builder in (before, after) if buffers else ():
-        builder.emit(ops.Barrier())
+    block, _ = engines.places[phase]
     place = block.ops.index(phase)
+    if buffers:
+        before.emit(ops.Barrier())
+    if is_awaited or not _ends_launch(engines, phase):
+        after.emit(ops.Fence("stores"))
+        if buffers:
+            after.emit(ops.Barrier())
     block.ops[place : place + 1] = [*before.block.ops, phase, *after.block.ops]
     for inner in blocks_in(phase.body) if is_awaited else ():
         for signal in [op for op in inner.ops if isinstance(op, ops.Signal)]:
             inner.ops.insert(inner.ops.index(signal), fence := ops.Fence("stores"))
             fence.location = signal.location
+
+
+def _ends_launch(engines: Engines, loop: ops.For) -> bool:
+    """Whether nothing follows a loop, whose stores then need only read their buffers."""
+    block, path = engines.places[loop]
+    is_repeated = any(isinstance(op, ops.For | ops.While) for _, op in path)
+    return not is_repeated and all(outer.ops[-1] is op for outer, op in (*path, (block, loop)))
 
 
 def _slot_for(store: Output) -> Shared | None:
