@@ -15,7 +15,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import takewhile
 from typing import NamedTuple
 
 from warploom.gradients.graph import (
@@ -140,12 +139,7 @@ class Planner:
             others = [x for x in others if x not in last or hosts.index(x) < hosts.index(nest)]
             if self._ride(nest, others, contents):
                 hosts.remove(nest)
-        hosts.sort(key=levels.__getitem__)
-        for nest in [x for x in hosts if x not in last]:
-            if host := _epilogue_for(nest, hosts[hosts.index(nest) + 1 :], contents):
-                _join(host, nest, contents)
-                hosts.remove(nest)
-        return hosts
+        return sorted(hosts, key=levels.__getitem__)
 
     def _stand_ins(self, nest: Nest) -> dict[Value, Value]:
         return self.graph.stand_ins | {x: y for x, y in self._loads.items() if x not in nest.own}
@@ -295,18 +289,6 @@ def sums_of(graph: Graph, nest: Nest, write: Write) -> list[Value]:
 
 def _dots(values: Iterable[Value]) -> set[Value]:
     return {value for value in values if isinstance(value.op, ops.Dot)}
-
-
-def _epilogue_for(nest: Nest, later: list[Nest], contents: dict[Nest, set[Value]]) -> Nest | None:
-    """The product that loads all that an element-wise temporary is made of, before it is needed."""
-    if nest.walk or nest.riders or any(isinstance(x.op, _COSTLY) for x in contents[nest]):
-        return None
-    loads = {x for x in contents[nest] if isinstance(x.op, ops.Load)}
-    for host in takewhile(lambda x: contents[x].isdisjoint(y.tensor for y in nest.writes), later):
-        is_alike = {*host.axes} == {*nest.axes} and not (host.walk or host.riders)
-        if is_alike and _dots(contents[host]) and loads <= contents[host]:
-            return host
-    return None
 
 
 def _join(host: Nest, nest: Nest, contents: dict[Nest, set[Value]]) -> None:
