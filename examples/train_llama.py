@@ -7,7 +7,7 @@ its loss. The parameters stay as they are, so the model is saved and loaded as b
 import argparse
 import functools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -17,6 +17,7 @@ import torch
 from llama_kernels import IGNORED
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import AutoConfig, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -158,6 +159,15 @@ def use_warploom(model: LlamaForCausalLM) -> LlamaForCausalLM:
     return model
 
 
+def compile_layers(model: LlamaForCausalLM) -> None:
+    """torch.compile fuses the additions around the kernels, and spares the host most of its work.
+
+    All layers share one graph. The mask stays outside it, so attention is told that it is causal.
+    """
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, dynamic=False)
+
+
 # Training
 
 
@@ -193,18 +203,24 @@ def text_tokens(name: str, text: Path, steps: int, batch: int, length: int) -> T
     return passages[torch.randint(len(passages), (steps, batch))]
 
 
-def train(model: nn.Module, batches: Iterable[Tensor], rate: float) -> Iterator[Tensor]:
+def share_of_rate(step: int, steps: int) -> float:
+    """It rises for WARM_UP_STEPS, and then falls evenly."""
+    return min((step + 1) / WARM_UP_STEPS, (steps - step) / max(steps - WARM_UP_STEPS, 1))
+
+
+def train(model: nn.Module, batches: Tensor, rate: float) -> Iterator[Tensor]:
     """Takes a step of AdamW for each batch, and gives its loss."""
     model.train()
     optimizer = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.95), fused=True)
-    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=WARM_UP_STEPS)
+    rates = LambdaLR(optimizer, lambda step: share_of_rate(step, len(batches)))
     for tokens in batches:
         loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
+        with torch.autograd.set_multithreading_enabled(False):  # It takes less of the host's time.
+            loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), GREATEST_NORM)
         optimizer.step()
         optimizer.zero_grad()
-        warm_up.step()
+        rates.step()
         yield loss.detach()
 
 
@@ -218,7 +234,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--steps", type=int, default=50 if gpu else 20)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=4096 if gpu else 16)
-    parser.add_argument("--rate", type=float, default=2e-4 if gpu else 3e-3, help="AdamW's")
+    parser.add_argument("--rate", type=float, default=1e-4 if gpu else 3e-3, help="AdamW's peak")
+    parser.add_argument("--eager", action="store_true", help="use no torch.compile on a GPU either")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     options = parser.parse_args(arguments)
     dtype = getattr(torch, options.dtype)
@@ -236,7 +253,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             tokens = text_tokens(options.checkpoint, options.text, *shape)
         else:
             tokens = made_up_tokens(model.config.vocab_size, *shape)
-        for step, loss in enumerate(train(use_warploom(model), tokens.to(device), options.rate), 1):
+        use_warploom(model)
+        if gpu and not options.eager:
+            compile_layers(model)
+        for step, loss in enumerate(train(model, tokens.to(device), options.rate), 1):
             print(f"step {step:3}  loss {loss:.4f}", flush=True)
     except (wl.WarploomError, OSError, ValueError) as error:
         print(error, file=sys.stderr)

@@ -19,7 +19,7 @@ import warploom as wl
 from benchmarks.llama import Job, Outcome, in_worker
 from warploom.processes import Worker
 
-WAYS = "eager", "compile", "layers+head", "warploom"
+WAYS = "eager", "compile", "layers+head", "warploom+layers", "warploom+logits+recompute+layers"
 LOSS_TOLERANCE = 0.01
 KERNELS_SHOWN = 32
 
@@ -96,7 +96,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=4096)
-    parser.add_argument("--rate", type=float, default=2e-4, help="AdamW's")
+    parser.add_argument("--rate", type=float, default=1e-4, help="AdamW's peak")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--profile", action="store_true", help="also list each way's kernels")
     parser.add_argument("--seconds", type=float, default=600, help="for a way to compile, or run")

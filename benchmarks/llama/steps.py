@@ -43,7 +43,8 @@ def compile_way(way: str, job: Job) -> None:
     if "compile" not in way.split("+"):  # The ways share the card's memory for now.
         model.config.num_hidden_layers = min(layers, 2)
     first = tokens[0]  # One object for both, as in training, or that would compile again.
-    model(input_ids=first, labels=first, use_cache=False).loss.backward()
+    with torch.autograd.set_multithreading_enabled(False):
+        model(input_ids=first, labels=first, use_cache=False).loss.backward()
     model.config.num_hidden_layers = layers
     model.zero_grad()
     torch.cuda.empty_cache()

@@ -28,12 +28,6 @@ add_rmsnorm = custom_op(
 )
 
 
-def compile_layers(model: Any) -> None:
-    """All layers share one graph. The mask stays outside it, so attention is told it is causal."""
-    for layer in model.model.layers:
-        layer.compile(fullgraph=True, dynamic=False)
-
-
 def compile_head(model: Any) -> None:
     """The last norm, and the last linear layer together with the loss."""
 
@@ -97,7 +91,7 @@ def replace_linear_layers(model: Any) -> None:
 CHANGES: dict[str, Callable[[Any], object]] = {
     "eager": lambda model: None,
     "compile": lambda model: model.compile(dynamic=False),
-    "layers": compile_layers,
+    "layers": example.compile_layers,
     "head": compile_head,
     "warploom": example.use_warploom,
     "logits": store_logits,

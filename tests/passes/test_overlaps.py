@@ -99,3 +99,18 @@ def test_only_stores_that_may_meet_have_a_barrier_between_them(shift, barriers):
     emulator.run(program, [x, y])
     np.testing.assert_array_equal(y[:, :64], x)
     np.testing.assert_array_equal(y[:, 64 : 64 + shift], x[:, 64 - shift :] + 1)
+
+
+@wl.kernel
+def projected(x: T, y: T, out: T, function: wl.Const):
+    n = wl.whole(x.shape[1])
+    for m in wl.parallel(x.shape[0]):
+        row = function(x[m, n])
+        out[m, n] = y[m, n] - row * wl.sum(row * y[m, n], n)
+
+
+@pytest.mark.parametrize(("function", "fetches"), [(lambda x: 2 * x, False), (wl.exp, True)])
+def test_a_block_that_hardly_pauses_fetches_nothing_for_later_ones(function, fetches):
+    rows = wl.spec((16384, 4096), wl.float32)
+    program = stages(projected, rows, rows, rows, function)["lower-to-threads"]
+    assert bool(program.body.find(ops.PrefetchGlobal)) == fetches

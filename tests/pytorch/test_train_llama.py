@@ -87,7 +87,7 @@ def test_what_the_kernels_lack_is_refused_by_name(example, models, tokens):
 
 
 def test_the_command_takes_the_stock_models_steps(example, capsys):
-    sizes = "--config=tiny", "--steps=2", "--batch=2", "--length=9"
+    sizes = "--config=tiny", "--steps=2", "--batch=2", "--length=9", "--eager"
     assert example.main([*sizes, "--rate=0.3", "--dtype=float32"]) == 0
     printed = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
 

@@ -36,6 +36,7 @@ _MOST_HALO = 2
 """A stencil that loads so many times what it stores finds most of that in L2 already."""
 _MOST_LINES = 16
 """For each thread and load."""
+_LIGHT = "add", "sub", "mul", "neg", "cast", "select"
 
 
 def look_ahead(b: Threads) -> None:
@@ -53,7 +54,7 @@ def look_ahead(b: Threads) -> None:
         return
     loaded = sum(prod(box) * load.tile.dtype.bytes for load, box in boxes.items())
     stored = sum(x.tile.elements * x.tile.dtype.bytes for x in launch.body.find(ops.Store))
-    if in_turn and loaded > _MOST_HALO * stored:
+    if (in_turn and loaded > _MOST_HALO * stored) or (0 < stored < loaded and _is_brief(launch)):
         return
     distance = -(-_AHEAD_BYTES // max(loaded, (loaded + stored) // 2))
     tests = [b.less(b.get(block), b.sub(b.get(count), distance))]
@@ -76,6 +77,19 @@ def _pauses(launch: ops.Launch) -> bool:
     if any(isinstance(op, ops.For | ops.While | ops.Dot | ops.Roles) for op in work):
         return False
     return any(isinstance(op, ops.Window) or _exchanges(op) for op in work)
+
+
+def _is_brief(launch: ops.Launch) -> bool:
+    """Whether a block pauses for one plain reduction, and else only adds and multiplies.
+
+    If it mostly loads, L2 is then what bounds it, and a prefetch is one more request for each line.
+    """
+    work = list(launch.body.walk())
+    pauses = [op for op in work if isinstance(op, ops.Window) or _exchanges(op)]
+    wide = (op for op in work if isinstance(op, ops.Apply) and op.result.axes)
+    is_light = all(op.function in _LIGHT for op in wide if op.result.dtype.is_float)
+    is_aligned = not any(isinstance(op, ops.Load | ops.Store) and op.realigned for op in work)
+    return is_light and is_aligned and [type(op) for op in pauses] == [ops.Reduce]
 
 
 def _exchanges(op: Op) -> bool:
