@@ -43,8 +43,8 @@ def emulated(built, arrays, blocks):
     """The trace of a kernel's one launch, whose clock ticks with each write to global memory."""
     code = built._detailed
     (legend,), rows = code.legends.values(), np.zeros(3 * blocks, np.int64)
-    (region,) = tracks.lay_out([(legend, blocks)])
-    records = np.zeros(region.stop, np.uint64)
+    (region,), size = tracks.lay_out([(legend, blocks)])
+    records = np.zeros(size, np.uint64)
     emulator.run(code.program, [*arrays, records, *region, rows, 0], resident=blocks)
     times = rows.reshape(-1, 3)[:, :2]
     detail = tracks.read_detail(records, legend, region, times, 0)
@@ -60,8 +60,8 @@ def outline(recorded):
 
 
 @pytest.fixture(autouse=True)
-def small_records(monkeypatch):
-    monkeypatch.setattr(tracks, "MOST_RECORDS", 2048)
+def short_tracks(monkeypatch):
+    monkeypatch.setattr(tracks, "_MOST_IN_A_TRACK", 256)
 
 
 def run_product(schedule):
@@ -115,7 +115,7 @@ def test_each_run_of_a_phase_and_each_wait_between_two_is_a_span():
 
 
 def test_records_that_find_no_room_are_dropped_and_the_summary_says_so(monkeypatch):
-    monkeypatch.setattr(tracks, "MOST_RECORDS", 3 * 9)
+    monkeypatch.setattr(tracks, "MOST_RECORDS", 3 * 16)
     recorded = run_phases()
     assert "DROPPED: 3 of 3 blocks ran out of room" in trace.describe(recorded)
     assert outline(recorded)[1, "dropped", "no records", 0].least > 0
@@ -134,12 +134,13 @@ def test_of_too_many_blocks_an_even_sample_records(monkeypatch):
     "blocks", [(1,), (9_999, 7), (10_001,), (4_000_000, 3, 77_777), (5,) * 12_000]
 )
 def test_regions_lie_apart_and_hold_the_blocks_that_record(blocks):
-    regions = tracks.lay_out([(tracks.Legend(2, ()), count) for count in blocks])
-    assert [x.first for x in regions] == [0, *(x.stop for x in regions[:-1])]
-    for region, count in set(zip(regions[:9], blocks, strict=False)):
+    regions, size = tracks.lay_out([(tracks.Legend(2, (), 5), count) for count in blocks])
+    stops = [*(x.first for x in regions[1:]), size]
+    for region, count, stop in zip(regions[:9], blocks, stops, strict=False):
+        assert (region.first % region.capacity, region.capacity - region.full) == (0, 8)
         rows = [block * region.share >> tracks.SHARE_BITS for block in region.recorded(count)]
         assert rows == list(range(len(rows)))
-        assert 0 < 2 * len(rows) <= region.tracks
+        assert 0 < 2 * len(rows) * region.capacity <= stop - region.first
         assert len(rows) == count or count > 1000 or len(blocks) > 1000
 
 
@@ -193,6 +194,28 @@ def test_recording_neither_serialises_wgmma_nor_takes_room_from_attention():
     binary = built._detailed.binary
     assert (binary.notices, binary.kernels) == ((), built.launches)
     assert binary.assembly.count("wgmma.") == built.stages["ptx"].count("wgmma.")
+
+
+@wl.kernel
+def late(x: wl.Tensor, y: wl.Tensor, steps: int) -> None:
+    """The third loop waits for a quick one and a slow one, whose counters different warps poll."""
+    for i in wl.parallel(x.shape[0]):
+        x[i] = 1
+    for j in wl.parallel(128):
+        value = y[j]
+        for _ in range(steps):
+            value = wl.sin(value)
+        y[j] = value
+    for k in wl.parallel(x.shape[0]):
+        x[k] += y[k % 128]
+
+
+@pytest.mark.gpu(alone=True)
+def test_a_wait_that_ends_at_a_barrier_is_timed_to_its_end():
+    x, y = np.zeros(128 * 64, np.float32), np.ones(128, np.float32)
+    built = late.with_schedule(wl.Schedule().tile(i=128, j=128, k=128).persistent())
+    (breakdown,) = trace.break_down(built.compile(x, y, 5000).trace(x, y, 5000, detail=True))
+    assert breakdown.shares[0].waiting > 0.9 * breakdown.shares[0].mean
 
 
 @pytest.mark.gpu(alone=True)

@@ -69,9 +69,9 @@ def test_a_sum_takes_its_share_of_its_loops_height_and_the_rest_is_filled():
         (0, "line 4: tiles", 0, 4, 0, 0.75),
         (0, "norm.py:9: waits for a load of w", 0, 4, 0.75, 0.25),
         (0, "line 6: waits for x, from line 4", 4, 6, 0, 1),
-        (0, "work outside loops", 6, 7, 0, 1),
+        (0, "other work", 6, 7, 0, 1),
         (0, "line 6: tiles", 7, 10, 0, 1),
-        (1, "work outside loops", 0, 5, 0, 1),
+        (1, "other work", 0, 5, 0, 1),
     }
     assert len({colour for _, colour in activities}) == len(activities)
 

@@ -67,7 +67,7 @@ class DetailTracer(Tracer):
     def _finish(self, launches: list[host.Launch]) -> list[host.Launch]:
         self._legends = [self._code.legends[launch.op] for launch in launches]
         blocks = [rows.stop - rows.start for _, rows, _ in self.launches]
-        self._regions = tracks.lay_out(list(zip(self._legends, blocks, strict=True)))
+        self._regions, self._size = tracks.lay_out(list(zip(self._legends, blocks, strict=True)))
         return [
             with_scalars(launch, dict(zip(self._code.region, region, strict=True)))
             for launch, region in zip(launches, self._regions, strict=True)
@@ -75,7 +75,7 @@ class DetailTracer(Tracer):
 
     def run(self, addresses: list[int]) -> Trace:
         device, call = self._device, self.call
-        words = np.zeros(max((region.stop for region in self._regions), default=1), np.uint64)
+        words = np.zeros(self._size or 1, np.uint64)
         with self.records() as (rows, fetch), copies.allocated(device, words.nbytes) as records:
             self._wait_for_arrays()
             overhead = None

@@ -104,23 +104,22 @@ def overhead_of(trace: Trace) -> str:
 
 def _breakdown(name: str, launches: list[KernelRun]) -> Breakdown:
     totals = defaultdict[_Path, defaultdict[tuple[int, int], float]](lambda: defaultdict(float))
-    counts, order = defaultdict[_Path, int](int), dict[Site, int]()
+    counts, order = defaultdict[_Path, int](int), dict[_Path, int]()
     for number, kernel in enumerate(launches):
         assert kernel.detail
         sites, path = kernel.detail.sites, _Path()
-        order |= {site: place for place, site in enumerate(sites)}
         for block, site, depth, start, end in kernel.detail.spans.tolist():
             path = (*path[:depth], sites[site])
             totals[path][number, block] += end - start
             counts[path] += 1
+            # Sites are in the program's order. Set-up, which no line asks for, comes first.
+            order[path] = site if sites[site].line or not sites[site].is_wait else -1
     recorded = len({block for path in totals if len(path) == 1 for block in totals[path]})
     waited, shares = defaultdict[_Path, float](float), []
     for path in (path for path in totals if path[-1].is_wait):
         for length in range(len(path)):
             waited[path[: length + 1]] += sum(totals[path].values())
-    # What no line asks for comes before a role's work, but for the records that were dropped.
-    rank = {x: n if x.line or x.kind != "wait" else -1 for x, n in order.items()}
-    for path in sorted(totals, key=lambda path: [rank[site] for site in path]):
+    for path in sorted(totals, key=lambda path: [order[path[: n + 1]] for n in range(len(path))]):
         each = np.zeros(max(recorded, len(totals[path])))
         each[: len(totals[path])] = list(totals[path].values())
         figures = each.mean(), each.min(), each.max(), waited[path] / len(each)

@@ -230,7 +230,8 @@ def _detail(node: Node, blocks: int) -> Detail:
 
 def _site(node: Node) -> Site:
     kind = cast(SiteKind, node.get("kind").choice(get_args(SiteKind)))
-    return Site(kind, node.get("what").text(), node.get("file").text(), node.get("line").integer())
+    place = node.get("file").text(), node.get("line").integer()
+    return Site(kind, node.get("what").text(), *place, node.get("op", "").text())
 
 
 def _below(limit: int, node: Node, count: int) -> NDArray[np.int64]:

@@ -1,7 +1,8 @@
 """A trace in detail as coloured boxes in rows, for the figure, the page and the pad to draw.
 
-Work has its innermost loop's colour. The waits that a loop only summed have no place in time, so
-they take their share of its height, in paler tints. Every other wait is a box in a warm colour.
+A loop over tiles and all within it are a *family*, which has a hue. So is any other innermost loop.
+The waits that a loop only summed have no place in time, so they take their share of its height, in
+pale tints of that hue. Every other wait is a box of its own, with a dull colour for each kind.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 
 from warploom.errors import ArgumentError
 from warploom.trace.breakdown import site_label
-from warploom.trace.records import KernelRun, Site
+from warploom.trace.records import TILES, KernelRun, Site
 
 BOX = np.dtype(
     [(name, "i8") for name in ("row", "activity", "block", "sm")]
@@ -24,14 +25,14 @@ BOX = np.dtype(
 )
 _MOST_ROWS = 528
 """For each role."""
-_LOOPS = "#1f5fbf", "#178a4c", "#7a3fc0", "#0a93a8", "#6d7f12", "#b8309f", "#16306e", "#0c5247"
-_WAITS = "#e8590c", "#f5b400", "#c81e1e", "#8c4a14", "#ff8f8f", "#ffd98a", "#7a0c14", "#c79a6b"
-_TINTS = 0.72, 0.42, 0.88, 0.57, 0.27
-_OTHER_WORK, _SETTING_UP, _DROPPED = "#5b6472", "#c9ccd3", "#000000"
-_OUTSIDE_LOOPS = Site("role", "work outside loops")
+_LOOPS = "#2b6fd6", "#1d9e57", "#e8790c", "#8f4fd8", "#0aa6bd", "#d63384", "#a39a00", "#a0623a"
+_WAITS = "#d5d7dc", "#7d828c", "#f3e3a1", "#a9adb5", "#e9b8b8", "#565b64"
+_TINTS, _SHADE = (0.7, 0.45, 0.86, 0.58, 0.3), 0.4
+_OTHER_WORK, _SETTING_UP, _DROPPED = "#30343c", "#ececef", "#e01010"
+_OUTSIDE_LOOPS = Site("role", "other work")
 
-_Key = tuple[Site, Site | None]
-"""A site, and for a sum its loop."""
+_Key = tuple[Site, Site | None, str]
+"""A site, the loop at the head of its family, and for a sum its role."""
 _Place = tuple[int, int]
 """An SM and which of the blocks that it holds at once, or else a block's number and 0."""
 
@@ -45,7 +46,7 @@ class Picture(NamedTuple):
     rows: list[tuple[str, str]]
     """From the top, each one's role and its block or SM."""
     activities: list[Activity]
-    """In the order of the source."""
+    """Family by family in the order of the source, and then the rest."""
     boxes: NDArray[np.void]
     """With the fields of `BOX`. `bottom` and `height` are shares of a row."""
     caption: str
@@ -67,12 +68,17 @@ def picture_of(launches: Sequence[KernelRun], blocks: Collection[int] | None = N
     rows = [(role, f"{name} {place[0]}") for role in roles for place in order]
     areas = np.bincount(boxes["activity"], (boxes["end"] - boxes["start"]) * boxes["height"])
     colours = _colours(sorted(keys, key=lambda key: -areas[keys[key]]))
-    listed = sorted(keys, key=lambda key: ((key[1] or key[0]).line, key[0].is_wait, key[0].line))
+    listed = sorted(keys, key=_legend_order)
     boxes["activity"] = np.argsort([keys[key] for key in listed])[boxes["activity"]]
     files = (x.file for run in launches if run.detail for x in run.detail.sites if x.kind == "role")
     file = next(files)
     activities = [Activity(site_label(key[0], file), colours[key]) for key in listed]
     return Picture([rows[row] for row in used], activities, boxes, caption)
+
+
+def _legend_order(key: _Key) -> tuple[object, ...]:
+    site, family, role = key
+    return not family, family.line if family else 0, role, site.op, site.line
 
 
 def chosen_blocks(
@@ -118,8 +124,11 @@ def _boxes(
     sites, spans = run.detail.sites, run.detail.spans
     rows, around = spans[np.isin(spans["block"], list(blocks))].tolist(), list[int]()
     within, role = defaultdict[int, list[int]](list), ""
-    for number, (_, _, depth, _, _) in enumerate(rows):
-        around[depth:] = [number]
+    tiles: list[Site | None] = []
+    for number, (_, site_number, depth, _, _) in enumerate(rows):
+        around[depth:], site = [number], sites[site_number]
+        above = tiles[around[-2]] if depth else None
+        tiles.append(site if site[:2] == ("loop", TILES) else above)
         if depth:
             within[around[-2]].append(number)
     for number, (block, site_number, depth, start, end) in enumerate(rows):
@@ -127,31 +136,41 @@ def _boxes(
         if site.kind == "sum" or (depth and end <= start):
             continue
         role, site = (role, site) if depth else (site.what, _OUTSIDE_LOOPS)
-        now = start
+        now, family = start, tiles[number] if site.kind == "loop" else None
+        if site.kind == "loop" and not family:
+            holds_loops = any(sites[rows[x][1]].kind == "loop" for x in within.get(number, ()))
+            site, family = (_OUTSIDE_LOOPS, None) if holds_loops else (site, site)
         for _, inner, _, first, last in (rows[x] for x in within.get(number, ())):
             if sites[inner].kind == "sum":
                 top -= (share := min(max(last - first, 0) / (end - start or 1), top))
-                yield role, block, (sites[inner], site), start, end, top, share
+                yield role, block, (sites[inner], family, role), start, end, top, share
                 continue
             if first > now:
-                yield role, block, (site, None), now, first, 0, 1
+                yield role, block, (site, family, ""), now, first, 0, 1
             now = max(now, last)
         if end > now:
-            yield role, block, (site, None), now, end, 0, top
+            yield role, block, (site, family, ""), now, end, 0, top
 
 
 def _colours(keys: list[_Key]) -> dict[_Key, str]:
     """The first keys, which cover the most, get the colours that differ the most."""
     for_loops, for_waits = cycle(_LOOPS), cycle(_WAITS)
-    loops = defaultdict[Site, str](lambda: next(for_loops))
-    tints = defaultdict[Site, Iterator[float]](lambda: cycle(_TINTS))
+    hues = defaultdict[Site, str](lambda: next(for_loops))
+    waits = defaultdict[str, str](lambda: next(for_waits))
+    tints = defaultdict[tuple[Site, str], Iterator[float]](lambda: cycle(_TINTS))
+    with_loops = {family for site, family, _ in keys if site.kind == "loop" and site != family}
 
-    def colour(site: Site, loop: Site | None) -> str:
-        if loop:
-            tint, parts = next(tints[loop]), bytes.fromhex(loops[loop][1:])
-            return "#" + bytes(round(x + (255 - x) * tint) for x in parts).hex()
+    def colour(site: Site, family: Site | None, role: str) -> str:
         if site.kind == "wait":
-            return next(for_waits) if site.line else _SETTING_UP
-        return {"role": _OTHER_WORK, "dropped": _DROPPED}.get(site.kind) or loops[site]
+            return waits[site.op or site.what] if site.line else _SETTING_UP
+        if not family:
+            return _DROPPED if site.kind == "dropped" else _OTHER_WORK
+        if site.kind == "sum":
+            return _mixed(hues[family], 255, next(tints[family, role]))
+        return _mixed(hues[family], 0, _SHADE * (site in with_loops))
 
     return {key: colour(*key) for key in keys}
+
+
+def _mixed(colour: str, grey: int, share: float) -> str:
+    return "#" + bytes(round(x + (grey - x) * share) for x in bytes.fromhex(colour[1:])).hex()

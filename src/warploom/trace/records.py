@@ -12,6 +12,8 @@ Span = tuple[float, float]
 """A start and an end."""
 
 SiteKind = Literal["role", "loop", "wait", "sum", "dropped"]
+TILES = "tiles"
+"""The name of a block's loop over its share of a parallel loop."""
 SPAN = np.dtype([("block", "i8"), ("site", "i8"), ("depth", "i8"), ("start", "f8"), ("end", "f8")])
 
 
@@ -27,6 +29,8 @@ class Site(NamedTuple):
     """A role's or a loop's name, or what was waited for."""
     file: str = ""
     line: int = 0
+    op: str = ""
+    """For a wait, the name of its op in the IR. Waits that share one are of one kind."""
 
     @property
     def is_wait(self) -> bool:

@@ -1,6 +1,7 @@
 """The records that a launch writes for a trace in detail: where they lie, and the spans they give.
 
-A record is a u64: a code in the low 16 bits, and above it a number that wraps round.
+A *track* is the records of one role of one block, in order and followed by zeros. A record is a
+u64: a number that wraps round in the low 48 bits, and above it a code.
 
 | Code | Number | Meaning |
 |---|---|---|
@@ -21,12 +22,12 @@ from numpy.typing import NDArray
 from warploom.trace.records import SPAN, Detail, Site
 
 END, CYCLES, FIRST_SITE = 1, 2, 3
-CODE_BITS, SHARE_BITS = 16, 31
+NUMBER_BITS, SHARE_BITS = 48, 31
 MOST_RECORDS = 1 << 22
 MOST_BLOCKS = 10_000
 """A call with more has an even sample of each launch's blocks recorded."""
 _MOST_IN_A_TRACK = 1 << 16
-_TIME_WRAP, _CYCLES_WRAP = 1 << 64 - CODE_BITS, 1 << 32
+_TIME_WRAP, _CYCLES_WRAP = 1 << NUMBER_BITS, 1 << 32
 
 
 class Legend(NamedTuple):
@@ -35,14 +36,18 @@ class Legend(NamedTuple):
     roles: int
     sites: tuple[Site, ...]
     """In the order of their codes."""
+    longest: int
+    """The most records that are written at once."""
 
 
 class Region(NamedTuple):
-    """A launch's records. Track `t` has those from `first + t` on, `tracks` apart, below `stop`."""
+    """A launch's tracks, which lie one after another from `first` on."""
 
     first: int
-    tracks: int
-    stop: int
+    capacity: int
+    """Of each track: a power of two, of which `first` is a multiple."""
+    full: int
+    """A place with all these bits set is too near to its track's end for more records."""
     share: int
     """The part of the blocks that record, as a fraction of 2 ** SHARE_BITS."""
 
@@ -51,20 +56,22 @@ class Region(NamedTuple):
         return list(map(int, np.flatnonzero(scaled % 2**SHARE_BITS < self.share)))
 
 
-def lay_out(launches: Sequence[tuple[Legend, int]]) -> list[Region]:
-    """Share the records evenly among the tracks of launches with so many blocks each."""
+def lay_out(launches: Sequence[tuple[Legend, int]]) -> tuple[list[Region], int]:
+    """Share the records evenly among launches with so many blocks each, and say how many."""
     quota, left = MOST_BLOCKS, MOST_BLOCKS
     for done, blocks in enumerate(sorted(blocks for _, blocks in launches)):
         quota = max(left // (len(launches) - done), 1)
         left -= min(blocks, quota)
     tracks = [legend.roles * min(blocks, quota) for legend, blocks in launches]
-    each = min(max(MOST_RECORDS // max(sum(tracks), 1), 1), _MOST_IN_A_TRACK)
+    margin = 1 << (max((legend.longest for legend, _ in launches), default=1) - 1).bit_length()
+    affordable = min(max(MOST_RECORDS // max(sum(tracks), 1), 2 * margin), _MOST_IN_A_TRACK)
+    each = 1 << affordable.bit_length() - 1
     regions, first = [], 0
     for (_, blocks), count in zip(launches, tracks, strict=True):
         share = (min(blocks, quota) << SHARE_BITS) // blocks
-        regions.append(Region(first, count, first + count * each, share))
+        regions.append(Region(first, each, each - margin, share))
         first += count * each
-    return regions
+    return regions, first
 
 
 def read_detail(
@@ -75,9 +82,11 @@ def read_detail(
     origin: int,
 ) -> Detail:
     """`times` has each block's start and end. They and `origin` are the timer's nanoseconds."""
-    table = records[region.first : region.stop].reshape(-1, region.tracks).T
+    recorded = region.recorded(len(times))
+    stop = region.first + len(recorded) * legend.roles * region.capacity
+    table = records[region.first : stop].reshape(-1, region.capacity)
     lengths, reader = np.count_nonzero(table, axis=1), _Reader(legend.sites)
-    for row, block in enumerate(region.recorded(len(times))):
+    for row, block in enumerate(recorded):
         for track in range(row * legend.roles, (row + 1) * legend.roles):
             reader.read(block, table[track, : lengths[track]].tolist(), *times[block].tolist())
     spans = np.zeros(len(reader.spans), SPAN)
@@ -97,7 +106,7 @@ class _Reader:
         spans, now = self.spans, start
         unfinished, cycles, sums = list[list[int]](), list[int](), list[tuple[int, int]]()
         for record in records:
-            number, code = divmod(record, 1 << CODE_BITS)
+            code, number = divmod(record, _TIME_WRAP)
             site = code - FIRST_SITE
             if code == CYCLES:
                 cycles.append(number)

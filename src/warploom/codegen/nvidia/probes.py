@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from warploom.codegen.emitter import Emitter, Rules
 from warploom.codegen.nvidia.inline import Inline
-from warploom.ir.ops.probes import Cycles, GlobalTime, MultiprocessorId
+from warploom.codegen.nvidia.threads import local_address
+from warploom.ir.ops.probes import Cycles, GlobalTime, MbarrierTest, MultiprocessorId
 
 RULES = Rules()
 
@@ -20,6 +21,15 @@ def _cycles(emitter: Emitter, op: Cycles) -> None:
     halves = ".reg .b64 $$t; .reg .b32 $$a, $$b; mov.u64 $$t, %clock64; mov.b64 {$$a, $$b}, $$t;"
     ptx = Inline(emitter.code, ["i32"])
     emitter.define(op.result, ptx.emit(f"{{ {halves} add.u32 $0, $$a, $$b; }}"))
+
+
+@RULES.of(MbarrierTest)
+def _mbarrier_test(emitter: Emitter, op: MbarrierTest) -> None:
+    ptx = Inline(emitter.code, ["i1"])
+    operands = f"{ptx.at(local_address(emitter, op.address))}, {ptx.use(emitter.scalar(op.parity))}"
+    emitter.define(
+        op.result, ptx.emit(f"mbarrier.test_wait.parity.shared::cta.b64 $0, {operands};")
+    )
 
 
 @RULES.of(MultiprocessorId)

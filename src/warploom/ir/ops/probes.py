@@ -21,6 +21,15 @@ class MultiprocessorId(
     """The int32 number of the multiprocessor that the thread is on."""
 
 
+class MbarrierTest(
+    Op, name="mbarrier_test", returns="scalar", effects=Effect.STATE, level="threads"
+):
+    """`mbarrier.test_wait.parity`: true, and the same as a wait, if that would pass at once."""
+
+    address: ScalarValue
+    parity: ScalarValue
+
+
 class Track(Op, name="track", effects=Effect.STATE):
     """The rest of its block is the work of a role, which one thread is to record.
 
@@ -34,7 +43,12 @@ class Track(Op, name="track", effects=Effect.STATE):
 
 
 class Mark(Op, name="mark", effects=Effect.STATE):
-    """The start of a loop or a wait that a trace is to time, or its `end` in the same block."""
+    """The start of a loop or a wait that a trace is to time, or its `end` in the same block.
+
+    A wait that does not say `what` for is not timed, and counts as work.
+    """
 
     kind: Literal["loop", "wait", "end"]
     what: str = ""
+    op: str = ""
+    """The name of the op that waits."""

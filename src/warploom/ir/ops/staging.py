@@ -366,8 +366,6 @@ class Await(Op, name="await", returns="many", effects=STATE):
     tiles: tuple[TileValue, ...]
     pending: int = 0
 
-    waits_for = "its dots"
-
     def check(self) -> str | None:
         same = [value.type for value in self.tiles] == [value.type for value in self.results]
         return None if same else "it must give back the types that it takes"

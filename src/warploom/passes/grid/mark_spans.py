@@ -18,6 +18,7 @@ from typing import TypeGuard
 from warploom.ir import Block, Builder, Op, Program, Value, constant_of, ops
 from warploom.ir.ops.probes import Mark, Track
 from warploom.passes.analysis.buffers import pipeline_of
+from warploom.trace.records import TILES
 
 Loop = ops.For | ops.While
 _FEW_TRIPS = 16
@@ -25,41 +26,44 @@ _FEW_TRIPS = 16
 
 def mark_spans(program: Program) -> None:
     for launch in program.body.find(ops.Launch):
-        tensors = _tensors_by_pipeline(launch.body)
         roles = [(x.kind, x.body) for x in launch.body.find(ops.Role)]
         for kind, body in roles or [("compute", launch.body)]:
-            _mark(body, tensors, with_loops=True)
+            _Marker(launch).mark(body, with_loops=True)
             head = Builder(Block(), launch.location)
             head.emit(Track(kind, launch.teams if kind == "compute" else 1))
             body.ops[:0] = head.block.ops
 
 
-def _tensors_by_pipeline(body: Block) -> dict[Op, list[str]]:
-    found = defaultdict[Op, list[str]](list)
-    for copy in body.find(ops.Access):
-        for pipeline in filter(None, map(pipeline_of, copy.operands)):
-            found[pipeline].append(copy.tensor.hint or "a temporary")
-    return found
+class _Marker:
+    def __init__(self, launch: ops.Launch) -> None:
+        self.teams, self.tensors = launch.teams, defaultdict[Op, list[str]](list)
+        for copy in launch.body.find(ops.Access):
+            for pipeline in filter(None, map(pipeline_of, copy.operands)):
+                self.tensors[pipeline].append(copy.tensor.hint or "a temporary")
 
+    def mark(self, block: Block, with_loops: bool) -> None:
+        b, old = Builder(block), block.ops
+        block.ops = []
+        for op in old:
+            b.location, mark, within = op.location, None, with_loops
+            if op.waits_for:
+                mark = Mark("wait", self.awaited(op), op.name)
+            elif _is_loop(op) and with_loops:
+                mark, within = Mark("loop", _name(op)), _shows_its_loops(op)
+            for inner in op.blocks if not op.waits_for else ():
+                self.mark(inner, within)
+            if mark:
+                b.emit(mark)
+            block.ops.append(op)
+            if mark:
+                b.emit(Mark("end"))
 
-def _mark(block: Block, tensors: dict[Op, list[str]], with_loops: bool) -> None:
-    b, old = Builder(block), block.ops
-    block.ops = []
-    for op in old:
-        b.location, mark, within = op.location, None, with_loops
-        if op.waits_for:
-            names = dict.fromkeys(name for x in op.operands if x.op for name in tensors[x.op])
-            what = op.waits_for.replace("{tensors}", ", ".join(names) or "its next tile's number")
-            mark = Mark("wait", what)
-        elif _is_loop(op) and with_loops:
-            mark, within = Mark("loop", _name(op)), _shows_its_loops(op)
-        for inner in op.blocks if not op.waits_for else ():
-            _mark(inner, tensors, within)
-        if mark:
-            b.emit(mark)
-        block.ops.append(op)
-        if mark:
-            b.emit(Mark("end"))
+    def awaited(self, op: Op) -> str:
+        """Turns within a tile count as work, like all stalls on the tensor cores."""
+        if isinstance(op, ops.PingPong) and self.teams == 1:
+            return ""
+        names = dict.fromkeys(name for x in op.operands if x.op for name in self.tensors[x.op])
+        return op.waits_for.replace("{tensors}", ", ".join(names) or "its next tile's number")
 
 
 def _is_loop(op: Op) -> TypeGuard[Loop]:
@@ -79,10 +83,11 @@ def _takes_tiles(loop: Loop) -> bool:
 
 def _name(loop: Loop) -> str:
     if _takes_tiles(loop):
-        return "tiles"
+        return TILES
     if isinstance(loop, ops.While):
         return "while loop"
-    return f"loop over {name}" if (name := loop.axis or loop.counter.hint) else "loop"
+    name = (loop.axis or loop.counter.hint).strip("_'")
+    return f"loop over {name}" if name else "loop"
 
 
 def _shows_its_loops(loop: Loop) -> bool:

@@ -1,34 +1,38 @@
 """Has one thread of each role write down when it passes the marks of `mark-spans`.
 
-    mark(loop, …)                       record(site, time); record(CYCLES, cycles); %sum = 0
-    for %k { mark(wait, …)              for %k { %sum -= cycles
-             mbarrier_wait(…)     →              mbarrier_wait(…)
-             mark(end); … }                      %sum += cycles; … }
-    mark(end)                           record(CYCLES, cycles); record(site, %sum)
-                                        record(END, time)
+    mark(loop, …)                       record(time, cycles); %sum = 0
+    for %k { mark(wait, …)              for %k { if not mbarrier_test(…) {
+             mbarrier_wait(…)     →                %sum -= cycles; mbarrier_wait(…); %sum += cycles
+             mark(end); … }                      } … }
+    mark(end)                           record(cycles, %sum, time)
 
 Within an innermost marked loop, waits are only summed, in a register for each site. Any other wait
 is a span of its own. An op that waits and that lowering added is timed by its own account.
 
-A record is a u64 of global memory, as `trace/tracks.py` says. A *track* is the records of one
-role of one block. The tracks are interleaved, so that one register, the cursor, says where a thread
-writes next and whether it may. No branch, barrier or shared memory is added.
+`trace/tracks.py` describes the records. They go straight to global memory, and one register, the
+cursor, says where a thread writes next and whether it may. No barrier or shared memory is added.
+
+A warp runs on past a barrier until it next touches memory, and would read the clock too early. So a
+store comes between a barrier and the clock.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from warploom.errors import Location
 from warploom.ir import Block, Builder, Fact, Handle, Op, Program, Tensor, Tile, Value, ops
-from warploom.ir.dtypes import int64, uint32, uint64
-from warploom.ir.ops.probes import Cycles, GlobalTime, Mark, Track
-from warploom.ir.rewrite import blocks_in
+from warploom.ir.dtypes import bool_, int64, uint32, uint64
+from warploom.ir.ops.probes import Cycles, GlobalTime, Mark, MbarrierTest, Track
+from warploom.ir.rewrite import blocks_in, rewrite
 from warploom.trace.records import Site, SiteKind
-from warploom.trace.tracks import CODE_BITS, CYCLES, END, FIRST_SITE, SHARE_BITS, Legend, Region
+from warploom.trace.tracks import CYCLES, END, FIRST_SITE, NUMBER_BITS, SHARE_BITS, Legend, Region
 
 _WORD = Tile(uint32)
+_Record = tuple[int | Value, Value | None]
+"""A code and a number. None is the time when the records before it have been stored."""
 
 
 class _Table(NamedTuple):
@@ -36,8 +40,8 @@ class _Table(NamedTuple):
 
     records: Value
     first: Value
-    tracks: Value
-    stop: Value
+    capacity: Value
+    full: Value
     share: Value
 
 
@@ -51,15 +55,16 @@ def record_spans(program: Program) -> dict[ops.Launch, Legend]:
 def _instrument(launch: ops.Launch, table: _Table) -> Legend:
     heads = [(x, op) for x in blocks_in(launch.body) for op in x.ops if isinstance(op, Track)]
     roles = list(dict.fromkeys(name for _, track in heads for name in _names(track)))
-    codes: dict[Site, int] = {}
+    sites, longest = list[Site](), 1
     for block, track in heads:
         place = block.ops.index(track)
         block.ops, work = block.ops[:place], block.ops[place + 1 :]
-        recorder = _Recorder(Builder(block, track.location), table, codes)
+        recorder = _Recorder(Builder(block, track.location), table, FIRST_SITE + len(sites))
         recorder.open(track, launch.body.arguments[0], roles)
         recorder.run(work)
         recorder.close(track.location)
-    return Legend(len(roles), tuple(codes))
+        sites, longest = [*sites, *recorder.codes], max(longest, recorder.longest)
+    return Legend(len(roles), tuple(sites), longest)
 
 
 def _names(track: Track) -> list[str]:
@@ -80,13 +85,22 @@ def _spans(work: list[Op]) -> Iterator[tuple[Op, list[Op]]]:
         yield op, inside[:-1] if isinstance(op, Mark) else [op]
 
 
+def _bounds(work: list[Op]) -> tuple[Value, Value] | None:
+    """The start and the stop of a marked loop, if they are known where it is marked."""
+    match [op for op in work if isinstance(op, ops.For)]:
+        case [loop] if loop.start.op not in work and loop.stop.op not in work:
+            return loop.start, loop.stop
+    return None
+
+
 class _Recorder:
     """Rebuilds the work of one role."""
 
     cursor: Value
 
-    def __init__(self, builder: Builder, table: _Table, codes: dict[Site, int]) -> None:
-        self.b, self.table, self.codes = builder, table, codes
+    def __init__(self, builder: Builder, table: _Table, first_code: int) -> None:
+        self.b, self.table, self.first_code, self.longest = builder, table, first_code, 0
+        self.codes: dict[Site, int] = {}
         self.sums: dict[int, Value] = {}
         self.before_loop: Block | None = None
         """Within an innermost loop, where its sums start."""
@@ -94,20 +108,20 @@ class _Recorder:
     def open(self, track: Track, block: Value, roles: list[str]) -> None:
         b, table, names = self.b, self.table, _names(track)
         scaled = b.mul(b.cast(b.cast(block, uint32), uint64), share := b.cast(table.share, uint64))
-        chosen = b.all_of(
-            [b.less(b.apply("and", scaled, 2**SHARE_BITS - 1), share), track.recorder]
-        )
+        is_sampled = b.less(b.apply("and", scaled, 2**SHARE_BITS - 1), share)
+        chosen = b.all_of([is_sampled, track.recorder])
         assert chosen
         assert track.team
         team, row = b.cast(track.team, uint32), b.cast(b.apply("shr", scaled, SHARE_BITS), uint32)
         number = b.add(b.mul(row, len(roles)), b.add(team, roles.index(names[0])))
-        self.cursor = self.variable(b.select(chosen, b.add(table.first, number), table.stop))
-        codes = [self.code("role", name, track.location) for name in names]
-        self.record(b.add(team, codes[0]), self.time())
+        start = b.add(table.first, b.mul(number, table.capacity))
+        self.cursor = self.variable(b.select(chosen, start, table.full))
+        first, *_ = [self.code("role", name) for name in names]
+        self.record((b.add(team, first), self.time()))
 
     def close(self, location: Location) -> None:
         self.b.location = location
-        self.record(END, self.time())
+        self.record((END, self.time()))
 
     def run(self, work: list[Op]) -> None:
         b = self.b
@@ -115,8 +129,10 @@ class _Recorder:
             b.location = op.location
             if isinstance(op, Mark) and op.kind == "loop":
                 self.loop(op, inside)
-            elif what := op.what if isinstance(op, Mark) else op.waits_for:
-                self.wait(what, inside)
+            elif isinstance(op, Mark):
+                self.wait(op.what, op.op, inside)
+            elif op.waits_for:
+                self.wait(op.waits_for, op.name, inside)
             else:
                 for block in op.blocks:
                     old, block.ops = block.ops, []
@@ -125,49 +141,87 @@ class _Recorder:
                 b.block.ops.append(op)
 
     def loop(self, mark: Mark, work: list[Op]) -> None:
-        b = self.b
-        self.record(self.code("loop", mark.what, mark.location), self.time())
+        """One that takes no trips leaves no span."""
+        b, code, bounds = self.b, self.code("loop", mark.what), _bounds(work)
         if not any(x.kind == "loop" for x in Block((), work).find(Mark)):
             self.before_loop = b.block
         with b.inside(Block()) as timed:
             self.run(work)
-        b.location = mark.location
-        if self.sums:
-            self.record(CYCLES, self.cycles())
+        b.location, runs = mark.location, bounds and b.less(*bounds)
+
+        def cycles() -> list[_Record]:
+            return [(CYCLES, self.cycles())] if self.sums else []
+
+        with b.when(runs) if runs else nullcontext():
+            self.record((code, self.time()), *cycles())
         b.block.ops += timed.ops
-        if self.sums:
-            self.record(CYCLES, self.cycles())
-        for code, total in self.sums.items():
-            self.record(code, self.get(total))
-        self.record(END, self.time())
+        with b.when(runs) if runs else nullcontext():
+            sums = [(code, self.get(total)) for code, total in self.sums.items()]
+            self.record(*cycles(), *sums, (END, self.time()))
         self.before_loop, self.sums = None, {}
 
-    def wait(self, what: str, work: list[Op]) -> None:
+    def wait(self, what: str, name: str, work: list[Op]) -> None:
+        """An mbarrier is tested first, so a wait that need not wait costs nothing."""
+        b = self.b
+        if not what:
+            b.block.ops += work
+            return
+        code = self.code("sum" if self.before_loop else "wait", what, name)
+        steps = [x for x in Block((), work).walk() if x.waits_for or isinstance(x, ops.While)]
+        if not steps or not all(isinstance(x, ops.MbarrierWait) for x in steps):
+            self.timed(code, work)
+            return
+
+        def test_first(inner: Builder, op: Op) -> list[Value] | None:
+            if not isinstance(op, ops.MbarrierWait):
+                return None
+            with b.inside(Block()) as waiting:
+                self.timed(code, [op])
+            passes = inner.value(MbarrierTest(op.address, op.parity), Tile(bool_))
+            inner.emit(ops.If(passes, Block(), waiting))
+            return []
+
+        rewrite(whole := Block((), work), test_first)
+        b.block.ops += whole.ops
+
+    def timed(self, code: int, work: list[Op]) -> None:
         b = self.b
         if not self.before_loop:
-            self.record(self.code("wait", what, b.location), self.time())
+            start = self.time()
             b.block.ops += work
-            self.record(END, self.time())
+            self.record((code, start), (END, None))
             return
-        if (code := self.code("sum", what, b.location)) not in self.sums:
+        if code not in self.sums:
             with b.inside(self.before_loop):
                 self.sums[code] = self.variable(b.constant(0, uint32))
         total = self.sums[code]
         b.emit(ops.Set(total, b.sub(self.get(total), self.cycles())))
         b.block.ops += work
+        if Block((), work).find(ops.Barrier):
+            cursor, has_room = self.place()
+            nothing = b.constant(0, uint64)
+            b.emit(ops.StoreGlobal(self.table.records, b.cast(cursor, int64), nothing, has_room))
         b.emit(ops.Set(total, b.add(self.get(total), self.cycles())))
 
-    def record(self, code: int | Value, word: Value) -> None:
-        b, table, cursor = self.b, self.table, self.get(self.cursor)
-        low = code if isinstance(code, int) else b.cast(code, uint64)
-        record = b.apply("or", b.apply("shl", b.cast(word, uint64), CODE_BITS), low)
-        has_room = b.less(cursor, table.stop)
-        b.emit(ops.StoreGlobal(table.records, b.cast(cursor, int64), record, has_room))
-        b.emit(ops.Set(self.cursor, b.apply("min", b.add(cursor, table.tracks), table.stop)))
+    def place(self) -> tuple[Value, Value]:
+        """The cursor, and whether there is room after it."""
+        b, cursor, full = self.b, self.get(self.cursor), self.table.full
+        return cursor, b.apply("ne", b.apply("and", cursor, full), full)
 
-    def code(self, kind: SiteKind, what: str, location: Location) -> int:
-        site = Site(kind, what, location.file, location.line)
-        return self.codes.setdefault(site, FIRST_SITE + len(self.codes))
+    def record(self, *records: _Record) -> None:
+        b, (cursor, has_room) = self.b, self.place()
+        for number, (code, word) in enumerate(records):
+            low = b.apply("and", b.cast(word or self.time(), uint64), 2**NUMBER_BITS - 1)
+            high = b.constant(code, uint64) if isinstance(code, int) else b.cast(code, uint64)
+            record = b.apply("or", low, b.apply("shl", high, NUMBER_BITS))
+            offset = b.add(b.cast(cursor, int64), number)
+            b.emit(ops.StoreGlobal(self.table.records, offset, record, has_room))
+        b.emit(ops.Set(self.cursor, b.select(has_room, b.add(cursor, len(records)), cursor)))
+        self.longest = max(self.longest, len(records))
+
+    def code(self, kind: SiteKind, what: str, op: str = "") -> int:
+        site = Site(kind, what, self.b.location.file, self.b.location.line, op)
+        return self.codes.setdefault(site, self.first_code + len(self.codes))
 
     def time(self) -> Value:
         return self.b.value(GlobalTime(), Tile(int64))

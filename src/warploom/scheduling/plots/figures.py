@@ -42,7 +42,7 @@ _MOST_TALL_LANES = 24
 _SAMPLES, _BOXES_PER_PATH = 2000, 200
 _LEGEND_ROWS_PER_INCH = 5
 _MOST_ROW_NAMES = 16
-_LEAST_NAMED = 0.002
+_LEAST_NAMED = 0.004
 """The legend of the detail leaves out what covers less of it."""
 _DETAIL_LEGEND: dict[str, Any] = {
     **{"loc": "outside right center", "alignment": "left", "frameon": False},
@@ -59,7 +59,7 @@ class _View(NamedTuple):
     crop: Span
     """A distribution counts what runs at some time in here."""
     key: str | None
-    blocks: Collection[int] | None
+    blocks: Collection[int] | None = None
 
 
 def draw(
@@ -195,28 +195,48 @@ def _detail(figure: Figure, view: _View) -> None:
     panels = figure.subplots(len(roles), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     scale = _time_axis(panels[-1], view)
     panels[-1].set_xlabel(f"{panels[-1].get_xlabel()}; {caption}")
+    lengths = np.clip(boxes["end"], *view.span) - np.clip(boxes["start"], *view.span)
+    areas = np.bincount(boxes["activity"], lengths * boxes["height"], len(activities))
+    colours = np.array([int(colour[1:], 16) for _, colour in activities])[boxes["activity"]]
+    if thin := max(map(len, roles.values())) > _MOST_TALL_LANES:
+        boxes, colours = _blended(boxes, colours)
     left, right = (np.clip(boxes[edge], *view.span) * scale for edge in ("start", "end"))
     for axes, (role, own) in zip(panels, roles.items(), strict=True):
-        full = 0.86 if len(own) <= 2 * _MOST_TALL_LANES else 1
+        full = 1 if thin else 0.86
         low = boxes["row"] + full * (0.5 - boxes["bottom"])
         high = low - full * boxes["height"]
         corners = np.stack([left, low, right, low, right, high, left, high], 1).reshape(-1, 4, 2)
         inside = (boxes["row"] >= own[0]) & (boxes["row"] <= own[-1])
-        for number, (_, colour) in enumerate(activities):
-            chosen = corners[inside & (boxes["activity"] == number)]
-            _add_boxes(axes, chosen, colour, len(boxes), edges=False)
+        for colour in np.unique(colours[inside]):
+            chosen = corners[inside & (colours == colour)]
+            _add_boxes(axes, chosen, f"#{colour:06x}", len(boxes), edges=False)
         ticks = own[:: -(-len(own) // _MOST_ROW_NAMES)]
         axes.set_yticks(ticks, [rows[row][1] for row in ticks], fontsize=8)
         axes.set(ylim=(own[-1] + 0.5, own[0] - 0.5), ylabel=printable(role))
-    areas = np.bincount(boxes["activity"], (right - left) * boxes["height"], len(activities))
     large = np.argsort(-areas)[: int(_LEGEND_ROWS_PER_INCH * figure.get_figheight())]
     named = [activities[n] for n in sorted(large) if areas[n] > _LEAST_NAMED * areas.sum()]
     figure.legend(
         [Patch(color=colour) for _, colour in named],
         [printable(label, 64) for label, _ in named],
-        title="A pale part of a row's height is the share\nof a loop's run that it spent waiting",
+        title="The paler a loop's run, the more of it was waiting"
+        if thin
+        else "The pale share of a run's height was waiting",
         **_DETAIL_LEGEND,
     )
+
+
+def _blended(
+    boxes: NDArray[np.void], colours: NDArray[np.int64]
+) -> tuple[NDArray[np.void], NDArray[np.int64]]:
+    """For rows too thin to divide: boxes that share a height become one, of their mean colour."""
+    places = np.c_[boxes["row"], boxes["start"], boxes["end"]]
+    _, firsts, groups = np.unique(places, axis=0, return_index=True, return_inverse=True)
+    whole, mixed = boxes[firsts], np.zeros(len(firsts), np.int64)
+    whole["bottom"], whole["height"] = 0, 1
+    for shift in (0, 8, 16):
+        level = np.bincount(groups.ravel(), (colours >> shift & 255) * boxes["height"], len(firsts))
+        mixed |= np.clip(np.rint(level / 4) * 4, 0, 255).astype(np.int64) << shift
+    return whole, mixed
 
 
 def _running(view: _View) -> tuple[Floats, Floats]:
