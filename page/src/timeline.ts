@@ -5,7 +5,7 @@ import type { Detail, Trace } from "./protocol";
 
 const WIDTH = 1200;
 const ROW_HEIGHT = 3;
-const ROLE_HEIGHT = 10;
+const ROLE_HEIGHT = 16;
 
 export function timeline({ launches, multiprocessors, blocks, detail }: Trace): HTMLElement {
   const title = "A row for each multiprocessor; time runs to the right";
@@ -29,13 +29,14 @@ export function timeline({ launches, multiprocessors, blocks, detail }: Trace): 
     ];
     return element("p", { title: launch.name }, facts.join(" · "));
   });
-  return element(
-    "div",
-    { className: "timeline" },
-    ...lines,
-    canvas,
-    ...(detail ? roles(detail) : []),
-  );
+  const opened = detail ? inPopover(roles(detail)) : [];
+  return element("div", { className: "timeline" }, ...opened, ...lines, canvas);
+}
+
+/** The panel is too small for the detail, so a button opens it. */
+function inPopover(parts: HTMLElement[]): HTMLElement[] {
+  const popover = element("div", { popover: "auto" }, ...parts);
+  return [element("button", { popoverTargetElement: popover }, "Loops and waits"), popover];
 }
 
 /** A row for each role of a few blocks, which says what lies under the pointer, and the summary. */

@@ -124,4 +124,5 @@ class DetailTracer(Tracer):
             time(warmups=0, repeats=1)
             affordable = int(_TIMING_SECONDS / (perf_counter() - began))
             times = time(warmups=0, repeats=min(max(affordable, _FEWEST_REPEATS), _MOST_REPEATS))
-        return times["recording"].median / times["plain"].median - 1
+        without = times["plain"].median
+        return times["recording"].median / without - 1 if without else None

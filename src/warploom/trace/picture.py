@@ -1,8 +1,9 @@
 """A trace in detail as coloured boxes in rows, for the figure, the page and the pad to draw.
 
-A loop over tiles and all within it are a *family*, which has a hue. So is any other innermost loop.
-The waits that a loop only summed have no place in time, so they take their share of its height, in
-pale tints of that hue. Every other wait is a box of its own, with a dull colour for each kind.
+A loop over tiles and all within it are a *family*, which has a hue. So is any other innermost loop,
+and a block that has but one tile. The waits that a loop only summed have no place in time, so they
+take their share of its height, in pale tints of that hue. Every other wait is a box of its own,
+with a dull colour for each kind.
 """
 
 from __future__ import annotations
@@ -56,6 +57,8 @@ def picture_of(launches: Sequence[KernelRun], blocks: Collection[int] | None = N
     """All blocks that there is room for, or those of each launch whose numbers are in `blocks`."""
     recorded = chosen_blocks(launches, blocks)
     places, name, caption = _places(launches, recorded)
+    if any(run.detail and len(run.detail.blocks) < run.blocks for run in launches):
+        caption += "; only a sample of blocks recorded"
     keys, roles, found = dict[_Key, int](), dict[str, int](), []
     order = {place: number for number, place in enumerate(sorted(set(places.values())))}
     for number, run in enumerate(launches):
@@ -111,7 +114,7 @@ def _places(
     sms = sorted(free_from)
     fit = np.cumsum([len(free_from[sm]) for sm in sms]) <= _MOST_ROWS // 4
     shown = set(sms[: max(int(fit.sum()), 1)])
-    caption = f"the recorded blocks of {len(shown)} of {len(sms)} SMs"
+    caption = f"{len(shown)} of {len(sms)} SMs"
     return {x: place for x, place in places.items() if place[0] in shown}, "SM", caption
 
 
@@ -125,9 +128,11 @@ def _boxes(
     rows, around = spans[np.isin(spans["block"], list(blocks))].tolist(), list[int]()
     within, role = defaultdict[int, list[int]](list), ""
     tiles: list[Site | None] = []
+    persists = any(site[:2] == ("loop", TILES) for site in sites)
     for number, (_, site_number, depth, _, _) in enumerate(rows):
         around[depth:], site = [number], sites[site_number]
-        above = tiles[around[-2]] if depth else None
+        one_tile = None if persists else Site("loop", "a tile", site.file, site.line)
+        above = tiles[around[-2]] if depth else one_tile
         tiles.append(site if site[:2] == ("loop", TILES) else above)
         if depth:
             within[around[-2]].append(number)
@@ -135,7 +140,7 @@ def _boxes(
         site, top = sites[site_number], 1.0
         if site.kind == "sum" or (depth and end <= start):
             continue
-        role, site = (role, site) if depth else (site.what, _OUTSIDE_LOOPS)
+        role, site = (role, site) if depth else (site.what, tiles[number] or _OUTSIDE_LOOPS)
         now, family = start, tiles[number] if site.kind == "loop" else None
         if site.kind == "loop" and not family:
             holds_loops = any(sites[rows[x][1]].kind == "loop" for x in within.get(number, ()))

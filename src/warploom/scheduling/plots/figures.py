@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import warnings
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from warploom.errors import ArgumentError
 from warploom.scheduling.plots.scene import Scene, crop, printable
 from warploom.trace import Trace
+from warploom.trace.picture import Activity
 from warploom.trace.records import Span
 
 if TYPE_CHECKING:
@@ -41,13 +42,7 @@ _MOST_TALL_LANES = 24
 """Up to this many lanes are drawn tall enough for labels."""
 _SAMPLES, _BOXES_PER_PATH = 2000, 200
 _LEGEND_ROWS_PER_INCH = 5
-_MOST_ROW_NAMES = 16
-_LEAST_NAMED = 0.004
-"""The legend of the detail leaves out what covers less of it."""
-_DETAIL_LEGEND: dict[str, Any] = {
-    **{"loc": "outside right center", "alignment": "left", "frameon": False},
-    **{"fontsize": 8, "title_fontsize": 8, "labelspacing": 0.3},
-}
+_MOST_ROW_NAMES, _MOST_ENTRIES, _ENTRIES_PER_INCH, _LEAST_NAMED = 12, 32, 6.4, 0.004
 
 Floats = NDArray[np.float64]
 
@@ -184,45 +179,64 @@ def _add_boxes(
 
 
 def _detail(figure: Figure, view: _View) -> None:
-    """A panel for each role, with the rows of `trace.picture`."""
+    """A panel for each role, with the rows of `trace.picture` and a legend of its own."""
     from matplotlib.patches import Patch
 
     rows, activities, boxes, caption = view.scene.picture(view.blocks)
     boxes = boxes[(boxes["end"] > view.span[0]) & (boxes["start"] < view.span[1])]
+    boxes["start"], boxes["end"] = (np.clip(boxes[edge], *view.span) for edge in ("start", "end"))
     roles = {role: [n for n, row in enumerate(rows) if row[0] == role] for role, _ in rows}
-    heights = [max(min(0.22 * len(own), 3.6), 0.5) for own in roles.values()]
-    figure.set_figheight(min(max(sum(heights) + 1, 4), 18))
+    parts = [boxes[np.isin(boxes["row"], own)] for own in roles.values()]
+    legends = [_entries(part, activities) for part in parts]
+    heights = [
+        max(min(0.22 * len(own), 2.6), (len(named) + 2) / _ENTRIES_PER_INCH)
+        for own, named in zip(roles.values(), legends, strict=True)
+    ]
+    figure.set_figheight(min(max(sum(heights) + 1, 3), 24))
     panels = figure.subplots(len(roles), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    scale = _time_axis(panels[-1], view)
-    panels[-1].set_xlabel(f"{panels[-1].get_xlabel()}; {caption}")
-    lengths = np.clip(boxes["end"], *view.span) - np.clip(boxes["start"], *view.span)
-    areas = np.bincount(boxes["activity"], lengths * boxes["height"], len(activities))
-    colours = np.array([int(colour[1:], 16) for _, colour in activities])[boxes["activity"]]
-    if thin := max(map(len, roles.values())) > _MOST_TALL_LANES:
-        boxes, colours = _blended(boxes, colours)
-    left, right = (np.clip(boxes[edge], *view.span) * scale for edge in ("start", "end"))
-    for axes, (role, own) in zip(panels, roles.items(), strict=True):
-        full = 1 if thin else 0.86
-        low = boxes["row"] + full * (0.5 - boxes["bottom"])
-        high = low - full * boxes["height"]
-        corners = np.stack([left, low, right, low, right, high, left, high], 1).reshape(-1, 4, 2)
-        inside = (boxes["row"] >= own[0]) & (boxes["row"] <= own[-1])
-        for colour in np.unique(colours[inside]):
-            chosen = corners[inside & (colours == colour)]
-            _add_boxes(axes, chosen, f"#{colour:06x}", len(boxes), edges=False)
+    scale, thin = _time_axis(panels[-1], view), max(map(len, roles.values())) > _MOST_TALL_LANES
+    pale = (
+        "the paler a loop's run, the more" if thin else "the pale share of a run's height is what"
+    )
+    panels[-1].set_xlabel(f"{panels[-1].get_xlabel()}; {caption}; {pale} it waited")
+    palette = np.array([int(colour[1:], 16) for _, colour in activities])
+    for axes, (role, own), part, named in zip(panels, roles.items(), parts, legends, strict=True):
+        _add_activities(axes, part, palette[part["activity"]], scale, thin)
         ticks = own[:: -(-len(own) // _MOST_ROW_NAMES)]
         axes.set_yticks(ticks, [rows[row][1] for row in ticks], fontsize=8)
         axes.set(ylim=(own[-1] + 0.5, own[0] - 0.5), ylabel=printable(role))
-    large = np.argsort(-areas)[: int(_LEGEND_ROWS_PER_INCH * figure.get_figheight())]
-    named = [activities[n] for n in sorted(large) if areas[n] > _LEAST_NAMED * areas.sum()]
-    figure.legend(
-        [Patch(color=colour) for _, colour in named],
-        [printable(label, 64) for label, _ in named],
-        title="The paler a loop's run, the more of it was waiting"
-        if thin
-        else "The pale share of a run's height was waiting",
-        **_DETAIL_LEGEND,
-    )
+        axes.legend(
+            [Patch(color=colour) for _, colour in named],
+            [printable(label, 64) for label, _ in named],
+            loc="center left",
+            bbox_to_anchor=(1, 0.5),
+            frameon=False,
+            fontsize=8,
+            labelspacing=0.25,
+        )
+
+
+def _entries(boxes: NDArray[np.void], activities: list[Activity]) -> list[Activity]:
+    """Those that cover enough of a panel for its legend. One at several lines names none."""
+    areas = np.bincount(boxes["activity"], (boxes["end"] - boxes["start"]) * boxes["height"])
+    large = np.argsort(-areas)[:_MOST_ENTRIES].tolist()
+    entries: dict[Activity, Activity] = {}
+    for each in (activities[n] for n in sorted(large) if areas[n] > _LEAST_NAMED * areas.sum()):
+        anywhere = each._replace(label=each.label.split(": ", 1)[-1])
+        entries[anywhere] = anywhere if anywhere in entries else each
+    return list(entries.values())
+
+
+def _add_activities(
+    axes: Axes, boxes: NDArray[np.void], colours: NDArray[np.int64], scale: float, thin: bool
+) -> None:
+    boxes, colours = _blended(boxes, colours) if thin else (boxes, colours)
+    full, left, right = 1 if thin else 0.86, boxes["start"] * scale, boxes["end"] * scale
+    low = boxes["row"] + full * (0.5 - boxes["bottom"])
+    high = low - full * boxes["height"]
+    corners = np.stack([left, low, right, low, right, high, left, high], 1).reshape(-1, 4, 2)
+    for colour in np.unique(colours):
+        _add_boxes(axes, corners[colours == colour], f"#{colour:06x}", len(boxes), edges=False)
 
 
 def _blended(
