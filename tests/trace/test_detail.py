@@ -64,11 +64,11 @@ def short_tracks(monkeypatch):
     monkeypatch.setattr(tracks, "_MOST_IN_A_TRACK", 256)
 
 
-def run_product(schedule):
+def run_product(schedule, target="sm_90a"):
     random = np.random.default_rng(0)
     a, b = (random.integers(-2, 3, x).astype(ml_dtypes.bfloat16) for x in ((256, 256), (256, 64)))
     c = np.zeros((256, 64), np.float32)
-    built = product.with_schedule(schedule).compile(a, b, c, target="sm_90a")
+    built = product.with_schedule(schedule).compile(a, b, c, target=target)
     recorded = emulated(built, [a, b, c], 2)
     np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32))
     return built, recorded
@@ -92,6 +92,22 @@ def test_each_role_of_a_gemm_has_its_loops_and_says_what_it_waited_for():
         around[depth:] = [(start, end)]
         outer = around[depth - 1] if depth else (kernel.starts[block], kernel.ends[block])
         assert outer[0] <= start <= end <= outer[1]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "target", "roles", "awaited"),
+    [
+        (TILES.teams(2), "sm_90a", 3, "its turn at the tensor cores"),
+        (TILES.persistent(dynamic=True), "sm_90a", 2, "its next tile's number"),
+        (TILES.persistent(), "sm_80", 1, "a load of a, b"),
+    ],
+)
+def test_other_schedules_name_their_own_waits(schedule, target, roles, awaited):
+    _, recorded = run_product(schedule, target)
+    found = outline(recorded)
+    assert sum(kind == "role" for _, kind, _, _ in found) == roles
+    assert {"tiles", "loop over k"} <= {what for _, _, what, _ in found}
+    assert awaited in {site.what for site in recorded.kernels[0].detail.sites if site.is_wait}
 
 
 def run_phases(blocks=3):
