@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from math import prod
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warploom.errors import DeviceError
 from warploom.runtime.arrays import View
@@ -82,7 +83,8 @@ def for_rehearsal(
 
     The views that it writes are copied, with all that overlap them. The device must be current.
     """
-    addresses, originals = [view.address for view in views], []
+    addresses = [view.address for view in views]
+    originals: list[tuple[int, NDArray[np.uint8]]] = []
 
     def reset() -> None:
         for start, contents in originals:
