@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import warploom as wl
-from warploom import emulator
+from warploom import emulator, passes
 from warploom.errors import ScheduleError
 from warploom.ir import ops
+from warploom.ir.rewrite import clone_program
 from warploom.passes.analysis.loop_info import outer_loops
+from warploom.targets import get_target
 
 from .harness import BF16, Case, chosen, normal, stages, wide
 
@@ -32,9 +34,10 @@ def append_and_attend(
                 cache[layer, h, where[0], 16 + half] = new[layer, h, 16 + half]
             else:
                 cache[layer, h, where[0], e] = new[layer, h, e]
+            queries = q[layer, h, g, e].astype(cache.dtype)
             top, total, acc = wl.full(g, -wl.inf), wl.zeros(g), wl.zeros((g, e))
             for n in wl.serial(where[1]):
-                s = wl.dot(q[layer, h, g, e], cache[layer, h, n, e], e)
+                s = wl.dot(queries, cache[layer, h, n, e], e)
                 old, top = top, wl.maximum(top, wl.max(s, n))
                 p, shrink = wl.exp(s - top), wl.exp(old - top)
                 total = total * shrink + wl.sum(p, n)
@@ -42,9 +45,9 @@ def append_and_attend(
             out[layer, h, g, e] = acc / total
 
 
-def attention_case(row, length, in_halves=False, group=3, dtype=BF16):
-    q = normal(2, 2, group, 32, dtype=dtype) / np.array(4, dtype)
-    new, cache = (4 * q[:, :, 0]).astype(dtype), normal(2, 2, 80, 32, dtype=dtype)
+def attention_case(row, length, in_halves=False, group=3):
+    q = normal(2, 1, group, 32, dtype=BF16).astype(np.float32) / 4
+    new, cache = (4 * q[:, :, 0]).astype(BF16), normal(2, 1, 80, 32, dtype=BF16)
     after = wide(cache)
     after[:, :, row : row + 1] = wide(new)[:, :, None]
     seen = np.pad(after, [(0, 0), (0, 0), (0, 16), (0, 0)])[:, :, :length]
@@ -52,6 +55,15 @@ def attention_case(row, length, in_halves=False, group=3, dtype=BF16):
     where, out = np.array([row, length], np.int32), np.zeros(q.shape, np.float32)
     expected = {2: after, 4: p @ seen / p.sum(3, keepdims=True)}
     return Case(append_and_attend, (q, new, cache, where, out, in_halves), expected, tolerance=1e-2)
+
+
+def lowered(schedule, target="sm_90a", group=3):
+    """The program with its schedule applied, and at the level of threads."""
+    arguments = attention_case(0, 1, group=group).arguments
+    program = chosen(append_and_attend, *arguments, schedule=schedule, target=target)
+    threads = clone_program(program)
+    passes.run(threads, passes.Context(get_target(target)), passes.LOWER)
+    return program, threads
 
 
 def check(case, program):
@@ -69,20 +81,21 @@ def check(case, program):
     ],
 )
 def test_the_new_row_is_seen_wherever_it_lies(schedule, target, group):
-    arguments = attention_case(0, 1, group=group).arguments
-    found = stages(append_and_attend, *arguments, schedule=schedule, target=target)
-    assert len(outer_loops(found["tile"])) == 1 + (schedule.splits[0][1] > 1)
+    tiles, threads = lowered(schedule, target, group)
+    assert len(outer_loops(tiles)) == 1 + (schedule.splits[0][1] > 1)
     for row, length in (69, 70), (33, 80), (45, 40), (82, 90):  # Last, inside, beyond and outside.
-        check(attention_case(row, length, group=group), found["tile"])
+        check(attention_case(row, length, group=group), tiles)
     for row, length in (69, 70), (45, 40):
-        check(attention_case(row, length, group=group), found["unroll"])
+        check(attention_case(row, length, group=group), threads)
+    assert bool(threads.body.find(ops.TmaLoad)) == (target == "sm_90a" and group > 1)
 
 
-@pytest.mark.parametrize("parts", [1, 2])
-def test_tma_fetches_the_tensor_that_gets_the_row(parts):
-    program = stages(append_and_attend, *attention_case(0, 1).arguments, schedule=S.split(n=parts))
-    copies = program["pipeline"].body.find(ops.CopyIn)
-    assert {x.pipeline.op.engine for x in copies if x.tensor.hint == "cache"} == {"tma"}
+def test_a_lone_block_converts_its_queries_once_and_adds_up_its_weights_at_the_end():
+    arguments, schedule = attention_case(0, 1).arguments, S.tile(n=64).split(n=1).persistent()
+    body = stages(append_and_attend, *arguments, schedule=schedule)["promote-shared"].body
+    assert {write.tile.dtype for write in body.find(ops.Write)} == {wl.bfloat16}
+    (walk,) = (loop for loop in body.find(ops.For) if loop.axis)
+    assert [op.kind for op in walk.body.find(ops.Reduce)] == ["max"]
 
 
 @pytest.mark.parametrize("persistent", [False, True])

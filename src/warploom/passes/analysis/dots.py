@@ -6,9 +6,12 @@ from collections.abc import Iterable
 
 from warploom.ir import Block, Op, Tile, Value, ops
 from warploom.ir.dtypes import float32
+from warploom.ir.rewrite import Uses
 from warploom.passes.analysis.accesses import contiguous_axis, nearest_axis
 from warploom.targets import Target
 from warploom.targets.matrix import MatrixInstruction
+
+_WARP_ROWS = 16
 
 
 def free_axes(dot: ops.Dot) -> tuple[list[str], list[str]]:
@@ -112,6 +115,25 @@ def _operands(block: Block) -> list[Value]:
 def is_chained(block: Block) -> bool:
     """Whether one dot's result becomes another's operand, as in attention."""
     return any(isinstance(tile.op, ops.Dot) for tile in sources(_operands(block), any_rank=True))
+
+
+def has_few_rows(dot: ops.Dot) -> bool:
+    """Whether its rows are those of one warp's instruction, as in decoding."""
+    rows, columns = free_axes(dot)
+    return len(rows) == len(columns) == 1 and dot.a.tile.sizes[rows[0]] <= _WARP_ROWS
+
+
+def prepared_operands(block: Block, uses: Uses) -> dict[Value, ops.Dot]:
+    """The small first operands that are made from wider loads, or several, ahead of a loop."""
+    found = {}
+    for loop in (op for op in block.find(ops.For) if op.axis):
+        for dot in (op for op in loop.body.ops if isinstance(op, ops.Dot) and has_few_rows(op)):
+            loaded = sum(load.tile.dtype.bytes for load in loads_behind([dot.a]))
+            is_ahead = isinstance(dot.a.op, ops.Apply) and dot.a.op not in loop.body.ops
+            is_plain = uses[dot.a] == [dot] and not dot.instruction and not follows_a_dot(dot.a)
+            if is_ahead and is_plain and loaded > dot.a.dtype.bytes:
+                found[dot.a] = dot
+    return found
 
 
 def operand_loads(block: Block) -> list[ops.Load]:

@@ -95,6 +95,14 @@ def blocked(
     return Layout.of(lanes, warps, blocks)
 
 
+def in_vectors(tile: Tile, threads: BlockThreads, axis: str) -> Layout:
+    """Whole vectors along an axis, even if the tile is so small that warps then hold copies."""
+    run = gcd(VECTOR_BYTES // tile.dtype.bytes, tile.sizes[axis])
+    warps = gcd(threads.warps, max(tile.elements // (run * threads.lanes), 1))
+    few = blocked(tile, replace(threads, warps=warps), [axis], run, set())
+    return Layout.of(few.lanes, [*few.warps, Digit(None, threads.warps // warps)])
+
+
 def in_segments(
     tile: Tile, threads: BlockThreads, order: Sequence[str], run: int, reduced: set[str]
 ) -> Layout:

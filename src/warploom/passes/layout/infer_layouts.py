@@ -28,7 +28,13 @@ from warploom.passes.analysis.accesses import (
     nearest_axis,
 )
 from warploom.passes.analysis.dense_rows import dense_rows, stacked_axes
-from warploom.passes.analysis.dots import can_read, is_chained, loads_behind, operand_loads
+from warploom.passes.analysis.dots import (
+    can_read,
+    is_chained,
+    loads_behind,
+    operand_loads,
+    prepared_operands,
+)
 from warploom.passes.analysis.misalignment import segments_of, worth_realigning
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
@@ -39,6 +45,7 @@ from warploom.passes.layout.anchors import (
     extended,
     in_patches,
     in_segments,
+    in_vectors,
     layout_for_b,
     operand_layout,
     product_layout,
@@ -175,8 +182,12 @@ class _Inference:
                 carried = [block.arguments[isinstance(loop, ops.For) :] for block in loop.blocks]
                 for group in zip(loop.results, *carried, strict=True):
                     self.twins.update(dict.fromkeys(group, group))
+        self.prepared = prepared_operands(self.body, self.uses)
+        """These are computed as their loads lie, and then change their layout once."""
         # An operand that waits in shared memory gets to its other users from there.
-        self.staged = [x.result for x in operand_loads(self.body) if not self.is_of_scales(x)]
+        direct = set(loads_behind(self.prepared))
+        loads = (x for x in operand_loads(self.body) if x not in direct)
+        self.staged = [x.result for x in loads if not self.is_of_scales(x)]
         self.readers = {load: self.neighbours.pop(load, []) for load in self.staged}
         for load in self.staged:
             self.layouts[load] = self.suited(load.tile, [load.op])
@@ -187,6 +198,9 @@ class _Inference:
             dot.instruction, layout = product_layout(dot, self.threads, self.target, chained)
             dot.result.type = replace(dot.result.tile, layout=layout)
         self.flood((dot.result, dot.result.tile.layout) for dot in dots)
+        for operand in self.prepared:
+            axis = nearest_axis(loads_behind([operand])[0]) or operand.axes[-1].name
+            self.flood([(operand, in_vectors(operand.tile, self.threads, axis))])
         self.flood((dot.a, self.wanted_for_a(dot)) for dot in dots)
         self.flood((dot.b, layout_for_b(dot, self.target)) for dot in dots)
         for load in self.staged:
@@ -393,6 +407,11 @@ class _Inference:
                     return self.bring(
                         builder, builder.value(op, replace(wanted, layout=own)), wanted.layout
                     )
+            case ops.Apply() if dot := self.prepared.get(op.result):
+                self.bring_operands(builder, op, op.result.tile.layout)
+                return self.bring(
+                    builder, builder.value(op, op.result.type), self.wanted_for_a(dot)
+                )
             case ops.Apply() | ops.InlinePtx() | ops.Broadcast() | ops.Atomic():
                 self.bring_operands(builder, op, op.result.tile.layout)
             case ops.Extract() | ops.Stack():

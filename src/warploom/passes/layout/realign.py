@@ -19,6 +19,7 @@ from warploom.passes.analysis.misalignment import ends_within, is_misaligned, ob
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context, Topic
 
+_FEW_LOADS = 16
 _PURE = ops.Constant | ops.Measure | ops.Iota | ops.Apply | ops.Broadcast
 
 
@@ -31,12 +32,18 @@ def realign(program: Program, context: Context) -> None:
         for op in accesses:
             # Elsewhere, `split_edges.py` leaves only the last tile of each row without vectors.
             matters = has_shifts or _is_whole(op) or (has_dots and len(op.tile.axes) > 1)
+            matters &= not (launch.cooperative and _is_brief(op))
             # A register tile has its run of neighbours whatever the addresses, as inside a border.
             is_scattered = isinstance(op, ops.Store) and contiguous_axis(op) in patch
             if is_misaligned(op) or is_scattered or (matters and _ends_within_a_run(op, ranges)):
                 _realign(op, ranges, context)
         for block in blocks_in(launch.body):
             _start_loads_together(block)
+
+
+def _is_brief(op: ops.Access) -> bool:
+    """A lone block waits for each instruction, and a few single loads take fewer than shifts do."""
+    return isinstance(op, ops.Load) and len(op.tile.axes) > 1 and op.tile.registers <= _FEW_LOADS
 
 
 def _is_whole(op: ops.Access) -> bool:

@@ -13,9 +13,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from warploom.ir import Builder, Op, Program, Value, constant_of, ops
+from warploom.ir import Block, Builder, Op, Program, Value, constant_of, ops
 from warploom.ir.carries import carriers
 from warploom.ir.rewrite import Uses, dependencies, rewrite, users
+from warploom.passes.analysis.dots import has_few_rows
 from warploom.passes.context import Context
 from warploom.passes.simplify.cse import drop_unused, tidy
 
@@ -33,7 +34,45 @@ def defer_reductions(program: Program, context: Context) -> None:
         each = target.registers_per_multiprocessor // (threads * (launch.resident or 1))
         budget = 4 * threads * min(each // _SHARE_OF_REGISTERS, _MOST_REGISTERS)
         rewrite(launch.body, _Deferrer(budget, bool(launch.body.find(ops.Dot))).rule)
+        if launch.cooperative:  # No other block runs while its warps wait for one another.
+            rewrite(launch.body, _defer_rescaled)
     tidy(program)
+
+
+def _defer_rescaled(b: Builder, loop: Op) -> list[Value] | None:
+    """A softmax's `total * shrink + sum(p)`, where the rows are so few that warps share them."""
+    if not isinstance(loop, ops.For) or not any(map(has_few_rows, loop.body.find(ops.Dot))):
+        return None
+    uses, body = users(loop.body), loop.body
+    for place, old in enumerate(loop.carried):
+        found = _rescaled_sum(old, body.yields[place], uses)
+        if found and found[1] in body.ops and constant_of(loop.initial[place]) == 0:
+            scaled, op = found
+            parts, inner = Value(op.tile.type, "parts"), Builder(body, op.location)
+            shrunk = inner.mul(*(parts if x is old else x for x in scaled.arguments))
+            body.yields = _with(body.yields, place, inner.add(shrunk, op.tile))
+            body.arguments = _with(body.arguments, place + 1, parts)
+            loop.initial = _with(loop.initial, place, b.identity(op.monoid, parts.tile)[0])
+            drop_unused(body)
+            results = b.emit(loop, *(value.type for value in loop.carried))
+            return list(_with(results, place, b.reduce("add", results[place], op.axis)))
+    return None
+
+
+def _rescaled_sum(old: Value, new: Value, uses: Uses) -> tuple[ops.Apply, ops.Reduce] | None:
+    """The product and the sum that are added to make a carried value, if nothing else sees them."""
+    match uses[old], uses[new], new.op:
+        case [ops.Apply("mul") as scaled], [Block()], ops.Apply("add", terms):
+            for op in (x.op for x in terms if x.type == old.type):
+                if isinstance(op, ops.Reduce) and op.kind == "add":
+                    return (
+                        (scaled, op) if uses[scaled.result] == uses[op.result] == [new.op] else None
+                    )
+    return None
+
+
+def _with(values: tuple[Value, ...], place: int, value: Value) -> tuple[Value, ...]:
+    return *values[:place], value, *values[place + 1 :]
 
 
 class _Gathered(NamedTuple):
