@@ -34,6 +34,11 @@ class _Rows:
 def _reduce(frame: Frame, op: ops.Reduce) -> None:
     rows = _Rows(frame, op)
     parts = rows.parts
+    if op.kind and op.runs:
+        runs = parts[0].reshape(op.runs.size, -1, *parts[0].shape[1:])
+        totals = _UFUNCS[op.kind].reduce(runs, 1, runs.dtype, initial=op.monoid.identity[0])
+        frame.give(np.moveaxis(totals, 0, 1 + op.result.axes.index(op.runs)))
+        return
     if op.kind:
         frame.give(
             _UFUNCS[op.kind].reduce(parts[0], 0, parts[0].dtype, initial=op.monoid.identity[0])

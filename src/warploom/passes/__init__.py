@@ -49,7 +49,7 @@ LOWER = (
     *_passes("schedule", "coarsen", "share-loads", "merge-accesses", "mask-edges", "reverse-loops"),
     *_passes("grid", "spread-scans", "distribute", "log-reports", "privatize"),
     *_passes("simplify", "share-totals", "defer-reductions", "hoist"),
-    *_passes("layout", "infer-layouts"),
+    *_passes("layout", "infer-layouts", "defer-exchanges"),
     *_passes("pipeline", "promote-sums"),
     *_passes("layout", "promote-shared"),
     *_passes("pipeline", "pipeline"),

@@ -12,7 +12,7 @@ from warploom.ir.arithmetic import Array, Number
 from warploom.ir.core import Block, Op, SharedValue, TileValue, Value
 from warploom.ir.dtypes import DType
 from warploom.ir.ops.values import Apply, Broadcast, Combiner, Constant, misfit
-from warploom.ir.types import Tile
+from warploom.ir.types import Axis, Tile
 
 _COMMUTATIVE = ("add", "mul", "max", "min", "and", "or", "xor", "eq", "ne")
 
@@ -194,10 +194,22 @@ class Reduce(Op, Collective, name="reduce", returns="many"):
     mbarriers: SharedValue | None = None
     steers: Literal["block", "warp", "thread"] | None = None
     """It only decides how long some threads go on, and need cover no more than these hold."""
+    runs: Axis | None = None
+    """The axis is cut into so many equal runs, which each get a result along this new axis."""
+
+    @property
+    def total_types(self) -> list[Tile]:
+        if not self.runs or not (layout := self.tile.tile.layout):
+            return super().total_types
+        length = self.tile.tile.sizes[self.axis] // self.runs.size
+        layout = layout.coarsened(self.axis, self.runs.name, length)
+        return [Tile.of(x.dtype, (*x.axes, self.runs), layout) for x in super().total_types]
 
     def check(self) -> str | None:
         if [value.type for value in self.results] != self.total_types:
             return f"{self.tile.type} along {self.axis} does not give {self.results[0].type}"
+        if self.runs and not (self.kind and self.tile.tile.layout):
+            return "only a sum, a maximum or a minimum with a layout has runs"
         return self.operand_problem()
 
 

@@ -127,6 +127,8 @@ class Pipeline(Op, name="pipeline", returns="pipeline", effects=STATE, level="ti
     The ring's pipelines share one order, in which slots are acquired, waited for and released.
     """
     pages: int = 0
+    in_flight: int = 0
+    """Unless it is 0, an entry's copies wait for those so many pages behind to land."""
     joint: bool = False
     """The load role acquires each slot of the ring, and the dependent role then adds to it."""
 

@@ -24,8 +24,8 @@ from warploom.targets import Target
 MBARRIER_BYTES = 8
 CURSOR_BYTES = 4
 """After a pipeline's mbarriers lies a word for each team: the next slot that it waits for."""
-RING_BYTES = MOST_PAGES * (3 * MBARRIER_BYTES + CURSOR_BYTES)
-"""A ring has three mbarriers and a word for each page."""
+RING_BYTES = MOST_PAGES * (4 * MBARRIER_BYTES + CURSOR_BYTES)
+"""A ring has four mbarriers and a word for each page."""
 SMALL = 1024
 """Reusing a buffer costs a barrier, which this few bytes are not worth."""
 

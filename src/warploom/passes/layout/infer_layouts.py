@@ -59,6 +59,7 @@ from warploom.targets import Target
 
 _SCALES, _BYTE_SCALES = 2, 4
 """The most that a tile of scales has for each thread."""
+_RUN = 16
 _SMALL = 2
 """With up to so many elements for each thread, a tile's own accesses hardly matter."""
 _LONG_RUN = 8
@@ -151,9 +152,6 @@ class _Inference:
         kinds = ops.Dot | ops.Sort | ops.Scan | ops.For
         self.has_short_rows = not any(isinstance(op, kinds) for op in self.body.walk())
         """Its reductions each have a whole row at hand, so their shuffles are what they cost."""
-        streams = (x for x in self.body.find(ops.Load) if x.streamed)
-        self.streamed = {x for load in streams for x in load.tile.sizes if x != nearest_axis(load)}
-        """The axes that number the rows of streams."""
         self.register_tile = dict(launch.register_tile)
         self.uses = users(self.body)
         self.stacked = stacked_axes(self.body)
@@ -211,6 +209,8 @@ class _Inference:
             widened = (x.result for x in loads_behind([dot.b]) if x.tile.dtype.is_narrow)
             self.flood((dot.b, self.layouts[x]) for x in widened if x.axes == dot.b.axes)
 
+        for loop in self.body.find(ops.For):
+            self.spread_from_streams(loop)
         tiles = [value for value in values_in(self.body) if value.axes and value not in self.cheap]
         rows = (x.tile for x in self.body.find(ops.Extract) if not x.result.axes)
         self.flood((x, in_patches(x.tile, self.threads, x.tile.sizes, [], set())) for x in rows)
@@ -221,6 +221,20 @@ class _Inference:
             if value not in self.layouts:
                 layout = self.inherited(value) or self.suited(value.tile, self.accesses_near(value))
                 self.flood([(value, layout)])
+
+    def spread_from_streams(self, loop: ops.For) -> None:
+        """A row's total stays in the warps that find it. Their lanes keep those of many rows."""
+        streams = [op.result for op in loop.body.ops if isinstance(op, ops.Load) and op.streamed]
+        if not loop.axis or not streams:
+            return
+        widest = max(streams, key=lambda value: value.tile.elements)
+        self.flood([(widest, self.suited(widest.tile, self.accesses_near(widest)))])
+        for value in (
+            x for x in loop.carried if widest.tile.sizes.keys() & x.tile.sizes <= {loop.axis}
+        ):
+            own = self.layouts[widest].project(value.tile.sizes)
+            lanes = extended(own, widest.tile, value.tile).lanes
+            self.flood([(value, replace(own, lanes=lanes))] if value.axes else [])
 
     def flood(self, seeds: Iterable[tuple[Value, Layout | None]]) -> None:
         pending = deque(seeds)
@@ -257,12 +271,11 @@ class _Inference:
     def inherited(self, value: Value) -> Layout | None:
         """A small tile lies as the rows' totals that it is made of do, which spares barriers."""
         tile = value.tile
-        is_small = tile.elements <= _SMALL * self.threads.lanes * self.threads.warps
-        if not (is_small and self.has_short_rows) and self.streamed.isdisjoint(tile.sizes):
+        if tile.elements > _SMALL * self.threads.lanes * self.threads.warps:
             return None
         parts = (x for member in self.sharing(value) for x in self.neighbours[member])
         totals = (x for x in parts if x in self.layouts and set(x.axes) < set(tile.axes))
-        is_free = self.stacked.isdisjoint(tile.axes)
+        is_free = self.has_short_rows and self.stacked.isdisjoint(tile.axes)
         part = next(totals, None) if is_free else None
         return extended(self.layouts[part], part.tile, tile) if part else None
 
@@ -318,6 +331,7 @@ class _Inference:
         for access in accesses:
             axis, width = contiguous_axis(access), aligned_width(access, self.ranges)
             width = VECTOR_BYTES // access.tile.dtype.bytes if access in realigned else width
+            width = min(width, _RUN) if getattr(access, "streamed", False) else width
             if axis and isinstance(access, ops.Atomic):
                 # L2 works on each sector that an instruction touches, so lanes leave no gaps.
                 width = width if has_vectors(access, self.target) else 1

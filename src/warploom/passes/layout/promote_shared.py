@@ -225,6 +225,8 @@ def _parts(op: ops.Reduce | ops.Scan) -> int:
     tile = op.tile.tile
     assert tile.layout
     distant = [digit for digit in tile.layout.warps + tile.layout.blocks if digit.axis == op.axis]
+    if isinstance(op, ops.Reduce) and op.runs:
+        return 1
     if not distant or (isinstance(op, ops.Reduce) and op.monoid.commutes):
         return prod(digit.size for digit in distant)
     return tile.sizes[op.axis] // min(digit.stride for digit in distant)

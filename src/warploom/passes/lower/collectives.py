@@ -78,6 +78,8 @@ def reduce(b: Threads, op: ops.Reduce, cursor: Cursor | None) -> Tuples:
         total = work.reduce_in_warp(values, op.tile.tile, op.axis)
     else:
         total = work.reduce_steps(work.values, work.steps, op.axis)
+    if op.runs:
+        return (b.broadcast(work.without(total, op.axis)[0], held(op.result.tile)),)
     if not op.scratch:
         return work.without(total, op.axis)
     lanes = prod(step.size for step in work.steps if step.distance)

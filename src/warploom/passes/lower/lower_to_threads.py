@@ -237,7 +237,7 @@ class _Lowering:
             case ops.Acquire(dependent=True) if isinstance(
                 joint := self.pipelines[op.pipeline], RingPipeline
             ):
-                return joint.follow()
+                return joint.follow(op.bytes)
             case ops.Acquire():
                 return self.pipelines[op.pipeline].acquire(op.bytes)
             case ops.Wait():

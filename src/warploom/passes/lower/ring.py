@@ -4,7 +4,8 @@ An entry's number is that of its first page, whose `full` and `empty` mbarriers 
 not all first equally often, so each side keeps a word with a parity for each.
 
 The load role hands the entries of a joint pipeline on to the dependent role, through a queue of
-their numbers that is as long as the ring. Its one arrival expects the bytes of both.
+their numbers that is as long as the ring. That role's copies complete an mbarrier of the queue's,
+so `full` never depends on other blocks, and the load role can wait for it too.
 """
 
 from __future__ import annotations
@@ -43,12 +44,13 @@ class Pages:
         self.tail_parities = _Variable(b, "tail_parities")
         self.read_by_threads = any(pipeline.ring for pipeline in read_by_threads(b.launch))
         self.handed = b.named("handed", b.add(self.empty, MOST_PAGES * MBARRIER_BYTES))
-        self.numbers = b.add(self.handed, MOST_PAGES * MBARRIER_BYTES)
+        self.joined = b.named("joined", b.add(self.handed, MOST_PAGES * MBARRIER_BYTES))
+        self.numbers = b.add(self.joined, MOST_PAGES * MBARRIER_BYTES)
         self.queue = Cursor(b, self.count, "queue")
-        """Each of the two loading threads has its own."""
+        """Each role has its own."""
         with b.when(b.less(b.thread, self.count)):
-            b.emit(ops.MbarrierInit(self.at(self.handed, b.thread), 1))
-            b.emit(ops.MbarrierInit(self.at(self.full, b.thread), 1))
+            for mbarriers in (self.handed, self.joined, self.full):
+                b.emit(ops.MbarrierInit(self.at(mbarriers, b.thread), 1))
             b.emit(ops.MbarrierInit(self.at(self.empty, b.thread), b.launch.warps))
 
     def at(self, mbarriers: Value, page: Value) -> Value:
@@ -70,8 +72,8 @@ class Pages:
 class RingPipeline:
     def __init__(self, ring: Pages, op: ops.Pipeline) -> None:
         self.builder, self.ring, self.pages = ring.builder, ring, op.pages
-        self.joint, self.filling = op.joint, ring.full
-        """The `full` mbarrier of the entry last acquired."""
+        self.joint, self.in_flight, self.filling = op.joint, op.in_flight, ring.full
+        """The mbarrier that the copies into the entry last acquired complete."""
 
     def place(self, cursor: Value) -> Value:
         """The first page of this pipeline's entry after a cursor."""
@@ -92,6 +94,11 @@ class RingPipeline:
         page, parities = self.advance(ring.head), ring.head_parities.get()
         for later in reversed(range(self.pages)):
             ring.wait(ring.empty, b.add(page, later), parities)
+        for back in (
+            range(self.in_flight, self.in_flight - self.pages, -1) if self.in_flight else ()
+        ):
+            earlier = b.add(page, b.select(b.less(page, back), b.number(ring.count - back), -back))
+            ring.wait(ring.full, earlier, parities)
         ring.flip(ring.head_parities, page)
         self.filling = ring.at(ring.full, page)
         if ring.read_by_threads:
@@ -103,13 +110,14 @@ class RingPipeline:
             b.emit(ops.MbarrierArrive(ring.at(ring.handed, slot)))
         return page
 
-    def follow(self) -> Value:
+    def follow(self, size: int) -> Value:
         """The dependent role's `acquire`."""
         b, ring = self.builder, self.ring
         slot, parity = ring.queue.advance()
         b.emit(ops.MbarrierWait(ring.at(ring.handed, slot), parity))
         page = b.value(ops.LoadShared(ring.word(slot)), Tile(int32))
-        self.filling = ring.at(ring.full, page)
+        self.filling = ring.at(ring.joined, slot)
+        b.emit(ops.MbarrierArrive(self.filling, size))
         return page
 
     def commit(self) -> None:
@@ -120,6 +128,9 @@ class RingPipeline:
         page = self.advance(ring.tail)
         ring.wait(ring.full, page, ring.tail_parities.get())
         ring.flip(ring.tail_parities, page)
+        if self.joint:
+            slot, parity = ring.queue.advance()
+            self.builder.emit(ops.MbarrierWait(ring.at(ring.joined, slot), parity))
         return page
 
     def oldest(self) -> Value:

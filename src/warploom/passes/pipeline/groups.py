@@ -40,6 +40,7 @@ class LoadGroup:
     """Those that it copies in im2col mode. One that has a condition is also `gathered`."""
     dependent: set[ops.Load] = field(default_factory=set)
     """Those that must wait for an earlier loop of the launch."""
+    in_flight: int = 0
     ring: Ring | None = None
     """Where its slots come from, if it has no memory of its own."""
 
@@ -101,7 +102,7 @@ class LoadGroup:
         op = ops.Pipeline(self.engine, self.slots, multicast, gathers=bool(self.gathered))
         if self.ring:
             op.ring, op.pages = self.ring, self.ring.pages_for(self.bytes)
-            op.joint = bool(self.dependent)
+            op.joint, op.in_flight = bool(self.dependent), self.in_flight
         pipeline = builder.value(op, Handle("pipeline"))
         pipeline.hint, buffers = "pipeline", []
         for write in self.writes:

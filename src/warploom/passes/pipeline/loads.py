@@ -138,16 +138,16 @@ def _connect_to_load_role(
 
     def fill(by_rows: Collection[ops.Load]) -> None:
         pairs = sorted(zip(loads, buffers, strict=True), key=lambda pair: pair[0] in by_rows)
-        size = sum(buffer.shared.filled_bytes for load, buffer in pairs if load not in by_rows)
         if group.ring and group.dependent:
-            start([pair for pair in pairs if pair[0] not in group.dependent], by_rows, size, False)
-            start([pair for pair in pairs if pair[0] in group.dependent], by_rows, 0, True)
+            start([pair for pair in pairs if pair[0] not in group.dependent], by_rows, False)
+            start([pair for pair in pairs if pair[0] in group.dependent], by_rows, True)
         else:
-            start(pairs, by_rows, size, bool(group.dependent))
+            start(pairs, by_rows, bool(group.dependent))
 
     def start(
-        pairs: list[tuple[ops.Load, Value]], by_rows: Collection[ops.Load], size: int, waits: bool
+        pairs: list[tuple[ops.Load, Value]], by_rows: Collection[ops.Load], waits: bool
     ) -> None:
+        size = sum(buffer.shared.filled_bytes for load, buffer in pairs if load not in by_rows)
         number = builder.value(ops.Acquire(pipeline, size, waits), Tile(int32))
         for load, buffer in pairs:
             builder.location = load.location

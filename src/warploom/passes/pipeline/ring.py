@@ -30,6 +30,10 @@ _PAGE_UNIT = 1024
 _COPY_BYTES = 48 << 10
 """What a loop that loads by `cp.async` takes from the ring, unless two slots need more."""
 _ENOUGH_ENTRIES = 3
+_BYTES_IN_FLIGHT = 48 << 10
+"""These keep memory busy. More only make a queue, in which the block's signals and polls wait."""
+_SQUARE_SIDE = 64
+"""A dot with so many rows and columns takes longer than its loads, which mostly come from L2."""
 
 
 def plan_ring(engines: Engines, groups: list[LoadGroup]) -> Plan | None:
@@ -53,8 +57,19 @@ def plan_ring(engines: Engines, groups: list[LoadGroup]) -> Plan | None:
     ring = _paged(min(room, launch.stages * _whole_units(max(sizes)) or room), sizes)
     for group in entries:
         group.ring, group.slots = ring, _sure_slots(ring, group.bytes)
+        group.in_flight = _pages_in_flight(ring, group)
     largest = room // _ENOUGH_ENTRIES
     return Plan(entries + outside, scatters, max(largest - max(sizes), 0), largest)
+
+
+def _pages_in_flight(ring: Ring, group: LoadGroup) -> int:
+    """Never fewer than two entries. 0 sets no limit."""
+    if any(min(dot.result.tile.shape) >= _SQUARE_SIDE for dot in group.block.find(ops.Dot)):
+        return 0
+    own = sum(x.buffer.shared.bytes for x in group.writes if x.tile.op not in group.dependent)
+    pages = ring.pages_for(group.bytes)
+    limit = max(round(_BYTES_IN_FLIGHT / (own or group.bytes)), 2) * pages
+    return limit if limit < ring.pages - pages else 0
 
 
 def _is_held(group: LoadGroup, others: list[LoadGroup]) -> bool:

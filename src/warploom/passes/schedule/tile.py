@@ -148,9 +148,8 @@ def _sizes(info: LoopInfo, choice: Choice, context: Context) -> dict[str, int]:
     """How many positions each axis has in the types."""
     steps = choice.tiles | {axis: extent or 2 for axis, extent in info.wholes.items()}
     positions = padded_sizes(steps, Products.of(info, context.target))
-    positions |= {
-        x: power_of_two_from(positions[x]) for x in sorted_axes(info.loop.body) & {*positions}
-    }
+    doubling = sorted_axes(info.loop.body) | set(info.parallel if choice.streams else ())
+    positions |= {x: power_of_two_from(positions[x]) for x in doubling & {*positions}}
     positions |= {axis: run for axis, run in choice.register_tile.items() if run == steps[axis]}
     sizes = {axis: size for axis, size in positions.items() if size > 1}
     if info.loop.spread:
