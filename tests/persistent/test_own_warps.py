@@ -70,3 +70,13 @@ def test_loops_that_load_by_cp_async_each_have_their_own_stages():
     for said, slots in (schedule, [2, 4]), (schedule.stages(3), [3, 3]):
         program = stages(tall_and_small, *specs, schedule=said, target="sm_80")["pipeline"]
         assert [op.slots for op in program.body.find(ops.Pipeline)] == slots
+
+
+def test_the_indices_of_a_decoders_loops_do_not_crowd_out_its_tiles():
+    model = pytest.importorskip("benchmarks.workloads.model")
+    layers, width, hidden, cache = 4, 1536, 8960, (4, 2, 1024, 128)
+    matrices = (2048, width), (width, width), (hidden, width), (hidden, width), (width, hidden)
+    shapes = (width,), (9, width), *((layers, *x) for x in matrices), (4096, width), cache, cache
+    specs = [*(wl.spec(x, wl.bfloat16) for x in shapes), wl.spec((4096,), wl.float32)]
+    built = model.step.with_schedule(ONE_LAUNCH).compile(*specs, 128, 6, target="sm_90a")
+    assert built.resources.spill_bytes == 0

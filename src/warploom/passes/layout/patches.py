@@ -36,28 +36,29 @@ def apply_patches(body: Block) -> None:
             return []
         if isinstance(op, ops.Load) and op.patch and op not in buffered.values():
             plain = b.value(replace(op, patch=None, patch_row=None), op.tile)
-            return b.select(*_row(b, op), plain)
+            return b.select(_in_row(b, op), op.patch, plain)
         return None
 
     rewrite(body, rule)
 
 
 def _patch_buffer(b: Builder, load: ops.Load, buffer: Value, for_wgmma: bool) -> None:
+    assert load.patch
     assert load.patch_row
     rows = load.patched_axis.size if load.patched_axis else 1
     with b.when(b.less(b.cast(load.patch_row, uint64), rows)):
-        in_row, row = _row(b, load)
-        b.emit(ops.Write(buffer, row, in_row))
+        b.emit(ops.Write(buffer, b.broadcast(load.patch, load.tile), _in_row(b, load)))
         if for_wgmma:
             b.emit(ops.Fence("proxy"))
         b.emit(ops.Barrier())
 
 
-def _row(b: Builder, load: ops.Load) -> tuple[Value, Value]:
-    """The positions of the patched row, and what they hold. It is written whole, in vectors."""
-    assert load.patch
+def _in_row(b: Builder, load: ops.Load) -> Value:
+    """The positions that take the patch."""
     assert load.patch_row
-    axis, row = load.patched_axis, b.broadcast(load.patch, load.tile)
+    axis = load.patched_axis
     kind = Tile.of(int64, [axis] if axis else [], load.tile.layout)
-    position = b.value(ops.Iota(), kind) if axis else b.constant(0)
-    return b.equal(position, load.patch_row), b.select(load.mask, row, 0) if load.mask else row
+    found = b.equal(b.value(ops.Iota(), kind) if axis else b.constant(0), load.patch_row)
+    if load.mask and not set(load.mask.axes) <= set(found.axes):
+        found = b.broadcast(found, load.tile)
+    return b.apply("and", found, load.mask) if load.mask else found

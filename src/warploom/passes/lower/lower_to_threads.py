@@ -41,6 +41,7 @@ from warploom.passes.lower import (
 from warploom.passes.lower.look_ahead import look_ahead
 from warploom.passes.lower.masks import narrowed
 from warploom.passes.lower.packed_rows import packed_rows
+from warploom.passes.lower.phase_indices import is_phase, own_indices
 from warploom.passes.lower.ping_pong import PingPong
 from warploom.passes.lower.pipelines import (
     CopyPipeline,
@@ -199,8 +200,7 @@ class _Lowering:
             case ops.Read():
                 return shared_memory.read(b, shared_memory.buffer(b, op.buffer), op.result.tile)
             case ops.Write():
-                target, mask = shared_memory.buffer(b, op.buffer), op.mask and b.get(op.mask)
-                shared_memory.write(b, target, op.tile.tile, b.get(op.tile), mask)
+                shared_memory.write_tile(b, op)
             case ops.CopyOut():
                 tma.copy_out(b, op)
             case ops.StoreRows():
@@ -219,6 +219,9 @@ class _Lowering:
                 roles.roles(b, op, self.block)
             case ops.If() if op.warps:
                 roles.some_warps(b, op, self.block)
+            case ops.If() if is_phase(op) and not b.alone:
+                with b.when(b.get(op.condition)), own_indices(b):
+                    self.block(op.then)
             case ops.PingPong():
                 self.ping_pong.step(op)
             case ops.NextTeam():

@@ -10,7 +10,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from warploom.ir import Axis, Digit, Layout, Shared, Tile, Value, ops
-from warploom.passes.analysis.accesses import VECTOR_BYTES
+from warploom.passes.analysis.accesses import VECTOR_BYTES, uniform_width
 from warploom.passes.lower import registers
 from warploom.passes.lower.registers import Numbers
 from warploom.passes.lower.threads import Threads, held
@@ -109,6 +109,17 @@ def read(b: Threads, source: Buffer, tile: Tile, first: str | None = None) -> Va
         return registers.assembled(b, fragments, tile)
     vector = _vector(source.kind, tile)
     return b.value(ops.LoadShared(addresses(b, source, tile, vector), vector), held(tile))
+
+
+def write_tile(b: Threads, op: ops.Write) -> None:
+    """A mask that never changes within a vector needs only the first register of each."""
+    target, tile = buffer(b, op.buffer), op.tile.tile
+    mask, vector = op.mask and b.get(op.mask), _vector(target.kind, tile)
+    if mask and vector and uniform_width(op.mask, vector[0], b.ranges) >= vector[1]:
+        mask = b.all_of([registers.heads(b, mask, vector), b.owner(tile.layout)])
+        b.emit(ops.StoreShared(addresses(b, target, tile, vector), b.get(op.tile), mask, vector))
+    else:
+        write(b, target, tile, b.get(op.tile), mask)
 
 
 def write(
