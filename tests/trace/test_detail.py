@@ -232,21 +232,3 @@ def test_a_wait_that_ends_at_a_barrier_is_timed_to_its_end():
     built = late.with_schedule(wl.Schedule().tile(i=128, j=128, k=128).persistent())
     (breakdown,) = trace.break_down(built.compile(x, y, 5000).trace(x, y, 5000, detail=True))
     assert breakdown.shares[0].waiting > 0.9 * breakdown.shares[0].mean
-
-
-@pytest.mark.gpu(alone=True)
-def test_a_gemm_in_detail_gives_the_same_result_and_is_mostly_in_its_loop():
-    a = np.random.default_rng(0).standard_normal((2048, 2048)).astype(ml_dtypes.bfloat16)
-    plain, traced = np.zeros_like(a), np.zeros_like(a)
-    built = KERNELS["gemm"].compile(a, a, plain)
-    built(a, a, plain)
-    recorded = built.trace(a, a, traced, detail=True)
-    np.testing.assert_array_equal(plain.view(np.uint16), traced.view(np.uint16))
-    (breakdown,) = trace.break_down(recorded)
-    assert (breakdown.recorded, breakdown.cut_short) == (breakdown.blocks, 0)
-    role, loop = (
-        next(x for x in breakdown.shares if x.site.what == what)
-        for what in ("compute", "loop over k")
-    )
-    assert role.mean / 2 < loop.mean < role.mean
-    assert recorded.overhead is not None

@@ -85,13 +85,25 @@ def test_a_trace_needs_a_gpu(monkeypatch):
 
 
 @pytest.mark.gpu(alone=True)
-def test_a_traced_gemm_gives_the_same_result_and_plausible_times():
+@pytest.mark.parametrize("detail", [False, True])
+def test_a_traced_gemm_gives_the_same_result_and_plausible_times(detail):
     a = np.random.default_rng(0).standard_normal((2048, 2048)).astype(ml_dtypes.bfloat16)
     plain, traced = np.zeros_like(a), np.zeros_like(a)
     built = KERNELS["gemm"].compile(a, a, plain)
     built(a, a, plain)
-    recorded = built.trace(a, a, traced)
+    recorded = built.trace(a, a, traced, detail=detail)
     np.testing.assert_array_equal(plain.view(np.uint16), traced.view(np.uint16))
     (kernel,), (summary,) = recorded.kernels, trace.summarise(recorded)
     assert (kernel.ends > kernel.starts).all()
     assert summary.multiprocessors_used > recorded.multiprocessors // 2
+    if not detail:
+        assert kernel.detail is None
+        return
+    (breakdown,) = trace.break_down(recorded)
+    assert (breakdown.recorded, breakdown.cut_short) == (breakdown.blocks, 0)
+    role, loop = (
+        next(x for x in breakdown.shares if x.site.what == what)
+        for what in ("compute", "loop over k")
+    )
+    assert role.mean / 2 < loop.mean < role.mean
+    assert recorded.overhead is not None
