@@ -127,7 +127,7 @@ class _Counters:
             self.grids[loop] = grid = _Grid(total, {axis: counts[axis] for axis in axes}, sharers)
             total = host.add(total, reduce(host.mul, grid.counts.values()))
         rows, words = constant_of(total), Fact(_COUNTER_WORDS)
-        kind = Tensor(int64, (Fact(rows and int(rows)), words), (words, Fact(1)), align=16)
+        kind = Tensor(int64, (Fact(int(rows) if rows else None), words), (words, Fact(1)), align=16)
         memory = ops.Temporary((total, host.constant(_COUNTER_WORDS)), zeroed=True, restored=True)
         self.tensor = host.value(memory, kind)
         self.tensor.hint = "counters"
