@@ -74,6 +74,29 @@ def experts_case(rows, width):
     return Case(experts, (w, which, x, *outputs), {4: (wide(w)[which] @ wide(x)).sum(0)})
 
 
+@wl.kernel
+def by_columns(w: wl.Tensor, x: wl.Tensor, y: wl.Tensor, length: int):
+    """Serial loops, of which one ends before the rows do."""
+    for a in wl.parallel(w.shape[1]):
+        total, squares = 0.0, 0.0
+        for k in wl.serial(w.shape[2]):
+            total += wl.sum(w[0, a, k] * x[k], k)
+            squares += wl.sum(x[k] * x[k], k)
+        y[a] = total / squares
+    for b in wl.parallel(w.shape[1]):
+        total = 0.0
+        for n in wl.serial(length):
+            total += wl.sum(w[1, b, n], n) + wl.dot(w[0, b, n], y[n], n)
+        x[b] = total
+
+
+def by_columns_case(size, length):
+    w, x = normal(2, size, size), normal(size)
+    y = wide(w[0]) @ x / (wide(x) @ x)
+    last = wide(w[1, :, :length]).sum(1) + w[0, :, :length] @ y[:length]
+    return Case(by_columns, (w, x, np.zeros(size, np.float32), length), {1: last, 2: y})
+
+
 def streams(case, schedule=ONE_LAUNCH, **options):
     program = chosen(case.kernel, *case.arguments, schedule=schedule, **options)
     return {load.tensor.hint for load in program.body.find(ops.Load) if load.streamed}
@@ -86,6 +109,8 @@ def streams(case, schedule=ONE_LAUNCH, **options):
         (gated_case(64, 576), ONE_LAUNCH.tile(c=128, j=7).warps(4), {"up", "down"}),
         (statistics_case(21, 576), ONE_LAUNCH.tile(a=12, b=5), {"w", "x"}),
         (experts_case(5, 288), ONE_LAUNCH, {"w", "x"}),
+        (by_columns_case(304, 270), ONE_LAUNCH.tile(a=64, b=64, k=128), {"w", "x", "y"}),
+        (by_columns_case(304, 270), ONE_LAUNCH.tile(a=32, b=32, k=512, n=512), {"w", "x", "y"}),
     ],
 )
 def test_streams_give_the_same_results(case, schedule, streamed):
@@ -110,6 +135,20 @@ def test_each_multiprocessor_gets_one_tile_of_a_layer(width, hidden):
     loops = chosen(gated, *arguments, schedule=ONE_LAUNCH).body.find(ops.Parallel)
     for loop, rows in zip(loops, (hidden, width), strict=True):
         assert 0.85 * 132 < -(-rows // loop.steps[0].op.value) <= 132
+
+
+def test_warps_that_share_a_row_meet_only_after_its_loop():
+    case = gated_case(2048, 64)
+    schedule = ONE_LAUNCH.tile(c=4, j=128)
+    program, context = traced(case.kernel, *case.arguments, schedule=schedule)
+    passes.run(program, context, passes.PASSES[: passes.PASSES.index(("layout", "vectorize"))])
+    walks = [loop for loop in program.body.find(ops.For) if loop.axis]
+    reductions = [op for loop in walks for op in loop.body.find(ops.Reduce)]
+    assert any(op.runs for op in reductions)
+    assert not any(op.scratch for op in reductions)
+    assert not any(loop.body.find(ops.Barrier) for loop in walks)
+    assert any(pipeline.in_flight for pipeline in program.body.find(ops.Pipeline))
+    case.check(lambda arguments: emulator.run(program, list(arguments)))
 
 
 def test_a_loop_that_stores_its_rows_says_why_they_do_not_stream():

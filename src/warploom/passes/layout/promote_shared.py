@@ -35,6 +35,7 @@ from warploom.passes.analysis.dots import is_wgmma, loads_behind
 from warploom.passes.analysis.effects import is_repeatable
 from warploom.passes.analysis.prefetchable import streaming_loads
 from warploom.passes.analysis.reordering import scratch_for
+from warploom.passes.analysis.streams import piece_of
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.layout.anchors import doubled_run, layout_for_b
@@ -93,18 +94,22 @@ def _stage(launch: ops.Launch, loads: set[ops.Load]) -> None:
 
 
 def _stage_stream(ranges: ValueRanges, builder: Builder, op: Op) -> Value | None:
-    """Send a stream through a buffer that lies as it does. TMA takes no mask, and needs none for
-    rows that do not exist, or for what lies beyond the tensor."""
+    """Send a stream through a buffer that lies as it does, or in panels if its rows cannot be cut.
+
+    TMA takes no mask, and needs none for rows that do not exist or for what lies beyond the tensor.
+    """
     if not isinstance(op, ops.Load) or not op.streamed or not (along := contiguous_axis(op)):
         return None
     axes = sorted(op.tile.axes, key=lambda axis: axis.name == along)
     tile = builder.value(replace(op, clipped=True), op.tile)
-    buffer = builder.value(ops.Allocate(), Shared(op.tile.dtype, tuple(axes), align=TMA_ALIGNMENT))
+    kind = Shared(op.tile.dtype, tuple(axes), align=TMA_ALIGNMENT)
+    is_plain = len(axes) == 1 or piece_of(op, axes[-1].size, ranges)
+    buffer = builder.value(ops.Allocate(), kind if is_plain else _buffer_for(op.result))
     buffer.hint = f"{op.tensor.hint}_shared"
     builder.emit(ops.Write(buffer, tile))
     tile = builder.value(ops.Read(buffer), op.tile)
     mask = builder.all_of(x for x in conjuncts(op.mask) if along in x.tile.sizes)
-    return builder.select(mask, tile, 0) if mask else tile
+    return builder.select(mask, tile, 0) if mask and not op.clipped else tile
 
 
 def _promote(launch: ops.Launch, target: Target) -> None:

@@ -31,7 +31,7 @@ class _Boxes:
         self.axes = [steps[0][0] if steps else None for _, steps in access.indices]
         self.order = [self.axes.index(axis.name) for axis in reversed(kind.axes)]
         self.order += [d for d in reversed(range(len(self.axes))) if d not in self.order]
-        sides = (_panel_width(kind), rows)[: len(kind.axes)]
+        sides = (_box_width(b, access, kind), rows)[: len(kind.axes)]
         box = sides + (1,) * (len(self.order) - len(sides))
         self.piece = piece_of(access, box[0], b.ranges) if box[0] > TMA_BOX_SIDE else None
         box = (self.piece, box[0] // self.piece, *box[1:]) if self.piece else box
@@ -61,6 +61,12 @@ def _panel_width(kind: Shared) -> int:
     return kind.swizzle // kind.dtype.bytes or kind.axes[-1].size
 
 
+def _box_width(b: Threads, access: ops.Access, kind: Shared) -> int:
+    """A long vector that cannot be cut into pieces comes as several boxes."""
+    width = _panel_width(kind)
+    return width if piece_of(access, width, b.ranges) else TMA_BOX_SIDE
+
+
 class _Part:
     """The boxes of a slot that one block moves.
 
@@ -70,7 +76,7 @@ class _Part:
     def __init__(self, b: Threads, op: ops.CopyIn | ops.CopyOutSlot, sharers: int = 1) -> None:
         self.builder, self.op, self.sharers, kind = b, op, sharers, op.buffer.shared
         (self.outer, height), (self.inner, width) = (Axis("", 1), *kind.axes)[-2:]
-        panel = _panel_width(kind)
+        panel = _box_width(b, op, kind)
         width += -width % panel
         self.height, self.width = height, width
         if width // panel % sharers:

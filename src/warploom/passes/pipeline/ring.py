@@ -30,6 +30,8 @@ _PAGE_UNIT = 1024
 _COPY_BYTES = 48 << 10
 """What a loop that loads by `cp.async` takes from the ring, unless two slots need more."""
 _ENOUGH_ENTRIES = 3
+_SMALL_ENTRY = 4096
+"""In a serial loop, so few bytes join their neighbours, and need no page or wait of their own."""
 _BYTES_IN_FLIGHT = 48 << 10
 """These keep memory busy. More only make a queue, in which the block's signals and polls wait."""
 _SQUARE_SIDE = 64
@@ -88,7 +90,8 @@ def _entries(groups: list[LoadGroup], everything: list[LoadGroup]) -> Iterator[L
             continue
         entry = own[0]
         for group in own[1:]:
-            if group.readers.start < entry.readers.stop:
+            is_small = group.repeats and min(group.bytes, entry.bytes) <= _SMALL_ENTRY
+            if is_small or group.readers.start < entry.readers.stop:
                 entry = entry.merged(group)
             else:
                 yield entry

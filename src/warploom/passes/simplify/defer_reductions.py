@@ -84,13 +84,15 @@ class _Gathered(NamedTuple):
 
 
 class _Deferrer:
-    def __init__(self, spare_bytes: int, has_dots: bool) -> None:
-        self.spare_bytes, self.has_dots = spare_bytes, has_dots
+    def __init__(self, budget: int, has_dots: bool) -> None:
+        self.budget, self.spare_bytes, self.has_dots = budget, budget, has_dots
 
     def rule(self, b: Builder, loop: Op) -> list[Value] | None:
         if not isinstance(loop, ops.For) or not loop.carried:
             return None
-        if self.has_dots and not any(isinstance(x, ops.Load) and x.streamed for x in loop.body.ops):
+        if any(isinstance(op, ops.Load) and op.streamed for op in loop.body.ops):
+            self.spare_bytes = 2 * self.budget  # Its tile has no other use for registers.
+        elif self.has_dots:
             return None  # The dots have better use for the registers.
         uses, body = users(loop.body), loop.body
         found = (_gathered(loop, op, uses) for op in body.ops if isinstance(op, ops.Reduce))
