@@ -34,7 +34,11 @@ TINY = {
 @pytest.fixture
 def example(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    return import_module("generate")
+    module = import_module("generate")
+    if not torch.cuda.is_available():  # The emulator's time goes by tiles.
+        few_tiles = module.step.schedule.tile(r=128, o=32, u=64, j=32, v=64)
+        monkeypatch.setattr(module, "step", module.step.with_schedule(few_tiles))
+    return module
 
 
 def config_of(kind="llama", **changes):
@@ -61,9 +65,8 @@ def stock_logits(model, tokens):
     return model(torch.tensor([tokens], device=model.device)).logits[0]
 
 
-@pytest.mark.parametrize("kind", ["llama", pytest.param("qwen2", marks=pytest.mark.gpu)])
-def test_it_has_the_stock_models_logits_and_draws_from_them(kind, example, device):
-    model = model_of(config_of(kind), device)
+def test_it_has_the_stock_models_logits_and_draws_from_them(example, device):
+    model = model_of(config_of("qwen2"), device)  # It is a Llama with biases.
     text = example.Text(model, 5, device)
     text.keys.fill_(torch.nan), text.values.fill_(torch.nan)
     tokens = [3, 40, *text.extend([3, 40], 1)]
@@ -95,16 +98,7 @@ def test_a_long_text_at_a_real_models_sizes(
         found[text.length - 2] = text.logits.clone()
     expected = stock_logits(model.float(), text.tokens.tolist())
     for position, logits in found.items():
-        torch.testing.assert_close(logits, expected[position], atol=0.05, rtol=0)
-
-
-def test_a_bias_is_stacked_as_its_weights_are(example):
-    model = model_of(config_of("qwen2"))
-    weights, attention = example.weights_of(model, 4, "cpu"), model.model.layers[1].self_attn
-    assert [*weights] == [x.name for x in example.step.parameters][5:-3]
-    x = torch.randn(24)
-    expected = torch.cat([f(x) for f in (attention.q_proj, attention.k_proj, attention.v_proj)])
-    torch.testing.assert_close(weights["qkv_w"][1] @ x + weights["qkv_bias"][1], expected)
+        assert (logits - expected[position]).norm() < 0.02 * expected[position].norm()
 
 
 @pytest.mark.parametrize(

@@ -146,8 +146,13 @@ def loop_info(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> Loop
     counters = {c: a for x in nest for a, c in zip(x.axes, x.body.arguments, strict=True) if a}
     diagonals, trips = {}, {}
     for x in loop.body.find(ops.For):
-        if x.axis and loop.cooperative and x.step in behind(x.start) and not x.mean_length:
-            extents[x.axis] = extent(x.start, x.stop, 1)  # A part, which is rounded up to steps.
+        if x.axis and loop.cooperative and not x.mean_length:
+            is_part = x.step in (sources := behind(x.start))
+            if estimates[1](x.stop) is None:
+                parts = [n for counter, n in dimensions.items() if is_part and counter in sources]
+                extents[x.axis] = -(-_longest_walk(x, context) // prod(parts))
+            elif is_part:
+                extents[x.axis] = extent(x.start, x.stop, 1)  # It is rounded up to steps.
         if x.axis and not even:
             low, high = (behind(end).intersection(counters) for end in (x.start, x.stop))
             if len(followed := [counters[counter] for counter in low | high]) == 1:
@@ -171,6 +176,17 @@ def loop_info(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> Loop
         ranges,
         dimensions,
     )
+
+
+def _longest_walk(walk: ops.For, context: Context) -> int:
+    """A guess at a length that only the device knows. It stays within what the loop indexes."""
+    lengths = [UNKNOWN_EXTENT]
+    for load in walk.body.find(ops.Load):
+        for dimension, index in enumerate(load.indices):
+            if index.origin is walk.counter:
+                shape = context.sizes.get(load.tensor.hint)
+                lengths += [shape[dimension]] if isinstance(shape, tuple) else []
+    return max(min(lengths), 1)
 
 
 def _usual_stop(start: Value, stop: Value) -> Value:
