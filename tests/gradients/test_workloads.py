@@ -15,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:kernels run on the")
 WITHOUT_FLOAT_OUTPUTS = {"binary_search", "quantise_int8", "sample_argmax"}
 SMALLER = {
     "attention_backward": {"h": 1, "n": 40, "d": 16},
+    "batched_step": {"batch": 2, "width": 16, "hidden": 16, "kv_heads": 1, "length": 9},
     "binary_search": {"n": 9},
     "csr_spmm": {"n": 40},
     "decode_gqa": {"length": 50, "size": 16},
