@@ -31,7 +31,8 @@ def apply_patches(body: Block) -> None:
     def rule(b: Builder, op: Op) -> Value | list[Value] | None:
         if isinstance(op, ops.Write) and (load := buffered.get(op)):
             b.block.ops.append(op)
-            _patch_buffer(b, load, op.buffer, any(map(is_wgmma, uses[op.buffer])))
+            for_wgmma = any(isinstance(user, Op) and is_wgmma(user) for user in uses[op.buffer])
+            _patch_buffer(b, load, op.buffer, for_wgmma)
             load.patch = load.patch_row = None
             return []
         if isinstance(op, ops.Load) and op.patch and op not in buffered.values():
