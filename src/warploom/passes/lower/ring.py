@@ -17,6 +17,9 @@ from warploom.passes.layout.allocate_shared import CURSOR_BYTES, MBARRIER_BYTES
 from warploom.passes.lower.pipelines import Cursor, finish_reading, read_by_threads
 from warploom.passes.lower.threads import Threads
 
+_SETTING_UP = (0, 2, 3, 4)
+"""A warp for each kind of mbarrier, since lanes would take turns. Warp 1 fetches tensor maps."""
+
 
 class _Variable:
     def __init__(self, b: Threads, hint: str, initial: int = 0) -> None:
@@ -48,10 +51,13 @@ class Pages:
         self.numbers = b.add(self.joined, MOST_PAGES * MBARRIER_BYTES)
         self.queue = Cursor(b, self.count, "queue")
         """Each role has its own."""
-        with b.when(b.less(b.thread, self.count)):
-            for mbarriers in (self.handed, self.joined, self.full):
-                b.emit(ops.MbarrierInit(self.at(mbarriers, b.thread), 1))
-            b.emit(ops.MbarrierInit(self.at(self.empty, b.thread), b.launch.warps))
+        kinds = [(self.full, 1), (self.empty, b.launch.warps)]
+        if any(pipeline.joint for pipeline in b.launch.body.find(ops.Pipeline)):
+            kinds += (self.handed, 1), (self.joined, 1)
+        for warp, (mbarriers, arrivals) in zip(_SETTING_UP, kinds, strict=False):
+            with b.when(b.equal(b.thread, warp * b.target.lanes)):
+                for page in map(b.number, range(self.count)):
+                    b.emit(ops.MbarrierInit(self.at(mbarriers, page), arrivals))
 
     def at(self, mbarriers: Value, page: Value) -> Value:
         return self.builder.add(mbarriers, self.builder.mul(page, MBARRIER_BYTES))
