@@ -17,6 +17,7 @@ from warploom.jit.compiler import Code, Source, Variant
 from warploom.jit.dispatch import Dispatcher
 from warploom.jit.stages import Stages
 from warploom.jit.writes import writes_of
+from warploom.passes.context import Remark
 from warploom.runtime import copies
 from warploom.runtime.dynamo import untraced
 from warploom.runtime.writes import writing
@@ -26,7 +27,6 @@ from warploom.targets.occupancy import occupancy
 if TYPE_CHECKING:
     from warploom.jit.detail import Detailed
     from warploom.jit.tracing import Instrumented, Tracer
-    from warploom.passes.context import Remark
     from warploom.trace import Trace
 
 
@@ -88,6 +88,9 @@ class Compiled(Dispatcher):
 
         programs = [self.stages.program(name) for name in self.stages.ir_names]
         found = [*stage_remarks(programs, self.target), *self.stages.pass_remarks]
+        if setback := self._code.setback:
+            text = f"the parallel loops are launched one by one, as one is refused: {setback}"
+            found.append(Remark(programs[0].location, "schedule", text))
         found += grid_remarks(programs, self._arguments, self.target)
         found += spill_remarks(programs[-1], self._code.build, self.stages)
         return arrange(found, programs[0].location.file)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, get_args
 from weakref import WeakValueDictionary
 
 from warploom import codegen, language, passes
-from warploom.errors import ArgumentError, ToolError
+from warploom.errors import ArgumentError, ToolError, WarploomError
 from warploom.ir import Program, Tensor, Value, host, ops, to_text
 from warploom.ir.parser import parse
 from warploom.ir.rewrite import clone_program, parameters, written_tensors
@@ -31,6 +31,7 @@ MOST_VARIANTS = 256
 MOST_SCHEDULES = 256
 MOST_CHOICES = 1024
 MOST_CODES = 256
+_SEVERAL_LAUNCHES = Schedule().persistent(False)
 
 
 class Code:
@@ -56,6 +57,8 @@ class Code:
         self._program: Program | None = None
         self._binary: codegen.Binary | None = None
         self._routes = {via: self}
+        self.setback = ""
+        """Why it stands in for the one launch that the default chose, if it does."""
         self._lock = Lock()
 
     def through(self, via: codegen.Route) -> Code:
@@ -93,6 +96,15 @@ class Code:
                 with suppress(ToolError):  # A missing tool matters only once it is needed.
                     self._recall()
             return self.program
+
+    @cached_property
+    def refusal(self) -> str:
+        """The message of the error that lowering raises, if any."""
+        try:
+            self.lower()
+        except WarploomError as error:
+            return error.message
+        return ""
 
     def build(self) -> codegen.Binary:
         """The binary, from memory, from disk or from the back end.
@@ -274,6 +286,25 @@ class Variant:
 
     def code_for(self, sizes: Sizes, schedule: Schedule, target: Target) -> Code:
         """The code for rounded sizes. Those that no choice has looked at do not count."""
+        code = self._code_for(sizes, schedule, target)
+        if refusal := self._refusal(code, schedule):
+            code = self._code_for(sizes, _SEVERAL_LAUNCHES, target)
+            code.setback = refusal
+        return code
+
+    def workable(self, sizes: Sizes, schedule: Schedule, target: Target) -> Schedule:
+        """The schedule that `code_for` follows."""
+        refusal = self._refusal(self._code_for(sizes, schedule, target), schedule)
+        return _SEVERAL_LAUNCHES if refusal else schedule
+
+    def _refusal(self, code: Code, schedule: Schedule) -> str:
+        """Why the one launch that the default chose cannot be had. Only lowering tells."""
+        if schedule != Schedule() or "cooperative=true" not in code.text:
+            return ""
+        loops = self.prepared(code.target).body.find(ops.Parallel)
+        return "" if any(loop.cooperative for loop in loops) else code.refusal
+
+    def _code_for(self, sizes: Sizes, schedule: Schedule, target: Target) -> Code:
         with self._lock:
             if not (known := self._choices.get((schedule, target))):
                 stored = disk.load_choices(self.key_of_choices(schedule, target))

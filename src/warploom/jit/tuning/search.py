@@ -150,7 +150,8 @@ def search(
     identify = partial(ProblemRunner.identify, call.device or 0)
     device, target = executor.submit(identify).result() if executor else identify()
     problem = problem_for(variant, call, schedule, device, target)
-    context = passes.Context(target, schedule, variant.rounded(call.sizes))
+    sizes = variant.rounded(call.sizes)
+    context = passes.Context(target, variant.workable(sizes, schedule, target), sizes)
     space = Space(variant.traced.program, context)
 
     entry, compiler = Entry(variant, call.sizes, schedule, device), disk.key_for("", target)

@@ -25,6 +25,7 @@ from warploom.passes.analysis.work import work_of
 from warploom.passes.schedule.candidates import candidates
 from warploom.passes.schedule.choice import Choice, given, power_of_two_from
 from warploom.passes.schedule.cost_model import CostModel
+from warploom.passes.schedule.persist import has_several_launches
 from warploom.schedule import Schedule
 
 SEEDS = 24
@@ -73,6 +74,10 @@ class Forecast(NamedTuple):
         return self.choices[-1]
 
     @property
+    def is_one_launch(self) -> bool:
+        return self.models[-1].info.loop.cooperative
+
+    @property
     def spills(self) -> bool:
         return any(model.registers(choice).spills for model, choice in zip(*self, strict=True))
 
@@ -88,6 +93,7 @@ class Space:
     def __init__(self, traced: Program, context: passes.Context) -> None:
         self._context, self.base = context, context.schedule
         self._prepared = prepare(traced, context)
+        self._has_forms = has_several_launches(self._prepared)
         self._forecasts: dict[Schedule, Forecast] = {}
         own = self.forecast(self.base)
         self._own_cycles, self._model = own.cycles(), own.models[-1]
@@ -132,19 +138,30 @@ class Space:
         return frozenset(choice.tiles.items()), choice.warps, choice.teams
 
     def seeds(self) -> list[Schedule]:
-        """The candidates that lost to the default, and the best of the other tile sizes."""
-        rivals = candidates(self._model, self._context)[1:]
+        """The other form of launch, the candidates that lost, and the best other tile sizes."""
+        rivals, start = candidates(self._model, self._context)[1:], self._in_its_form(self.base)
         found: dict[Hashable, Schedule] = {}
-        for schedule in [*(self._sized_as(self.base, x) for x in rivals), *self._other_sizes()]:
+        for schedule in [*(self._sized_as(start, x) for x in rivals), *self._other_sizes(start)]:
             if self.cost(schedule) < inf:
                 found.setdefault(self.tiling(schedule), schedule)
         found.pop(self.tiling(self.base), None)
-        return sorted(list(found.values())[:SEEDS], key=self._rank)
+        return [*self._other_form(), *sorted(list(found.values())[:SEEDS], key=self._rank)]
+
+    def _other_form(self) -> list[Schedule]:
+        """One launch in place of several, or the reverse, whatever the model expects of it."""
+        if self.base.is_persistent is not None or not self._has_forms:
+            return []
+        return [self.base.persistent(not self.forecast(self.base).is_one_launch)]
+
+    def _in_its_form(self, schedule: Schedule) -> Schedule:
+        """Where the default is one launch, a schedule that says anything else must say so too."""
+        is_tacit = schedule == Schedule() and self.forecast(schedule).is_one_launch
+        return schedule.persistent() if is_tacit and self._has_forms else schedule
 
     def pinned(self, schedule: Schedule) -> Schedule:
         """The same, with what the compiler chose for the loop with the most work spelled out."""
         choice = self.forecast(schedule).choice
-        schedule = self._sized_as(schedule, choice)
+        schedule = self._sized_as(self._in_its_form(schedule), choice)
         if self._products and not schedule.clusters:
             cluster = {axis: 1 for axis in self._axes if axis == self._products.rows}
             schedule = schedule.cluster(
@@ -154,7 +171,7 @@ class Space:
             schedule = schedule.persistent(choice.persistent)
         return schedule.stages(choice.stages) if choice.stages else schedule
 
-    def _other_sizes(self) -> list[Schedule]:
+    def _other_sizes(self, start: Schedule) -> list[Schedule]:
         """Over the two axes with the largest tiles, best first."""
         own, dots = self.forecast(self.base).choice, self._products is not None
         wide = [axis for axis in self._axes if axis in self._matrix_axes or not dots]
@@ -165,7 +182,7 @@ class Space:
         distances = {}
         for sizes, warps in product(product(*ladders), counts):
             tiles = dict(zip(axes, sizes, strict=True))
-            schedule = replace(self._tiled(self.base, tiles), warp_count=warps)
+            schedule = replace(self._tiled(start, tiles), warp_count=warps)
             if self.cost(schedule) < inf:
                 distances[schedule] = sum(abs(log2(n / own.tiles[a])) for a, n in tiles.items())
         return sorted(distances, key=lambda x: (self._rank(x), distances[x]))
@@ -176,6 +193,7 @@ class Space:
     def neighbours(self, schedule: Schedule) -> Iterator[Schedule]:
         """Those that differ in one choice."""
         base, info, now = self.base, self._info, self.forecast(schedule).choice
+        schedule = self._in_its_form(schedule)
         if now.teams > 1:
             schedule = schedule.teams(now.teams)  # Or the next choice would undo the rule's.
         for axis in (axis for axis in self._axes if axis in now.tiles):

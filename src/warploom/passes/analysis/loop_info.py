@@ -116,6 +116,18 @@ def skipped_loops(program: Program, ranges: ValueRanges, context: Context) -> se
     return found
 
 
+def loop_runs(program: Program, ranges: ValueRanges, context: Context) -> dict[ops.Parallel, int]:
+    """How often each outer loop runs in the call at hand, if at all. A `while` counts as once."""
+    estimate = Memo(partial(_estimate, ranges, context, _TYPICAL_TILE))
+    runs, skipped = dict.fromkeys(outer_loops(program), 1), skipped_loops(program, ranges, context)
+    for around in filter(holds_parallel, program.body.find(ops.For)):
+        start, stop, step = map(estimate, (around.start, around.stop, around.step))
+        if start is not None and stop is not None and step:
+            for loop in filter(runs.__contains__, around.body.find(ops.Parallel)):
+                runs[loop] *= max(-((start - stop) // step), 0)
+    return {loop: count for loop, count in runs.items() if count and loop not in skipped}
+
+
 def loop_info(loop: ops.Parallel, ranges: ValueRanges, context: Context) -> LoopInfo:
     estimates = {n: Memo(partial(_estimate, ranges, context, n)) for n in (0, 1, _TYPICAL_TILE)}
 
