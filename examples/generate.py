@@ -50,13 +50,12 @@ def check_config(config: Any, capacity: int) -> None:
             )
 
 
-@torch.no_grad()
 def weights_of(model: Any, capacity: int, device: str) -> dict[str, Tensor | None]:
     """The kernel's constant tensors, by the names of its parameters."""
     body = model.model
 
     def stacked(*names: str) -> Tensor:
-        parts = [layer.get_parameter(name) for layer in body.layers for name in names]
+        parts = [layer.get_parameter(name).detach() for layer in body.layers for name in names]
         return torch.cat(parts).unflatten(0, (len(body.layers), -1)).to(device)
 
     positions = torch.arange(capacity, device=model.device)[None]
@@ -105,7 +104,7 @@ class Text:
         first, end = max(self.length - 1, 0), self.length + len(prompt) + count
         self.tokens[self.length : end] = torch.tensor([*prompt, *[UNKNOWN] * count])
         state = self.tokens, self.tokens.new_tensor(first), self.keys, self.values, self.logits
-        arguments = *state, *self.weights.values(), self.eps, temperature, seed
+        arguments: tuple[Any, ...] = *state, *self.weights.values(), self.eps, temperature, seed
         for _ in range(first, end - 1):
             step(*arguments)
         self.length = end

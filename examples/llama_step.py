@@ -15,10 +15,16 @@ def normalised(x: wl.Tensor, gain: wl.Tile, d: wl.Axis, eps: float) -> wl.Tile:
 
 
 def attend(
-    q: wl.Tile, keys: wl.Tensor, values: wl.Tensor, head: tuple[int, int], e: wl.Axis, length: int
+    q: wl.Tile,
+    g: wl.Axis,
+    e: wl.Axis,
+    keys: wl.Tensor,
+    values: wl.Tensor,
+    head: tuple[int, int],
+    length: wl.Tile,
 ) -> wl.Tile:
-    """An online softmax over the first `length` positions of one head's cache."""
-    top, total, mixed = -wl.inf, 0.0, 0.0
+    """An online softmax for the queries `g`, over the first `length` keys of one head."""
+    top, total, mixed = wl.full((g,), -wl.inf, wl.float32), wl.zeros((g,)), wl.zeros((g, e))
     for n in wl.serial(length):
         score = wl.dot(q.astype(keys.dtype), keys[*head, n, e], e) / wl.sqrt(keys.shape[3])
         new_top = wl.maximum(top, wl.max(score, n))
@@ -85,8 +91,8 @@ def llama_step(
         for h in wl.grid(kv_heads):
             keys[layer, h, now, e] = rotated(heads + h)
             values[layer, h, now, e] = qkv[(heads + kv_heads + h) * size + e]
-            query = h * group + g
-            mixed[query * size + e] = attend(rotated(query), keys, values, (layer, h), e, now + 1)
+            q = rotated(h * group + g)
+            mixed[(h * group + g) * size + e] = attend(q, g, e, keys, values, (layer, h), now + 1)
         for o in wl.parallel(width):
             x[o] += wl.sum(out_w[layer, o, a] * mixed[a], a)
         for u in wl.parallel(hidden):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -80,8 +80,8 @@ class Decoder:
         return self._step(self._compiled_layer, lambda tensor: tensor)
 
     @cached_property
-    def _compiled_layer(self) -> Callable[..., Tensor]:
-        options: dict[str, str | int | bool] = {"coordinate_descent_tuning": True}
+    def _compiled_layer(self) -> Any:
+        options = {"coordinate_descent_tuning": True}
         return torch.compile(layer_in_torch, dynamic=False, options=options)
 
     def _step(self, layer: Callable[..., Tensor], cast: Callable[[Tensor], Tensor]) -> Tensor:
