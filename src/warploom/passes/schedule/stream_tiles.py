@@ -22,8 +22,8 @@ from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_
 
 _MOST_ROWS = 128
 """Of a tile. Each step compares its rows with all of them."""
-_STEP_BYTES = 40 * 1024
-"""The most of one load. A smaller one is not worth its wait and its shuffles."""
+_STEP_BYTES = 20 * 1024
+"""The most of one load, unless a single row has more. Three such steps keep memory busy."""
 _MOST_HELD = 80
 """The elements that a thread keeps of what all rows share."""
 _IDLE = 1.15
