@@ -88,6 +88,14 @@ def _private_disk_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[No
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _spare_what_lasts() -> Iterator[None]:
+    """Modules keep their compiled kernels, and going through all those would take seconds."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def _stand_in_library(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return stand_in.build(tmp_path_factory.mktemp("driver"))

@@ -57,6 +57,7 @@ def test_a_plain_score_takes_under_eight_instructions():
 
 
 @pytest.mark.parametrize("name", EXTRA)
+@pytest.mark.sampled
 def test_a_variant_adds_only_its_own_work(name):
     assert fast_loop(compiled(name)).total() <= plain() + (EXTRA[name] + 0.25) * WEIGHTS
 

@@ -8,6 +8,7 @@ each_case = pytest.mark.parametrize("name", CASES)
 
 
 @each_case
+@pytest.mark.sampled
 def test_on_the_emulator(name):
     case = CASES[name]()
     texts = case.check_every_stage(case.schedules[0], "sm_90a")

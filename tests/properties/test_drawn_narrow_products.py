@@ -59,5 +59,6 @@ def check(seed):
 
 
 @pytest.mark.parametrize("first", range(0, 16, 4))
+@pytest.mark.sampled
 def test_drawn_products(first):
     assert sum(check(seed) is not None for seed in range(first, first + 4))
