@@ -15,8 +15,10 @@ import typer
 import warploom as wl
 from warploom import cli, runtime
 from warploom.toolchain import find_tool
+from warploom.trace.logs import to_json
 
 from ..cli.conftest import warploom  # noqa: F401
+from ..trace.samples import detailed
 from .pages import PAGES, ROOT, block, blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore::warploom.EmulationWarning")
@@ -43,6 +45,7 @@ def _files_that_the_pages_speak_of(tmp_path, monkeypatch):
         "lib.cu": "template <class T> __global__ void scale(T* x) { *x *= TILE; }",
         "results.csv": "".join(results[:2]),
         "trace.json": log.read_text(),
+        "detail.json": to_json(detailed()),
         "gemm.json": log.read_text(),
     }
     for name, text in files.items():
