@@ -156,6 +156,8 @@ def test_the_example_launches_as_the_runtime_does(name, target, example, driver,
     wanted = record(driver, path)
     subject.kernel.compile(*subject.arguments, target=target)(*subject.arguments)
     queries = {line for line in driver.log if line.startswith("occupancy")}
+    kept = driver["allocations"]
+    assert kept <= ("cooperative" in name), "the runtime keeps only a stream's counters"
     driver.log.clear()
     found = record(driver, path)
     assert example(path, *words) == 0
@@ -165,7 +167,7 @@ def test_the_example_launches_as_the_runtime_does(name, target, example, driver,
     early, cooperative = blocks[-1].early, blocks[-1].cooperative
     mask = early << libcuda.LAUNCH_EARLY | cooperative << libcuda.LAUNCH_COOPERATIVE
     assert example.attribute_mask.value == mask
-    assert (driver["allocations"], driver.library.context_depth()) == (0, 0)
+    assert (driver["allocations"], driver.library.context_depth()) == (kept, 0)
 
 
 def test_a_map_that_tma_adds_to_is_of_float32_and_needs_version_2():
