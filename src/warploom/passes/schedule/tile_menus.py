@@ -67,8 +67,8 @@ _CHAINED = (
 """The work between chained dots is hidden by other warpgroups, so more of them are better."""
 _FEW_ROWS_ALONE = ((64, 256, 8), (64, 128, 8), (64, 128, 4))
 """No other block hides a step's waits, and the operands are there early, so steps should be few."""
-_LONGEST_STEP = 64 << 10
-"""In bytes, so that shared memory holds three."""
+_LONGEST_STEP = 32 << 10
+"""In bytes. A longer one would be more than a ring lets be in flight."""
 _UNPACKING = Menu(256, inf, ((64, 8, 4), (64, 16, 4)))
 _UNPACKING_CHAIN = Menu(256, inf, ((16, 64, 2), (16, 32, 2)))
 """Small blocks, many to a multiprocessor, spend little time on meeting."""
