@@ -80,6 +80,13 @@ def _llama_attention():
     return q, k, v, visible, out, 0.25, True
 
 
+def _llama_step():
+    cache, gain, square = (1, 1, 4, 16), (1, 16), (1, 16, 16)
+    shapes = cache, cache, (9,), (9, 16), (4, 16), (4, 16), gain, (1, 48, 16), (1, 48), square
+    shapes += gain, square, square, square, (16,), (9, 16)
+    return np.array([3, 1, 4, -1]), np.array(2), *(x / 2 for x in tensors(*shapes)), 1e-5, 0.0, 0
+
+
 _LINEAR, _QUERIES, _KEYS = ((9, 40), (24, 40), (24,), (9, 24)), (2, 5, 4, 16), (2, 5, 2, 16)
 OTHERS = {
     "llama_kernels:attention": _llama_attention,
@@ -129,6 +136,12 @@ def test_another_kernel(place, run):
     Expected(kernel_at(place), OTHERS[place]()).check(run, saves=True)
 
 
+@pytest.mark.usefixtures("examples")
+def test_the_step_that_advances_its_own_position_is_refused():
+    with pytest.raises(wl.KernelError, match="needs the old contents of position"):
+        Expected(kernel_at("llama_step"), _llama_step()).check(saves=True)
+
+
 def test_no_kernel_is_left_out(examples):  # noqa: F811
     def functions(modules):
         values = (x for module in modules for x in vars(import_module(module)).values())
@@ -139,7 +152,7 @@ def test_no_kernel_is_left_out(examples):  # noqa: F811
         f"{kernels.__name__}.{x.stem}" for x in Path(kernels.__file__).parent.glob("[a-z]*.py")
     ]
     tested = [
-        *map(kernel_at, (*EXAMPLES, *OTHERS, *WITHOUT_FLOAT_OUTPUTS)),
+        *map(kernel_at, (*EXAMPLES, *OTHERS, *WITHOUT_FLOAT_OUTPUTS, "llama_step")),
         *map(KERNELS.get, LIBRARY),
     ]
     assert functions([*scripts, *library]) == {kernel.function for kernel in tested}
