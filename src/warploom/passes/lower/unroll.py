@@ -3,8 +3,8 @@
 for %j in 0..2 { … %j … }       →       … %c0 …
                                         … %c1 …
 
-A cooperative launch keeps the loops that wait for TMA. It goes through all its code once a layer,
-and an instruction that misses the cache is fetched behind the loads that are in flight.
+A cooperative launch keeps the loops that wait for TMA. It holds the code of all its loops, which
+can outgrow the instruction cache once those are written out.
 """
 
 from __future__ import annotations
