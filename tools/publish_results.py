@@ -198,8 +198,9 @@ def spreads(groups: Mapping[str, Sequence[Match]]) -> str:
 
 
 def workloads_in_sum(rows: Sequence[bench.Row]) -> str:
-    """The decoder step is left out."""
-    matches = [x for x in matches_in(rows) if not x.row.kernel.startswith("decoder_step")]
+    """Whole models are left out."""
+    models = "decoder_step", "batched_step", "two_gemms"
+    matches = [x for x in matches_in(rows) if not x.row.kernel.startswith(models)]
     firsts = {x.row.kernel.partition("/")[0]: x for x in reversed(matches)}
     return spreads({"All": matches, "The first size of each kernel": [*firsts.values()]})
 

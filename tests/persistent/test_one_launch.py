@@ -75,9 +75,9 @@ def labels(count):
     [
         (deep, vectors(), {}, "are one launch, as their loads then run ahead"),
         (checked, vectors(), {}, "are one launch"),
-        (products, matrices(16), {}, "are one launch"),
+        (products, matrices(16), {}, "for too little more of the time"),
         (then_counts, (*vectors(), *labels(2**26)), {}, "one by one"),
-        (products, matrices(4096), {}, "memory idles between them for too little"),
+        (products, matrices(4096), {}, "for too little more of the time"),
         (deep, vectors(count=2), {}, "too few of their loads could run ahead"),
         (deep, vectors(width=256), {}, "too few of their loads could run ahead"),
         (deep, vectors(width=2047), {}, "too few of their loads could run ahead"),

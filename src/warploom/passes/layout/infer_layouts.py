@@ -59,7 +59,6 @@ from warploom.targets import Target
 
 _SCALES, _BYTE_SCALES = 2, 4
 """The most that a tile of scales has for each thread."""
-_RUN = 16
 _SMALL = 2
 """With up to so many elements for each thread, a tile's own accesses hardly matter."""
 _LONG_RUN = 8
@@ -331,7 +330,6 @@ class _Inference:
         for access in accesses:
             axis, width = contiguous_axis(access), aligned_width(access, self.ranges)
             width = VECTOR_BYTES // access.tile.dtype.bytes if access in realigned else width
-            width = min(width, _RUN) if getattr(access, "streamed", False) else width
             if axis and isinstance(access, ops.Atomic):
                 # L2 works on each sector that an instruction touches, so lanes leave no gaps.
                 width = width if has_vectors(access, self.target) else 1

@@ -4,7 +4,8 @@
     one        │ ramp  weights       ┆  weights       ┆         ┆ is a dependence
 
 A launch costs about what a dependence between loops does, and the host queues the next meanwhile.
-So one launch gains only the time that memory would idle there, and only for loads that run ahead.
+So one launch gains only the time that memory would idle there, and only for streams. The
+operands of dots run ahead too, but such loops have been slower in one launch, so they gain nothing.
 It loses where a loop is slower on one block for each multiprocessor, within that block's registers
 and with no clusters. Whatever else the cost model finds in its favour is not counted.
 """
@@ -67,7 +68,6 @@ class _Cost:
     cycles: float = 0
     between: float = 0
     """The cycles of the launches or dependences before them."""
-    has_loader: bool = False
     streams: bool = False
     gathers: bool = False
 
@@ -91,7 +91,7 @@ def weigh_launches(program: Program, context: Context) -> Verdict:
     losses = {}
     for place, shared in together.items():
         reading, alone = readings[place], apart[place]
-        if reading.ahead and (shared.streams or shared.has_loader):
+        if reading.ahead and shared.streams:
             # The gain counts as far as those loads set the pace.
             saved += reading.hidden * reading.ahead / max(alone.cycles, reading.ahead)
         cycles = _FEW_WARPS * reading.arithmetic if shared.streams else 0
@@ -103,7 +103,7 @@ def weigh_launches(program: Program, context: Context) -> Verdict:
     if saved >= _CLEAR_GAIN * total:
         worst = max(losses, key=losses.__getitem__)
         return Verdict(False, f"the loop at line {worst.line} would be slower in one")
-    return Verdict(False, "memory idles between them for too little of the time")
+    return Verdict(False, "their streams would keep memory busy for too little more of the time")
 
 
 def _obstacle(program: Program, context: Context) -> str | None:
@@ -156,7 +156,6 @@ def _costs(program: Program, context: Context, is_one: bool) -> dict[Location, _
         model, cost = CostModel(info, context.target), found[info.loop.location]
         cost.between += runs * model.merge_cycles
         cost.streams |= bool(choice.streams)
-        cost.has_loader |= model.has_one_block
         cost.gathers |= bool(model.products and model.products.gathers)
         if is_one and not choice.streams:
             slowing = _UNMODELLED if _is_unmodelled(model, choice) else 1
