@@ -59,6 +59,8 @@ from warploom.targets import Target
 
 _SCALES, _BYTE_SCALES = 2, 4
 """The most that a tile of scales has for each thread."""
+_STREAM_RUN = 4
+"""A stream comes from shared memory, so its runs can suit the float32 vectors that it meets."""
 _SMALL = 2
 """With up to so many elements for each thread, a tile's own accesses hardly matter."""
 _LONG_RUN = 8
@@ -330,6 +332,8 @@ class _Inference:
         for access in accesses:
             axis, width = contiguous_axis(access), aligned_width(access, self.ranges)
             width = VECTOR_BYTES // access.tile.dtype.bytes if access in realigned else width
+            if isinstance(access, ops.Load) and access.streamed:
+                width = min(width, _STREAM_RUN)
             if axis and isinstance(access, ops.Atomic):
                 # L2 works on each sector that an instruction touches, so lanes leave no gaps.
                 width = width if has_vectors(access, self.target) else 1
