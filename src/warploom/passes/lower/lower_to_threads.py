@@ -219,7 +219,7 @@ class _Lowering:
                 roles.roles(b, op, self.block)
             case ops.If() if op.warps:
                 roles.some_warps(b, op, self.block)
-            case ops.If() if is_phase(op) and not b.alone:
+            case ops.If() if is_phase(op, self.builder.launch) and not b.alone:
                 with b.when(b.get(op.condition)), own_indices(b):
                     self.block(op.then)
             case ops.PingPong():

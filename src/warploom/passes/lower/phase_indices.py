@@ -21,8 +21,13 @@ from warploom.ir.dtypes import int32
 from warploom.passes.lower.threads import Threads
 
 
-def is_phase(op: ops.If) -> bool:
-    """Whether a branch waits for other blocks, and then works on tiles."""
+def is_phase(op: ops.If, launch: ops.Launch) -> bool:
+    """Whether a branch waits for other blocks, and then works on tiles beside a load role.
+
+    Elsewhere that loop of one trip costs more than it saves, as ptxas takes it to diverge.
+    """
+    if not launch.body.find(ops.Roles):
+        return False
     if op.results or op.otherwise.ops or not any(isinstance(x, ops.WaitFor) for x in op.then.ops):
         return False
     return any(loop.unordered for loop in op.then.find(ops.For))
