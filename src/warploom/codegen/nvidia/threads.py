@@ -64,7 +64,7 @@ def _grid_dependency(emitter: Emitter, op: ops.GridDependency) -> None:
 
 @RULES.of(ops.Pause)
 def _pause(emitter: Emitter, op: ops.Pause) -> None:
-    Inline(emitter.code).emit("nanosleep.u32 50;")
+    Inline(emitter.code).emit(f"nanosleep.u32 {op.nanoseconds};")
 
 
 @RULES.of(ops.Shuffle)

@@ -48,7 +48,9 @@ class BaseAddress(Op, name="base_address", returns="scalar", level="threads"):
 
 
 class Pause(Op, name="pause", effects=STATE, level="threads"):
-    """Idles for some tens of nanoseconds, as between two polls."""
+    """Idles for about so long, as between two polls."""
+
+    nanoseconds: int = 50
 
 
 class Pick(Op, name="pick", returns="tile", level="threads"):

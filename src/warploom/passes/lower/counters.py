@@ -6,12 +6,15 @@ The first counter counts the roles that have left. The last of them sets all bac
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from warploom.ir import Block, Handle, Op, Tile, Value, ops
+from warploom.ir import Block, Handle, Op, Tile, Value, constant_of, ops
 from warploom.ir.dtypes import bool_, int32, int64
 from warploom.passes.lower.threads import Threads
 
 _COUNT = Tile(int64)
+_LONG_PAUSE = 200
+"""In nanoseconds. Where hundreds of blocks poll one counter, they delay the signals to it."""
 
 
 def signal(b: Threads, op: ops.Signal) -> None:
@@ -26,22 +29,31 @@ def wait_for(b: Threads, op: ops.WaitFor) -> None:
         first, stop, goal = map(b.get, run)
         if b.alone:
             with b.when(b.less(0, goal)):
-                _poll(b, op.counters, first, stop, 1, goal)
+                _poll(b, op.counters, (first, stop, 1), goal, ops.Pause())
             continue
         with b.when(b.equal(b.warp, number % b.launch.warps)), b.when(b.less(0, goal)):
-            _poll(b, op.counters, b.add(first, b.cast(b.lane, int64)), stop, b.target.lanes, goal)
+            # A launch with roles has only one block on each multiprocessor.
+            is_crowded = constant_of(first) is not None and not b.launch.body.find(ops.Roles)
+            pause = ops.Pause(_LONG_PAUSE) if is_crowded else ops.Pause()
+            if is_crowded:
+                b.emit(replace(pause))
+            own = b.add(first, b.cast(b.lane, int64))
+            _poll(b, op.counters, (own, stop, b.target.lanes), goal, pause)
     if not b.alone:
         b.block_barrier()
 
 
-def _poll(b: Threads, counters: Value, first: Value, stop: Value, step: int, goal: Value) -> None:
+def _poll(
+    b: Threads, counters: Value, places: tuple[Value, Value, int], goal: Value, pause: ops.Pause
+) -> None:
+    first, stop, step = places
     with b.inside(Block((Value(_COUNT),))) as test:
         test.yields = (b.less(test.arguments[0], stop),)
     with b.inside(Block((place := Value(_COUNT, "counter"),))) as poll:
         load = ops.AtomicGlobal(*_word(b, counters, place), "load", order="acquire")
         early = b.less(b.value(load, _COUNT), goal)
         with b.when(early):
-            b.emit(ops.Pause())
+            b.emit(pause)
         poll.yields = (b.select(early, place, b.add(place, step)),)
     b.emit(ops.While((first,), test, poll), _COUNT)
 
