@@ -198,9 +198,7 @@ def spreads(groups: Mapping[str, Sequence[Match]]) -> str:
 
 
 def workloads_in_sum(rows: Sequence[bench.Row]) -> str:
-    """Whole models are left out."""
-    models = "decoder_step", "batched_step", "two_gemms"
-    matches = [x for x in matches_in(rows) if not x.row.kernel.startswith(models)]
+    matches = matches_in(rows)
     firsts = {x.row.kernel.partition("/")[0]: x for x in reversed(matches)}
     return spreads({"All": matches, "The first size of each kernel": [*firsts.values()]})
 
@@ -250,6 +248,7 @@ def main() -> None:
         "fp8 and 4-bit weights": workloads(suites["low_precision"]),
         "The workloads in sum": workloads_in_sum(suites["workloads"] + suites["low_precision"]),
         "Workloads": workloads(suites["workloads"]),
+        "Decoder steps": workloads(suites["models"]),
         "Gradients": gradients(suites["gradients"]),
         "Linear layers": layers(suites["layers"]),
     }

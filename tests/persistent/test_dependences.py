@@ -11,6 +11,7 @@ import pytest
 
 import warploom as wl
 from warploom import emulator
+from warploom.bench.persistent.barriers import RELAY
 from warploom.emulator import tiles
 from warploom.emulator.interpreter import HANDLERS
 from warploom.errors import EmulationError
@@ -18,7 +19,7 @@ from warploom.ir import Builder, ops
 from warploom.ir.parser import parse
 from warploom.ir.rewrite import rewrite
 
-from ..passes.harness import integers, normal
+from ..passes.harness import chosen, integers, normal
 from ..passes.stopping import after
 from .cases import DYNAMIC, PERSISTENT, halve, two_layers
 
@@ -237,3 +238,11 @@ def test_on_streams_graphs_and_a_partition():
     code = f"from {__name__} import *; on_streams_graphs_and_a_partition()"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=60)
+
+
+@pytest.mark.parametrize(("per_sm", "fmas", "fine"), [(4, 256, 1), (1, 4096, 1), (4, 1024, 0)])
+def test_blocks_that_share_long_arithmetic_wait_for_whole_loops(per_sm, fmas, fine):
+    n = per_sm * 132 * 256
+    arrays = wl.spec((n,), "float32"), wl.spec((2, n), "float32")
+    program = chosen(RELAY, *arrays, n, 8, fmas, 1.0, schedule=RELAY.schedule)
+    assert [len(loop.fine_axes) for loop in program.body.find(ops.Parallel)] == [fine]

@@ -5,7 +5,7 @@
 
 A launch costs about what a dependence between loops does, and the host queues the next meanwhile.
 So one launch gains only the time that memory would idle there, and only for streams. The
-operands of dots run ahead too, but such loops have been slower in one launch, so they gain nothing.
+operands of dots run ahead too, but such loops lose as much as they gain, so they are not counted.
 It loses where a loop is slower on one block for each multiprocessor, within that block's registers
 and with no clusters. Whatever else the cost model finds in its favour is not counted.
 """
