@@ -48,7 +48,8 @@ def _choose(info: LoopInfo, target: Target) -> None:
     further_rounds = (info.tiles(sizes) - 1) // (together * target.multiprocessors)
     cost = _ROUND_TRIPS * rates.memory_cycles
     is_crowded = together > 1 and info.tiles(sizes) > target.multiprocessors
-    if is_crowded and work.arithmetic / rates.scalar_multiply_adds > cost / 2:
+    arithmetic = work.arithmetic * max(info.trips.values(), default=1)
+    if is_crowded and arithmetic / rates.scalar_multiply_adds > cost:
         return
     if further_rounds * cost <= gain:
         several = (
