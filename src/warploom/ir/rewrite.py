@@ -141,13 +141,18 @@ def dependencies(values: Iterable[Value], among: Sequence[Op]) -> list[Op]:
     return found[::-1]
 
 
+def writes(op: Op) -> bool:
+    """Whether an op itself may change a tensor. An atomic load has the effect, but does not."""
+    return Effect.WRITE in op.effects and getattr(op, "function", None) != "load"
+
+
 def written_tensors(block: Block) -> set[Value]:
     """The tensors that a block stores to, updates or waits for, at either level."""
     found: set[Value] = set()
     for op in block.walk():
         if isinstance(op, ops.WaitFor):
             found.update(op.tensors)
-        elif Effect.WRITE in op.effects and getattr(op, "function", None) != "load":
+        elif writes(op):
             target = op.operands[0]
             found.add(target.op.tensor if isinstance(target.op, ops.TensorMap) else target)
     return found

@@ -18,6 +18,8 @@ TMA_BOX_SIDE = 256
 """The most elements that one copy takes along a dimension."""
 PANEL_BYTES = 128
 """The widest swizzle."""
+SWIZZLE_ROWS = 8
+"""The rows after which a swizzle repeats."""
 _SMALLEST_COPY = 4
 
 

@@ -8,6 +8,8 @@ from warploom.targets import Target
 
 GROUP_WARPS = 4
 """A warpgroup: the warps that issue a wgmma, or trade registers by `setmaxnreg`, together."""
+LOADED_WARPS = (4, 8, 12, 16)
+"""The numbers of computing warps that a load role can join."""
 ROOMY_RESULTS = 152
 """Dots whose results take more of a thread's registers than this are *crowded*."""
 _LOADER_REGISTERS = 32

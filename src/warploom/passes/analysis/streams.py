@@ -18,11 +18,10 @@ from warploom.passes.analysis.accesses import (
 )
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.analysis.products import matrix_dots
+from warploom.passes.analysis.register_budget import LOADED_WARPS
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 
-STREAM_WARPS = (8, 4, 12, 16)
-"""The computing warps that a load role can join. The first is the default."""
 _SHORTEST_PIECE = 64
 """In bytes. TMA's time goes by requests."""
 
@@ -31,7 +30,7 @@ def can_stream(info: LoopInfo, context: Context) -> bool:
     loop, schedule = info.loop, context.schedule
     is_static = not (loop.dynamic or loop.streamed or loop.every_block or loop.lockstep)
     is_plain = not matrix_dots(info) and not loop.body.find(ops.Parallel)
-    is_allowed = schedule.stage_count != 1 and schedule.warp_count in (None, *STREAM_WARPS)
+    is_allowed = schedule.stage_count != 1 and schedule.warp_count in (None, *LOADED_WARPS)
     return context.target.tma and loop.cooperative and is_static and is_plain and is_allowed
 
 
@@ -46,6 +45,11 @@ def is_stream(load: ops.Load, ranges: ValueRanges) -> bool:
 def runs_ahead(load: ops.Load, ranges: ValueRanges) -> bool:
     """Whether it is a stream that need wait for no other loop."""
     return read_only(load.tensor, ranges.written) and is_stream(load, ranges)
+
+
+def streams_in(loop: ops.For) -> list[ops.Load]:
+    """Those that each step of a serial loop reads."""
+    return [op for op in loop.body.ops if isinstance(op, ops.Load) and op.streamed]
 
 
 def walks_tile(walk: ops.For, loop: ops.Parallel) -> bool:

@@ -15,6 +15,7 @@ from functools import partial
 
 from warploom.ir import Axis, Builder, Op, Program, Tile, Value, constant_of, ops
 from warploom.ir.rewrite import Uses, rewrite, users
+from warploom.passes.analysis.streams import streams_in
 from warploom.passes.context import Context
 from warploom.passes.simplify.cse import tidy
 
@@ -28,9 +29,7 @@ def defer_exchanges(program: Program, context: Context) -> None:
 
 
 def _rule(uses: Uses, b: Builder, loop: Op) -> list[Value] | None:
-    if not isinstance(loop, ops.For) or not loop.axis:
-        return None
-    if not any(isinstance(op, ops.Load) and op.streamed for op in loop.body.ops):
+    if not isinstance(loop, ops.For) or not loop.axis or not streams_in(loop):
         return None
     deferred: dict[int, tuple[ops.Combiner, Value]] = {}
     for op in (op for op in loop.body.ops if isinstance(op, ops.Reduce)):

@@ -36,6 +36,7 @@ from warploom.passes.analysis.dots import (
     prepared_operands,
 )
 from warploom.passes.analysis.misalignment import segments_of, worth_realigning
+from warploom.passes.analysis.streams import streams_in
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.context import Context
 from warploom.passes.layout.anchors import (
@@ -225,7 +226,7 @@ class _Inference:
 
     def spread_from_streams(self, loop: ops.For) -> None:
         """A row's total stays in the warps that find it. Their lanes keep those of many rows."""
-        streams = [op.result for op in loop.body.ops if isinstance(op, ops.Load) and op.streamed]
+        streams = [load.result for load in streams_in(loop)]
         if not loop.axis or not streams:
             return
         widest = max(streams, key=lambda value: value.tile.elements)

@@ -17,7 +17,7 @@ from warploom.ir import Axis, Block, Builder, Index, Op, Program, Value, ops
 from warploom.ir.aliasing import may_overlap, same_view
 from warploom.ir.memo import Memo
 from warploom.ir.ops.memory import ACQUIRING, RELEASING
-from warploom.ir.rewrite import users, values_in
+from warploom.ir.rewrite import users, values_in, writes
 from warploom.passes.analysis.accesses import never_repeats
 from warploom.passes.analysis.affine import Affine, as_sum
 from warploom.passes.analysis.buffers import allocation_of, pipeline_of
@@ -54,11 +54,6 @@ def _region(buffer: Value, how: Literal["read", "write", "update"]) -> _Shared:
     allocation = allocation_of(buffer)
     assert allocation and allocation.offset is not None
     return _Shared(allocation.offset, allocation.offset + allocation.result.shared.bytes, how)
-
-
-def _writes(access: ops.Access) -> bool:
-    reads_only = isinstance(access, ops.Atomic) and access.function == "load"
-    return not reads_only and not isinstance(access, ops.Load)
 
 
 def _aged(touch: Touch, changing: set[Value]) -> Touch:
@@ -107,7 +102,7 @@ class _Inserter:
         return self.race(a.access, b.access, a.moved)
 
     def race(self, a: ops.Access, b: ops.Access, moved: bool) -> bool:
-        if not (_writes(a) or _writes(b)) or not may_overlap(a.tensor, b.tensor):
+        if not (writes(a) or writes(b)) or not may_overlap(a.tensor, b.tensor):
             return False
         if isinstance(a, ops.Atomic) and isinstance(b, ops.Atomic):
             unseen = not self.uses[a.result] and not self.uses[b.result]

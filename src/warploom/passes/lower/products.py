@@ -13,12 +13,13 @@ import numpy as np
 
 from warploom.ir import Axis, Block, Digit, Layout, Op, Tile, Value, constant_of, ops
 from warploom.ir.dtypes import float32, int32, uint32, uint64
+from warploom.passes.analysis.accesses import SWIZZLE_ROWS
 from warploom.passes.analysis.dots import free_axes
 from warploom.passes.analysis.partial_sums import SHORT_TERMS, loses_bits, piece_width
 from warploom.passes.layout.anchors import named, operand_layout
 from warploom.passes.lower import shared_memory
 from warploom.passes.lower.registers import Numbers, assembled, corners, fragment, locate, numbered
-from warploom.passes.lower.shared_memory import SWIZZLE_ROWS, Buffer
+from warploom.passes.lower.shared_memory import Buffer
 from warploom.passes.lower.threads import Threads, held
 from warploom.targets.matrix import MatrixInstruction
 

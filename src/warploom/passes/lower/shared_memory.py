@@ -10,13 +10,10 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from warploom.ir import Axis, Digit, Layout, Shared, Tile, Value, ops
-from warploom.passes.analysis.accesses import VECTOR_BYTES, uniform_width
+from warploom.passes.analysis.accesses import SWIZZLE_ROWS, VECTOR_BYTES, uniform_width
 from warploom.passes.lower import registers
 from warploom.passes.lower.registers import Numbers
 from warploom.passes.lower.threads import Threads, held
-
-SWIZZLE_ROWS = 8
-"""The rows after which a swizzle repeats."""
 
 
 class Buffer(NamedTuple):

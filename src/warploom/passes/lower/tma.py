@@ -10,13 +10,13 @@ from itertools import product
 from warploom.ir import Axis, Block, Handle, Index, Layout, Shared, Tile, Value, ops
 from warploom.ir.dtypes import int32, int64, uint16
 from warploom.ir.types import LONGEST_REGULAR_DIMENSION
-from warploom.passes.analysis.accesses import TMA_BOX_SIDE
+from warploom.passes.analysis.accesses import SWIZZLE_ROWS, TMA_BOX_SIDE
 from warploom.passes.analysis.pixels import upper_corner
 from warploom.passes.analysis.streams import piece_of
 from warploom.passes.lower import registers, shared_memory
 from warploom.passes.lower.math.division import wide_by_reciprocal
 from warploom.passes.lower.math.terms import Term
-from warploom.passes.lower.shared_memory import SWIZZLE_ROWS, Buffer
+from warploom.passes.lower.shared_memory import Buffer
 from warploom.passes.lower.threads import Threads, held
 
 _FAR = LONGEST_REGULAR_DIMENSION

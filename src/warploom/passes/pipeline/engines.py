@@ -20,7 +20,7 @@ from warploom.passes.analysis.comparisons import conjuncts
 from warploom.passes.analysis.dots import is_wgmma
 from warploom.passes.analysis.effects import disturbing_tensors, is_repeatable, updated_in_place
 from warploom.passes.analysis.prefetchable import prefetchable_loads
-from warploom.passes.analysis.register_budget import GROUP_WARPS
+from warploom.passes.analysis.register_budget import GROUP_WARPS, LOADED_WARPS
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.layout.promote_shared import swizzle_for
 from warploom.passes.pipeline import gathers, relayout
@@ -32,7 +32,6 @@ from warploom.targets import Target
 Engine = Literal["tma", "pixels", "runs", "rows", "copy"]
 """TMA for a box, for pixels or for runs of rows; `cp.async` by a load role or by the others."""
 
-_LOADED_WARPS = (4, 8, 12, 16)
 _MOST_RUNS, _MOST_RUNS_FOR_WGMMA = 8, 2
 """One thread holds the indices of two steps' runs, and beside wgmma it has few registers."""
 SCALE_REGISTERS = 8
@@ -253,7 +252,7 @@ class Engines:
             return (
                 "its dynamic loop runs again, and a loader would claim the next run's tiles early"
             )
-        if warps not in _LOADED_WARPS:
+        if warps not in LOADED_WARPS:
             return f"a loader joins only 4, 8, 12 or 16 warps, and not {warps}"
         if scalars is None or not self._can_reach(path, scalars):
             return "its address or its loop depends on what the computing warps find"

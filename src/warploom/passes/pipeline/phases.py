@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from warploom.ir import Block, Effect, Index, Op, ops
+from warploom.ir import Block, Index, Op, ops
 from warploom.ir.aliasing import may_overlap, same_view
-from warploom.ir.rewrite import dependencies, values_in, written_tensors
+from warploom.ir.rewrite import dependencies, values_in, writes, written_tensors
 from warploom.passes.analysis.effects import is_repeatable
 
 Path = tuple[tuple[Block, Op], ...]
@@ -32,7 +32,7 @@ class Phases:
         if len(self.loops) == 1 and self.loops[0] in body.ops:
             self.loops = []
         self._order = {op: number for number, op in enumerate(body.find(ops.Access))}
-        self._writes = [op for op in self._order if _writes(op)]
+        self._writes = [op for op in self._order if writes(op)]
 
     def of(self, op: Op) -> ops.For | None:
         """The phase that an op stands in."""
@@ -82,7 +82,3 @@ class Phases:
             early.append(op)
             later.remove(op.result)
         return dependencies(loads, early)
-
-
-def _writes(op: ops.Access) -> bool:
-    return Effect.WRITE in op.effects and getattr(op, "function", None) != "load"

@@ -16,11 +16,14 @@ from typing import NamedTuple
 
 from warploom.ir import Axis, Builder, Index, Shared, Tile, Value, constant_of, ops
 from warploom.ir.memo import Memo, Recursion, each
-from warploom.passes.analysis.accesses import TMA_BOX_SIDE, contiguous_axis, tma_obstacle
+from warploom.passes.analysis.accesses import (
+    SWIZZLE_ROWS,
+    TMA_BOX_SIDE,
+    contiguous_axis,
+    tma_obstacle,
+)
 from warploom.passes.analysis.value_ranges import ValueRanges
 from warploom.passes.pipeline.relayout import Originals, element_finder
-
-_SWIZZLE_ROWS = 8
 
 
 class Runs(NamedTuple):
@@ -51,7 +54,7 @@ def find_runs(
             else:
                 period = steady(term)
             length = gcd(length, period)
-    if len(rising) != 1 or length % _SWIZZLE_ROWS:
+    if len(rising) != 1 or length % SWIZZLE_ROWS:
         return None
     return (
         None if box_obstacle(load, buffer, rising[0], ranges) else Runs(rising[0], length, sources)

@@ -6,11 +6,15 @@ from math import prod
 
 from warploom.ir import ops
 from warploom.ir.rewrite import written_tensors
-from warploom.passes.analysis.accesses import PANEL_BYTES, TMA_BOX_SIDE, contiguous_axis
+from warploom.passes.analysis.accesses import (
+    PANEL_BYTES,
+    SWIZZLE_ROWS,
+    TMA_BOX_SIDE,
+    contiguous_axis,
+)
 from warploom.passes.analysis.loop_info import LoopInfo
 from warploom.passes.analysis.prefetchable import streaming_loads
 from warploom.passes.analysis.streams import (
-    STREAM_WARPS,
     can_stream,
     is_stream,
     piece_of,
@@ -20,6 +24,7 @@ from warploom.passes.analysis.streams import (
 from warploom.passes.context import Context
 from warploom.passes.schedule.choice import Choice, given, padded, power_of_two_from
 
+_WARPS = 8
 _MOST_ROWS = 128
 """Of a tile. Each step compares its rows with all of them."""
 _STEP_BYTES = 20 * 1024
@@ -31,7 +36,7 @@ _IDLE = 1.15
 _SMALLEST_STREAM = 512
 """In bytes."""
 _MOST_TOTALS = 16384
-_PANEL_ROWS = 8
+"""The elements of a step along a serial axis, for each of which a thread keeps a total."""
 
 
 def for_streams(info: LoopInfo, context: Context) -> Choice | None:
@@ -60,18 +65,16 @@ def _by_columns(info: LoopInfo, context: Context, walk: ops.For) -> Choice | Non
     if len(axes) != 1 or not axes <= {*info.parallel} or not only_reduces or not info.even:
         return None
     (axis,), fixed = axes, given(context.schedule.tiles, [*info.parallel, along])
-    share = _share(info, context, axis, fixed, 2 * _PANEL_ROWS)
-    tiles = dict.fromkeys(info.parallel, 1) | {axis: share + -share % _PANEL_ROWS} | fixed
+    share = _share(info, context, axis, fixed, 2 * SWIZZLE_ROWS)
+    tiles = dict.fromkeys(info.parallel, 1) | {axis: share + -share % SWIZZLE_ROWS} | fixed
     columns = power_of_two_from(_MOST_TOTALS // (len(matrices) * tiles[axis]) + 1) // 2
     tiles = {along: min(columns, power_of_two_from(info.extents[along]))} | tiles
     height, width = padded(tiles[axis]), padded(tiles[along])
-    if height % _PANEL_ROWS or any(width * x.tile.dtype.bytes % PANEL_BYTES for x in matrices):
+    if height % SWIZZLE_ROWS or any(width * x.tile.dtype.bytes % PANEL_BYTES for x in matrices):
         return None
     vectors = [x for x in loads if len(x.tile.axes) == 1 and is_stream(x, ranges)]
     streams = matrices + vectors * (width <= TMA_BOX_SIDE or width % TMA_BOX_SIDE == 0)
-    return Choice(
-        tiles, context.schedule.warp_count or STREAM_WARPS[0], resident=1, streams=streams
-    )
+    return Choice(tiles, context.schedule.warp_count or _WARPS, resident=1, streams=streams)
 
 
 def _share(info: LoopInfo, context: Context, axis: str, fixed: dict[str, int], most: int) -> int:
@@ -87,7 +90,7 @@ class _Rows:
         self, info: LoopInfo, context: Context, axis: str, step: str, loads: list[ops.Load]
     ) -> None:
         self.info, self.context, self.axis, self.step = info, context, axis, step
-        self.loads, self.warps = loads, context.schedule.warp_count or STREAM_WARPS[0]
+        self.loads, self.warps = loads, context.schedule.warp_count or _WARPS
         self.fixed = given(context.schedule.tiles, info.parallel)
         self.sizes = {name: padded(size) for name, size in (info.wholes | self.fixed).items()}
 

@@ -17,6 +17,7 @@ from warploom.ir import Block, Builder, Op, Program, Value, constant_of, ops
 from warploom.ir.carries import carriers
 from warploom.ir.rewrite import Uses, dependencies, rewrite, users
 from warploom.passes.analysis.dots import has_few_rows
+from warploom.passes.analysis.streams import streams_in
 from warploom.passes.context import Context
 from warploom.passes.simplify.cse import drop_unused, tidy
 
@@ -90,7 +91,7 @@ class _Deferrer:
     def rule(self, b: Builder, loop: Op) -> list[Value] | None:
         if not isinstance(loop, ops.For) or not loop.carried:
             return None
-        if any(isinstance(op, ops.Load) and op.streamed for op in loop.body.ops):
+        if streams_in(loop):
             self.spare_bytes = 2 * self.budget  # Its tile has no other use for registers.
         elif self.has_dots:
             return None  # The dots have better use for the registers.
